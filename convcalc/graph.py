@@ -1,0 +1,79 @@
+"""The one form that every source lowers to: layers in order, each naming its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from convcalc.errors import Place
+from convcalc.layers.declare import LayerType
+from convcalc.shapes import Shape
+
+
+class Source(NamedTuple):
+    """A tensor: the output of the node at `node`, or one of its recurrent states."""
+
+    node: int
+    state: str = ""
+
+
+INPUT = Source(-1)
+
+
+class Node(NamedTuple):
+    name: str  # unique; dots join it to the names of its blocks
+    layer: LayerType
+    args: Mapping[str, Any]  # as given; nodes that share one object share the work of fitting
+    sources: tuple[Source, ...]
+    place: Place | None = None
+    block: int | None = None  # index into Graph.blocks
+    shares: int | None = None  # the earlier node whose weights this one uses
+
+
+class Block(NamedTuple):
+    """A named run of nodes."""
+
+    name: str
+    type: str
+    nodes: range
+    output: Source
+    place: Place | None = None
+    block: int | None = None  # the block around it
+
+
+class Condition(NamedTuple):
+    operator: str  # = != < <= > >=
+    value: Any  # a number, a flag, a word, None, or a tuple of conditions and wildcards
+    milliseconds: bool = False
+
+
+class Expectation(NamedTuple):
+    """A condition on a key of the report, for the named layer or block, or the whole network."""
+
+    key: str
+    condition: Condition
+    text: str  # the condition as the user wrote it
+    layer: str | None = None
+    place: Place | None = None
+
+
+class Silence(NamedTuple):
+    """A warning code that is not wanted, on the named layer or block, or anywhere."""
+
+    code: str
+    layer: str | None = None
+    place: Place | None = None
+
+
+class Graph(NamedTuple):
+    nodes: Sequence[Node] = ()
+    output: Source = INPUT
+    input: Shape | None = None
+    blocks: Sequence[Block] = ()
+    name: str | None = None
+    layout: str | None = None
+    rate: float | None = None
+    train: bool = False
+    expectations: Sequence[Expectation] = ()
+    silences: Sequence[Silence] = ()
+    frozen: bool = False  # its sizes were recorded from code, and hold for this input alone

@@ -1,0 +1,1 @@
+"""Which input indices an output index reads. Knows nothing of layers."""

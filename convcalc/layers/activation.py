@@ -1,0 +1,141 @@
+"""Activations and dropout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from convcalc.indexing.maps import Whole, Window
+from convcalc.indexing.steps import Along
+from convcalc.layers import checks, kinds
+from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
+from convcalc.layers.kinds import Kind, Misfit
+from convcalc.shapes import per_sample, with_axis
+
+
+def _same_shape(call: Call, args: Args) -> Fit:
+    return Fit(call.shape)
+
+
+def _ordered(low: str, high: str, strictly: bool) -> Callable[[Call, Args], Fit]:
+    def rule(call: Call, args: Args) -> Fit:
+        lower, upper = getattr(args, low), getattr(args, high)
+        if lower > upper or (strictly and lower == upper):
+            raise Misfit(f"{low} is {lower}, which is not below {high}, {upper}")
+        return Fit(call.shape)
+
+    return rule
+
+
+def _prelu(call: Call, args: Args) -> Fit:
+    if args.num_parameters > 1:
+        call.need_axes(2)
+        checks.channels(call, args, "num_parameters", 1)
+    return Fit(call.shape, weights={"weight": (args.num_parameters,)})
+
+
+def _glu(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    axis = call.axis(args.dim)
+    size = call.size(axis)
+    if size % 2:
+        raise Misfit(f"cannot halve axis {axis}, of size {size}", "set dim to an axis of even size")
+    halves = Window(size, kernel=2, dilation=size // 2)
+    return Fit(with_axis(call.shape, axis, size // 2), ([Along(axis, halves)],))
+
+
+def _over(call: Call, dim: int) -> Fit:
+    sizes = per_sample(call.shape)
+    return Fit(call.shape, ([Along(axis, Whole(sizes[axis])) for axis in call.axes(dim)],))
+
+
+def _softmax(call: Call, args: Args) -> Fit:
+    implicit = 0 if len(call.shape) in (0, 1, 3) else 1
+    return _over(call, implicit if args.dim is None else args.dim)
+
+
+def _softmax2d(call: Call, args: Args) -> Fit:
+    call.spatial(2)
+    return _over(call, -3)._replace(roles=call.channels_first(2))
+
+
+def _dropout1d(call: Call, args: Args) -> Fit:
+    call.spatial(1)
+    return Fit(call.shape)
+
+
+def _channel_dropout(call: Call, args: Args) -> Fit:
+    if call.train and args.p:
+        call.need_axes(2)
+    return Fit(call.shape)
+
+
+def _pointwise(
+    name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape
+) -> LayerType:
+    return LayerType(name, "Pointwise.", params, rule, integers="pass")
+
+
+def _number(name: str, default: float) -> Param:
+    return Param(name, kinds.NUMBER, default)
+
+
+_INPLACE = Param("inplace", kinds.TRUTH, False)
+_DROP = (Param("p", kinds.PROBABILITY, 0.5), _INPLACE)
+_NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
+_NOT_NEGATIVE = Kind("a number ≥ 0", lambda value: kinds.is_number(value) and value >= 0)
+_SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
+
+TYPES = [
+    *map(_pointwise, ("Identity", "LogSigmoid", "Sigmoid", "Softsign", "Tanh", "Tanhshrink")),
+    *(
+        _pointwise(name, _INPLACE)
+        for name in ("ReLU", "ReLU6", "SELU", "Mish", "Hardsigmoid", "Hardswish")
+    ),
+    _pointwise("SiLU", _INPLACE)._replace(aliases=("swish",)),
+    _pointwise("ELU", _number("alpha", 1.0), _INPLACE),
+    _pointwise("CELU", Param("alpha", _NOT_ZERO, 1.0), _INPLACE),
+    _pointwise("GELU", Param("approximate", kinds.choice("none", "tanh"), "none")),
+    _pointwise("Hardshrink", _number("lambd", 0.5)),
+    _pointwise("Softshrink", Param("lambd", _NOT_NEGATIVE, 0.5)),
+    _pointwise("Softplus", _number("beta", 1.0), _number("threshold", 20.0)),
+    _pointwise("LeakyReLU", _number("negative_slope", 0.01), _INPLACE)._replace(aliases=("lrelu",)),
+    _pointwise(
+        "Threshold", Param("threshold", kinds.NUMBER), Param("value", kinds.NUMBER), _INPLACE
+    ),
+    _pointwise(
+        "Hardtanh",
+        _number("min_val", -1.0),
+        _number("max_val", 1.0),
+        _INPLACE,
+        rule=_ordered("min_val", "max_val", strictly=True),
+    ),
+    _pointwise(
+        "RReLU",
+        _number("lower", 1 / 8),
+        _number("upper", 1 / 3),
+        _INPLACE,
+        rule=_ordered("lower", "upper", strictly=False),
+    ),
+    LayerType(
+        "PReLU",
+        "Pointwise, with a learned slope for all channels or for each.",
+        (Param("num_parameters", kinds.COUNT, 1), _number("init", 0.25)),
+        _prelu,
+    ),
+    LayerType(
+        "GLU",
+        "Gate one half of an axis with the other.",
+        (Param("dim", kinds.INTEGER, -1, aliases=("axis",)),),
+        _glu,
+    ),
+    *(
+        LayerType(name, "Normalise along one axis.", _SOFTMAX_DIM, _softmax)
+        for name in ("Softmax", "Softmin", "LogSoftmax")
+    ),
+    LayerType("Softmax2d", "Softmax over an image's channels.", (), _softmax2d),
+    *(_pointwise(name, *_DROP) for name in ("Dropout", "AlphaDropout")),
+    _pointwise("Dropout1d", *_DROP, rule=_dropout1d),
+    _pointwise("Dropout2d", *_DROP, rule=_channel_dropout),
+    _pointwise("Dropout3d", *_DROP),
+    _pointwise("FeatureAlphaDropout", *_DROP, rule=_channel_dropout),
+]

@@ -1,0 +1,5 @@
+"""Operations that models call as functions."""
+
+from convcalc.layers.declare import LayerType
+
+TYPES: list[LayerType] = []

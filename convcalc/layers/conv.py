@@ -1,0 +1,169 @@
+"""Convolutions and transposed convolutions."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from convcalc.indexing.maps import Blocks, Dense, Spread, Window
+from convcalc.indexing.steps import Along
+from convcalc.layers import checks, kinds
+from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, in_ranks
+from convcalc.layers.kinds import Misfit
+from convcalc.layers.pad import padding_map
+from convcalc.shapes import elements, shape_text
+
+KERNEL = Param("kernel_size", kinds.per_axis(kinds.COUNT), letter="k", aliases=("kernel",))
+STRIDE = Param("stride", kinds.per_axis(kinds.COUNT, broadcasts=True), 1, "s")
+DILATION = Param("dilation", kinds.per_axis(kinds.COUNT, broadcasts=True), 1, "d")
+PADDING = Param("padding", kinds.per_axis(kinds.at_least(0), broadcasts=True), 0, "p", ("pad",))
+_IN = Param("in_channels", kinds.COUNT, INFERRED, aliases=("in",))
+_OUT = Param("out_channels", kinds.COUNT, INFERRED, aliases=("out", "channels", "filters"))
+_GROUPS = Param("groups", kinds.COUNT, 1, "g")
+_BIAS = Param("bias", kinds.TRUTH, True)
+_ANY_PADDING = kinds.or_words(
+    kinds.per_axis(kinds.INTEGER, broadcasts=True), "same", "valid", "causal", "tf_same"
+)
+
+
+def _mix_channels(call: Call, args: Args, axis: int) -> Along:
+    call.infer(args, "out_channels", checks.channels(call, args, "in_channels", axis))
+    size_in, size_out, groups = args.in_channels, args.out_channels, args.groups
+    if groups == 1:
+        return Along(axis, Dense(size_in, size_out))
+    checks.divides(groups, "groups", size_in, "in_channels")
+    checks.divides(groups, "groups", size_out, "out_channels")
+    return Along(axis, Blocks(size_in, size_out, groups))
+
+
+def _weights(args: Args, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
+    weight = (rows, columns // args.groups, *args.kernel_size)
+    return {"weight": weight, "bias": (args.out_channels,)} if args.bias else {"weight": weight}
+
+
+def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
+    if not isinstance(args.padding, str):
+        if args.padding[index] < 0 and args.padding_mode == "zeros":
+            raise Misfit("padding must not be negative", "crop in a layer of its own")
+        return args.padding[index], args.padding[index]
+    stride, total = args.stride[index], args.dilation[index] * (args.kernel_size[index] - 1)
+    time_axis = call.time_axis if call.time_axis in axes else axes[0]
+    if args.padding == "valid":
+        return 0, 0
+    if args.padding == "causal" and axes[index] == time_axis:
+        return total, 0
+    if args.padding == "same" and stride > 1:
+        raise Misfit(
+            f"padding='same' needs stride 1, not {stride}",
+            f"use padding={total // 2}, or tf_same, which takes any stride",
+        )
+    if args.padding == "tf_same":
+        total = max(total - (call.size(axes[index]) - 1) % stride, 0)
+    return total // 2, total - total // 2
+
+
+def _conv(call: Call, args: Args) -> Fit:
+    axes = call.spatial(call.layer.rank)
+    steps, sizes = [_mix_channels(call, args, axes[0] - 1)], []
+    for index, axis in enumerate(axes):
+        size, (left, right) = call.size(axis), _pads(call, args, axes, index)
+        if args.padding_mode != "zeros":
+            steps.append(Along(axis, padding_map(size, left, right, args.padding_mode, axis)))
+            size, left, right = size + left + right, 0, 0
+        window = Window(
+            size, args.kernel_size[index], args.stride[index], args.dilation[index], left, right
+        )
+        steps.append(Along(axis, checks.fitting(window, axis, call)))
+        sizes.append(window.size_out)
+    shape = (*call.shape[: axes[0] - 1], args.out_channels, *sizes)
+    weights = _weights(args, args.out_channels, args.in_channels)
+    macs = elements(shape) * prod(weights["weight"][1:])
+    return Fit(shape, (steps,), weights, macs, roles=call.channels_first(len(axes)))
+
+
+def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    if args.padding not in ("causal", "tf_same"):
+        return torch.module()(x)
+    conv = torch.module("padding", "padding_mode")
+    rank, amounts = torch.layer_rank, []
+    time_axis = max(torch.time_axis or -rank, -rank)
+    for axis in range(-1, -rank - 1, -1):
+        kernel, stride, dilation = (
+            value if isinstance(value, int) else value[axis % len(value)]
+            for value in (args.kernel_size, args.stride, args.dilation)
+        )
+        total = dilation * (kernel - 1)
+        if args.padding == "tf_same" and stride > 1:
+            covered = (x.shape[axis] + stride - 1) // stride * stride - stride + total + 1
+            total = torch.torch.sym_max(covered - x.shape[axis], 0)
+        causal = args.padding == "causal" and axis == time_axis
+        amounts += [total, 0] if causal else [total // 2, total - total // 2]
+    if args.padding_mode == "zeros":
+        return conv(torch.F.pad(x, tuple(amounts)))
+    return conv(torch.F.pad(x, tuple(amounts), mode=args.padding_mode))
+
+
+def _conv_transpose(call: Call, args: Args) -> Fit:
+    axes = call.spatial(call.layer.rank)
+    steps, sizes = [_mix_channels(call, args, axes[0] - 1)], []
+    settings = args.kernel_size, args.stride, args.dilation, args.padding, args.output_padding
+    for axis, kernel, stride, dilation, padding, extra in zip(axes, *settings, strict=True):
+        if extra >= max(stride, dilation):
+            raise Misfit(
+                f"output_padding {extra} must be below the stride or the dilation",
+                f"use at most {max(stride, dilation) - 1}, or less padding",
+            )
+        spread = Spread(call.size(axis), kernel, stride, dilation, padding, extra)
+        if spread.size_out < 1:
+            raise Misfit(
+                f"got {shape_text(call.shape)}: padding {padding} crops axis {axis} to"
+                f" {spread.size_out}",
+                "use less padding, or a larger input",
+            )
+        steps.append(Along(axis, spread))
+        sizes.append(spread.size_out)
+    shape = (*call.shape[: axes[0] - 1], args.out_channels, *sizes)
+    weights = _weights(args, args.in_channels, args.out_channels)
+    macs = elements(call.shape) * prod(weights["weight"][1:])
+    return Fit(shape, (steps,), weights, macs, roles=call.channels_first(len(axes)))
+
+
+def _with_lazy(name: str, summary: str, *params: Param, **options: Any) -> list[LayerType]:
+    lazy = {key: value for key, value in options.items() if key != "aliases"}
+    return [
+        *in_ranks(name, summary, (_IN, _OUT, *params), **options),
+        *in_ranks(f"Lazy{name}", summary, (_OUT, *params), hidden=("in_channels",), **lazy),
+    ]
+
+
+TYPES = [
+    *_with_lazy(
+        "Conv",
+        "Convolution. Padding may also be causal (all before, on the time axis) or tf_same.",
+        KERNEL,
+        STRIDE,
+        PADDING._replace(kind=_ANY_PADDING),
+        DILATION,
+        _GROUPS,
+        _BIAS,
+        Param("padding_mode", kinds.choice("zeros", "reflect", "replicate", "circular"), "zeros"),
+        rule=_conv,
+        torch_form=_conv_in_torch,
+        bare=("out_channels", "kernel_size", "stride", "padding"),
+    ),
+    *_with_lazy(
+        "ConvTranspose",
+        "Transposed convolution.",
+        KERNEL,
+        STRIDE,
+        PADDING,
+        Param("output_padding", PADDING.kind, 0, "op"),
+        _GROUPS,
+        _BIAS,
+        DILATION,
+        Param("padding_mode", kinds.choice("zeros"), "zeros"),
+        rule=_conv_transpose,
+        aliases=("convt", "deconv"),
+        bare=("out_channels", "kernel_size", "stride", "padding"),
+    ),
+]

@@ -1,0 +1,220 @@
+"""How a layer type is declared, and what its rule is given and returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+from convcalc.errors import SpecError
+from convcalc.indexing.steps import Route
+from convcalc.layers.kinds import Kind, Misfit
+from convcalc.shapes import Dim, Shape, shape_text
+
+Args = SimpleNamespace
+REQUIRED: Any = object()
+INFERRED: Any = object()  # the rule takes it from the input unless the user gives it
+
+
+class Param(NamedTuple):
+    name: str
+    kind: Kind
+    default: Any = REQUIRED
+    letter: str = ""  # its abbreviation in the short form
+    aliases: tuple[str, ...] = ()
+    short_default: Any = None  # what the short form takes where torch requires a value
+    keyword_only: bool = False
+    variadic: bool = False  # takes all remaining positional values, as in permute(0, 2, 1)
+
+
+class State(NamedTuple):
+    shape: Shape
+    route: Route
+
+
+class Fit(NamedTuple):
+    """What a layer makes of its inputs."""
+
+    shape: Shape
+    routes: Sequence[Route | None] = ((),)  # one per input; None where only its shape is used
+    weights: Mapping[str, tuple[int, ...]] = {}
+    macs: int = 0
+    states: Mapping[str, State] = {}
+    # How the layer reads its first input's axes: N batch, C channels, P position, S sequence
+    # (a position that it runs along), ? no opinion. Shorter than the rank, it names the last axes.
+    roles: str = ""
+
+
+class Call:
+    """The inputs of one layer, with the checks that many rules share."""
+
+    def __init__(
+        self, layer: LayerType, shapes: Sequence[Shape], train: bool, time_axis: int | None
+    ) -> None:
+        self.layer = layer
+        self.shapes = shapes
+        self.shape: Shape = shapes[0] if shapes else ()
+        self.train = train
+        self.time_axis = time_axis  # of the first input, where it has one
+        self.inferred: dict[str, Any] = {}
+
+    def infer(self, args: Args, name: str, value: Any) -> Any:
+        """The argument as given, else `value`, which is then remembered for torch."""
+        if getattr(args, name) is INFERRED:
+            self.inferred[name] = value
+            setattr(args, name, value)
+        return getattr(args, name)
+
+    def size(self, axis: int, shape: Shape | None = None) -> int:
+        """The size of an axis that must be known."""
+        size = (self.shape if shape is None else shape)[axis]
+        if not isinstance(size, int):
+            raise needs_batch()
+        return size
+
+    def axis(self, dim: int, name: str = "dim", extra: int = 0) -> int:
+        """`dim` counted from the front, as torch wraps it."""
+        rank = max(len(self.shape) + extra, 1)
+        if not -rank <= dim < rank:
+            raise Misfit(
+                f"{name}={dim} is not an axis of {shape_text(self.shape)}",
+                f"use {-rank} to {rank - 1}",
+            )
+        return dim % rank
+
+    def axes(self, dims: int | Sequence[int] | None) -> list[int]:
+        """Distinct axes in rising order; None is all of them."""
+        if dims is None:
+            return list(range(len(self.shape)))
+        axes = sorted(self.axis(dim) for dim in ([dims] if isinstance(dims, int) else dims))
+        if len(set(axes)) < len(axes):
+            raise Misfit(f"dim names an axis twice: {dims}")
+        return axes if self.shape else []
+
+    def need_rank(self, *forms: str) -> None:
+        """The input must look like one of `forms`, such as NCHW."""
+        rank = len(self.shape)
+        if any(rank == len(form) for form in forms):
+            return
+        missing = min(map(len, forms)) - rank
+        if missing > 0:
+            example = ",".join(map(str, (1,) * missing + self.shape))
+            fix = f"add the missing batch or channel axis, as in {example}, or with unsqueeze"
+        else:
+            fix = "use a layer of higher rank, or flatten or squeeze an axis first"
+        wanted = " or ".join(shape_text(form) for form in forms)
+        raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", fix)
+
+    def need_axes(self, least: int) -> None:
+        if len(self.shape) < least:
+            raise Misfit(
+                f"got {shape_text(self.shape)}, needs at least {least} "
+                + ("axis" if least == 1 else "axes"),
+                "add the missing axis to the input, or with unsqueeze",
+            )
+
+    def spatial(self, rank: int, unbatched: bool = True) -> range:
+        """The last `rank` axes of a channels-first input."""
+        form = "NC" + POSITION_LETTERS[rank]
+        self.need_rank(form, *([form[1:]] if unbatched else []))
+        return range(len(self.shape) - rank, len(self.shape))
+
+    def channels_first(self, rank: int) -> str:
+        return ("NC" + "P" * rank)[-len(self.shape) :]
+
+
+class Kit(Protocol):
+    """What a layer's torch form is written against: real torch, or a recorder of source code."""
+
+    @property
+    def torch(self) -> Any: ...
+    @property
+    def F(self) -> Any: ...
+    @property
+    def time_axis(self) -> int | None:
+        """The first input's time axis, counted from the end, so negative."""
+
+    @property
+    def rank(self) -> int:
+        """The number of axes of the first input."""
+
+    @property
+    def layer_rank(self) -> int:
+        """The layer's own rank: 2 for Conv2d."""
+
+    def module(self, *without: str, **changed: Any) -> Any:
+        """The layer's torch.nn module, built from the user's arguments less `without`."""
+
+    def sizes(self, shape: Sequence[Dim]) -> Any:
+        """The shape with the real batch size in place of N."""
+
+    def ones(self, shape: Sequence[Dim]) -> Any:
+        """A tensor of ones with the type and device of the network's values."""
+
+    def parameter(self, shape: Sequence[int]) -> Any: ...
+
+
+def call_module(torch: Kit, args: Args, x: Any) -> Any:
+    return torch.module()(x)
+
+
+class LayerType(NamedTuple):
+    """Everything about one layer type. Parsing, help, the schema and the docs derive from it."""
+
+    name: str
+    summary: str
+    params: tuple[Param, ...]
+    rule: Callable[[Call, Args], Fit]
+    # The layer in torch, from the arguments as the user gave them: (kit, args, *inputs). It
+    # returns the output, or (output, *states), and never branches on a tensor or its sizes.
+    torch_form: Callable[..., Any] = call_module
+    rank: int = 0  # position axes; 0 where the input decides
+    inputs: tuple[int, int | None] = (1, 1)  # least and most
+    aliases: tuple[str, ...] = ()
+    bare: tuple[str, ...] = ()  # what the short form's bare values fill, if not params in order
+    hidden: tuple[str, ...] = ()  # what a Lazy type infers and takes no argument for
+    integers: str = "no"  # token ids: "no" it needs floats, "pass" it keeps them, "need"
+    variants: Mapping[int, LayerType] = {}  # of a type without 1d/2d/3d, by rank
+
+    def complete(self, given: Mapping[str, Any]) -> Args:
+        """The arguments as given, with the defaults."""
+        return Args(**{param.name: given.get(param.name, param.default) for param in self.params})
+
+    def checked(self, given: Mapping[str, Any], rank: int) -> Args:
+        values = dict.fromkeys(self.hidden, INFERRED)
+        for name, kind, default, *_ in self.params:
+            if name in given:
+                values[name] = kind.checked(name, given[name], rank)
+            else:
+                spread = kind.per_axis and type(default) is int
+                values[name] = (default,) * rank if spread else default
+        return Args(**values)
+
+
+POSITION_LETTERS = {0: "", 1: "L", 2: "HW", 3: "DHW"}
+
+
+def needs_batch() -> SpecError:
+    return SpecError(
+        "this needs the batch size, which the input leaves free as N",
+        fix="give the input a number in place of N",
+    )
+
+
+def in_ranks(
+    name: str,
+    summary: str,
+    params: tuple[Param, ...] | Callable[[int], tuple[Param, ...]],
+    rule: Callable[[Call, Args], Fit],
+    **options: Any,
+) -> list[LayerType]:
+    """The 1d, 2d and 3d forms of a type, and the one that takes its rank from the input."""
+    aliases = options.pop("aliases", ())
+
+    def variant(rank: int, suffix: str) -> LayerType:
+        own = params(rank) if callable(params) else params
+        names = tuple(alias + suffix for alias in aliases)
+        return LayerType(name + suffix, summary, own, rule, rank=rank, aliases=names, **options)
+
+    variants = {rank: variant(rank, f"{rank}d") for rank in (1, 2, 3)}
+    return [variant(2, "")._replace(rank=0, variants=variants), *variants.values()]

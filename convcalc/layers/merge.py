@@ -1,0 +1,150 @@
+"""Layers that join several inputs, and the constants that may be among them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+from convcalc.indexing.maps import Repeat, Segment
+from convcalc.indexing.steps import Along, Merge, Step
+from convcalc.layers import kinds
+from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, needs_batch
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import Dim, N, Shape, per_sample, shape_text, with_axis
+
+
+def _conflict(call: Call, first: Shape, second: Shape, axis: int) -> Exception:
+    """Two inputs differ on `axis`, counted from the end."""
+    if N in (first[axis], second[axis]) and len(first) == len(second):
+        return needs_batch()
+    front = max(len(first), len(second)) + axis
+    if len(first) != len(second):
+        fix = "shapes align at their last axis: unsqueeze the shorter one"
+    elif front == 1:
+        fix = "match the channels, for example with a kernel-1 convolution on the shortcut"
+    else:
+        fix = "match the sizes by padding, crop_like, pad_like or resize_like"
+    return Misfit(
+        f"cannot {call.layer.name} {shape_text(first)} and {shape_text(second)}:"
+        f" axis {front} is {first[axis]} in one and {second[axis]} in the other",
+        fix,
+    )
+
+
+def broadcast_steps(shape: Shape, target: Shape) -> list[Step]:
+    missing = len(target) - len(shape)
+    sizes = zip((1,) * missing + per_sample(shape), per_sample(target), strict=True)
+    grown = [Along(axis, Repeat(new)) for axis, (old, new) in enumerate(sizes) if old != new]
+    return [*[Merge(0, ())] * missing, *grown]
+
+
+def _elementwise(call: Call, args: Args) -> Fit:
+    shapes = list(dict.fromkeys(call.shapes))
+    if len(shapes) == 1:
+        return Fit(call.shape, ((),) * len(call.shapes))
+    sizes: list[Dim] = []
+    for axis in range(-max(map(len, shapes)), 0):
+        wide = [shape for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        for other in wide[1:]:
+            if other[axis] != wide[0][axis]:
+                raise _conflict(call, wide[0], other, axis)
+        sizes.append(wide[0][axis] if wide else 1)
+    if sizes.count(N) > 1:
+        raise needs_batch()
+    return Fit(tuple(sizes), [broadcast_steps(shape, tuple(sizes)) for shape in call.shapes])
+
+
+def _cat(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    axis, rank = call.axis(args.dim), len(call.shape)
+    for other in call.shapes[1:]:
+        if len(other) != rank:
+            raise Misfit(
+                f"cannot cat {shape_text(call.shape)} and {shape_text(other)}: ranks differ",
+                "flatten or unsqueeze one of them",
+            )
+        for index in range(rank):
+            if index != axis and other[index] != call.shape[index]:
+                raise _conflict(call, call.shape, other, index - rank)
+    sizes = [call.size(axis, shape) for shape in call.shapes]
+    *offsets, total = accumulate(sizes, initial=0)
+    pieces = zip(sizes, offsets, strict=True)
+    routes = [[Along(axis, Segment(size, total, offset))] for size, offset in pieces]
+    return Fit(with_axis(call.shape, axis, total), routes)
+
+
+def _expand(call: Call, args: Args) -> Fit:
+    missing = len(args.sizes) - len(call.shape)
+    if missing < 0:
+        raise Misfit(f"cannot expand {shape_text(call.shape)} to fewer axes")
+    shape: list[Dim] = []
+    for axis, (old, new) in enumerate(zip((1,) * missing + call.shape, args.sizes, strict=True)):
+        shape.append(old if new == -1 and axis >= missing else new)
+        if old not in (1, shape[-1]) or per_sample(shape)[-1] < 1:
+            if old == N:
+                raise needs_batch()
+            raise Misfit(
+                f"cannot expand {shape_text(call.shape)} to {shape_text(args.sizes)}",
+                "only axes of size 1 can grow",
+            )
+    return Fit(tuple(shape), (broadcast_steps(call.shape, tuple(shape)),))
+
+
+def _constant(call: Call, args: Args) -> Fit:
+    shape = tuple(args.shape)
+    if any(size < 1 for size in per_sample(shape)):
+        raise Misfit(f"sizes must be positive, not {shape_text(shape)}")
+    return Fit(shape, (), {"weight": shape} if call.layer.name == "Parameter" else {})
+
+
+def _operator(name: str, verb: str, apply: Callable[[Any, Any], Any], **options: Any) -> LayerType:
+    def in_torch(torch: Kit, args: Args, *inputs: Any) -> Any:
+        return reduce(apply, inputs)
+
+    summary = f"{verb} the inputs, with broadcasting."
+    return LayerType(name, summary, (), _elementwise, in_torch, inputs=(2, None), **options)
+
+
+TYPES = [
+    _operator("add", "Add", operator.add, integers="pass"),
+    _operator("sub", "Subtract", operator.sub, integers="pass"),
+    _operator("mul", "Multiply", operator.mul, integers="pass", aliases=("multiply",)),
+    _operator("div", "Divide", operator.truediv, integers="pass"),
+    LayerType(
+        "cat",
+        "Concatenate the inputs along an axis.",
+        (Param("dim", kinds.INTEGER, 1, aliases=("axis",)),),
+        _cat,
+        lambda torch, args, *inputs: torch.torch.cat(list(inputs), dim=args.dim),
+        inputs=(2, None),
+        aliases=("concat", "concatenate"),
+        integers="pass",
+    ),
+    LayerType(
+        "expand",
+        "Repeat axes of size 1; -1 keeps an axis.",
+        (Param("sizes", kinds.SIZES, aliases=("shape",), variadic=True),),
+        _expand,
+        lambda torch, args, x: x.expand(torch.sizes(args.sizes)),
+        integers="pass",
+    ),
+    LayerType(
+        "Parameter",
+        "A learned tensor that reads no input, such as a position embedding.",
+        (Param("shape", kinds.INTEGERS, variadic=True),),
+        _constant,
+        lambda torch, args: torch.parameter(args.shape),
+        inputs=(0, 0),
+    ),
+    LayerType(
+        "constant",
+        "A fixed tensor that reads no input, such as a mask or a buffer.",
+        (Param("shape", kinds.SIZES, variadic=True),),
+        _constant,
+        lambda torch, args: torch.ones(args.shape),
+        inputs=(0, 0),
+    ),
+]

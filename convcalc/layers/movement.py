@@ -1,0 +1,154 @@
+"""Layers that only rearrange axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from convcalc.indexing.steps import Merge, Permute, Split, reshaping
+from convcalc.layers import kinds
+from convcalc.layers.declare import Args, Call, Fit, LayerType, Param, needs_batch
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import Dim, N, Shape, elements, per_sample, shape_text, with_axis
+
+
+def _permuted(call: Call, order: Sequence[int]) -> Fit:
+    return Fit(tuple(call.shape[axis] for axis in order), ([Permute(tuple(order))],))
+
+
+def _transpose(call: Call, args: Args) -> Fit:
+    first, second = call.axis(args.dim0, "dim0"), call.axis(args.dim1, "dim1")
+    swap = {first: second, second: first}
+    return _permuted(call, [swap.get(axis, axis) for axis in range(len(call.shape))])
+
+
+def _permute(call: Call, args: Args) -> Fit:
+    order = [call.axis(dim) for dim in args.dims]
+    if sorted(order) != list(range(len(call.shape))):
+        raise Misfit(f"dims must name each axis of {shape_text(call.shape)} once")
+    return _permuted(call, order)
+
+
+def _filled(sizes: Sequence[Dim], source: Shape) -> Shape:
+    """`sizes` with its -1 worked out, to hold exactly the elements of `source`."""
+    if sizes.count(-1) > 1 or any(size < -1 or size == 0 for size in per_sample(sizes)):
+        raise Misfit(f"sizes must be positive, with at most one -1, not {shape_text(sizes)}")
+    if sizes.count(N) > source.count(N):
+        raise Misfit(f"got {shape_text(source)}, which has no free batch N", "write -1 or its size")
+    known, total = abs(prod(per_sample(sizes))), elements(source)
+    if N in source and N not in sizes:
+        if -1 not in sizes or known != total:
+            if sizes[:1] == (-1,) and source[0] == N:
+                raise Misfit(
+                    f"got {shape_text(source)}, which is {total} values a sample, not {known}",
+                    f"make the sizes after the -1 multiply to {total}",
+                )
+            raise needs_batch()
+        return tuple(N if size == -1 else size for size in sizes)
+    if total % known or (-1 not in sizes and known != total):
+        raise Misfit(
+            f"cannot arrange {shape_text(source)}, {total} values, as {shape_text(sizes)}",
+            f"use sizes that multiply to {total}; one of them may be -1",
+        )
+    return tuple(total // known if size == -1 else size for size in sizes)
+
+
+def _reshape(call: Call, args: Args) -> Fit:
+    shape = _filled(tuple(args.shape), call.shape)
+    before, after = per_sample(call.shape), per_sample(shape)
+    if N not in shape:
+        return Fit(shape, (reshaping(before, after),))
+    old, new = call.shape.index(N), shape.index(N)
+    if prod(before[:old]) != prod(after[:new]):
+        raise needs_batch()
+    inner = reshaping(before[old + 1 :], after[new + 1 :], start=old + 1)
+    return Fit(shape, (inner + reshaping(before[:old], after[:new]),))
+
+
+def _flatten(call: Call, args: Args) -> Fit:
+    start, end = call.axis(args.start_dim, "start_dim"), call.axis(args.end_dim, "end_dim")
+    if start > end:
+        raise Misfit(f"start_dim is axis {start}, after end_dim, axis {end}")
+    sizes = call.shape[start : end + 1]
+    if N in sizes and elements(sizes) > 1:
+        raise needs_batch()
+    shape = (*call.shape[:start], N if N in sizes else elements(sizes), *call.shape[end + 1 :])
+    return Fit(shape, ([Merge(start, per_sample(sizes))],))
+
+
+def _unflatten(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    if not args.unflattened_size:
+        raise Misfit("unflattened_size is empty")
+    axis = call.axis(args.dim)
+    sizes = _filled(tuple(args.unflattened_size), (call.size(axis),))
+    return Fit(with_axis(call.shape, axis, *sizes), ([Split(axis, per_sample(sizes))],))
+
+
+def _squeeze(call: Call, args: Args) -> Fit:
+    axes = call.axes(args.dim)
+    dropped = [axis for axis in reversed(axes) if call.size(axis) == 1]
+    shape = tuple(size for axis, size in enumerate(call.shape) if axis not in dropped)
+    return Fit(shape, ([Split(axis, ()) for axis in dropped],))
+
+
+def _unsqueeze(call: Call, args: Args) -> Fit:
+    axis = call.axis(args.dim, extra=1)
+    return Fit((*call.shape[:axis], 1, *call.shape[axis:]), ([Merge(axis, ())],))
+
+
+_DIM = Param("dim", kinds.INTEGER, aliases=("axis",))
+
+TYPES = [
+    layer._replace(integers="pass")
+    for layer in (
+        LayerType(
+            "transpose",
+            "Swap two axes.",
+            (Param("dim0", kinds.INTEGER), Param("dim1", kinds.INTEGER)),
+            _transpose,
+            lambda torch, args, x: x.transpose(args.dim0, args.dim1),
+        ),
+        LayerType(
+            "permute",
+            "Reorder the axes.",
+            (Param("dims", kinds.INTEGERS, aliases=("order",), variadic=True),),
+            _permute,
+            lambda torch, args, x: x.permute(args.dims),
+        ),
+        LayerType(
+            "reshape",
+            "The same values in another shape. N is the free batch; one size may be -1.",
+            (Param("shape", kinds.SIZES, aliases=("size",), variadic=True),),
+            _reshape,
+            lambda torch, args, x: x.reshape(torch.sizes(args.shape)),
+            aliases=("view",),
+        ),
+        LayerType(
+            "Flatten",
+            "Join a range of axes.",
+            (Param("start_dim", kinds.INTEGER, 1), Param("end_dim", kinds.INTEGER, -1)),
+            _flatten,
+        ),
+        LayerType(
+            "Unflatten",
+            "Split one axis into several.",
+            (_DIM, Param("unflattened_size", kinds.INTEGERS, aliases=("sizes",))),
+            _unflatten,
+        ),
+        LayerType(
+            "squeeze",
+            "Drop the given axes if they have size 1, or all that have.",
+            (_DIM._replace(kind=kinds.optional(kinds.ONE_OR_MORE), default=None),),
+            _squeeze,
+            lambda torch, args, x: x.squeeze() if args.dim is None else x.squeeze(args.dim),
+        ),
+        LayerType(
+            "unsqueeze",
+            "Insert an axis of size 1.",
+            (_DIM,),
+            _unsqueeze,
+            lambda torch, args, x: x.unsqueeze(args.dim),
+        ),
+    )
+]

@@ -1,0 +1,182 @@
+"""Normalisation. Statistics taken over an axis make every output read all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from convcalc.indexing.maps import Blocks, Whole, Window
+from convcalc.indexing.steps import Along
+from convcalc.layers import checks, kinds
+from convcalc.layers.declare import (
+    INFERRED,
+    POSITION_LETTERS,
+    Args,
+    Call,
+    Fit,
+    LayerType,
+    Param,
+    in_ranks,
+)
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import N, elements, per_sample, shape_text
+
+
+def _statistics(call: Call, axes: Iterable[int]) -> list[Along]:
+    sizes = per_sample(call.shape)
+    return [Along(axis, Whole(sizes[axis])) for axis in axes]
+
+
+def _affine(shape: tuple[int, ...], affine: bool, bias: bool) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys(["weight", "bias"][: bool(affine) + bool(affine and bias)], shape)
+
+
+def _channel_weights(call: Call, args: Args, name: str, axis: int) -> dict[str, tuple[int, ...]]:
+    """torch checks the channel count only against weights and running statistics."""
+    if args.affine or getattr(args, "track_running_stats", False):
+        checks.channels(call, args, name, axis)
+    return _affine((call.infer(args, name, call.size(axis)),), args.affine, args.bias)
+
+
+def _need_several(call: Call, sizes: Iterable[Any], fix: str) -> None:
+    sizes = tuple(sizes)
+    if elements(sizes) == 1 and N not in sizes:
+        raise Misfit(f"got {shape_text(call.shape)}: statistics need more than one value", fix)
+
+
+def _roles(call: Call) -> str:
+    return "NC" + "P" * (len(call.shape) - 2)
+
+
+def _batch_norm(call: Call, args: Args) -> Fit:
+    if rank := call.layer.rank:
+        call.need_rank("NC" + POSITION_LETTERS[rank], *(["NC"] if rank == 1 else []))
+    call.need_axes(2)
+    weights = _channel_weights(call, args, "num_features", 1)
+    axes = [0, *range(2, len(call.shape))] if call.train or not args.track_running_stats else []
+    if axes:
+        fix = "use a batch of 2 or more, or another norm"
+        _need_several(call, (call.shape[axis] for axis in axes), fix)
+    return Fit(call.shape, (_statistics(call, axes),), weights, roles=_roles(call))
+
+
+def _instance_norm(call: Call, args: Args) -> Fit:
+    axes = call.spatial(call.layer.rank)
+    weights = _channel_weights(call, args, "num_features", axes[0] - 1)
+    roles = call.channels_first(len(axes))
+    if args.track_running_stats and not call.train:
+        return Fit(call.shape, weights=weights, roles=roles)
+    _need_several(call, call.shape[axes[0] :], "use a larger input, or another norm")
+    return Fit(call.shape, (_statistics(call, axes),), weights, roles=roles)
+
+
+def _group_norm(call: Call, args: Args) -> Fit:
+    call.need_axes(2)
+    size, groups = call.size(1), args.num_groups
+    weights = _channel_weights(call, args, "num_channels", 1)
+    checks.divides(groups, "num_groups", args.num_channels, "num_channels")
+    checks.divides(groups, "num_groups", size, "the channel count")
+    values = (call.shape[0], size // groups, *call.shape[2:])
+    _need_several(call, values, "use fewer groups, or a batch of 2 or more")
+    mixed = Along(1, Blocks(size, size, groups) if groups > 1 else Whole(size))
+    steps = [mixed, *_statistics(call, range(2, len(call.shape)))]
+    return Fit(call.shape, (steps,), weights, roles=_roles(call))
+
+
+def _layer_norm(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    if args.normalized_shape is INFERRED or isinstance(args.normalized_shape, int):
+        checks.channels(call, args, "normalized_shape", -1)
+        args.normalized_shape = (args.normalized_shape,)
+    sizes = tuple(args.normalized_shape)
+    if not sizes or call.shape[-len(sizes) :] != sizes:
+        raise Misfit(
+            f"got {shape_text(call.shape)}, needs it to end in {shape_text(sizes)}",
+            f"set normalized_shape={list(call.shape[-len(sizes) :])}",
+        )
+    steps = _statistics(call, range(len(call.shape) - len(sizes), len(call.shape)))
+    weights = _affine(sizes, args.elementwise_affine, getattr(args, "bias", False))
+    return Fit(call.shape, (steps,), weights, roles="C" if len(sizes) == 1 else "")
+
+
+def _response_norm(call: Call, args: Args) -> Fit:
+    cross_map = call.layer.name == "CrossMapLRN2d"
+    if cross_map:
+        call.need_rank("NCHW")
+    call.need_axes(3)
+    before = (args.size - cross_map) // 2
+    window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
+    return Fit(call.shape, ([Along(1, window)],), roles=_roles(call))
+
+
+_EPS = Param("eps", kinds.NUMBER, 1e-5)
+_BIAS = Param("bias", kinds.TRUTH, True, keyword_only=True)
+_FEATURES = Param("num_features", kinds.COUNT, INFERRED, aliases=("channels",))
+_SHAPE = Param("normalized_shape", kinds.ONE_OR_MORE, INFERRED)
+_ELEMENTWISE = Param("elementwise_affine", kinds.TRUTH, True)
+_RESPONSE = (
+    Param("size", kinds.COUNT),
+    Param("alpha", kinds.NUMBER, 1e-4),
+    Param("beta", kinds.NUMBER, 0.75),
+    Param("k", kinds.NUMBER, 1.0),
+)
+
+
+def _running(default: bool) -> tuple[Param, ...]:
+    return (
+        _EPS,
+        Param("momentum", kinds.optional(kinds.NUMBER), 0.1),
+        Param("affine", kinds.TRUTH, default),
+        Param("track_running_stats", kinds.TRUTH, default),
+        _BIAS,
+    )
+
+
+def _with_lazy(name: str, summary: str, rule: Any, default: bool, alias: str) -> list[LayerType]:
+    return [
+        *in_ranks(name, summary, (_FEATURES, *_running(default)), rule, aliases=(alias,)),
+        *in_ranks(f"Lazy{name}", summary, _running(True), rule, hidden=("num_features",)),
+    ]
+
+
+_BATCH = "Batch statistics in train mode, fixed ones in eval mode."
+
+TYPES = [
+    *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn"),
+    LayerType("SyncBatchNorm", _BATCH, (_FEATURES, *_running(True)), _batch_norm),
+    *_with_lazy("InstanceNorm", "Statistics over each channel.", _instance_norm, False, "inorm"),
+    LayerType(
+        "GroupNorm",
+        "Statistics over each group of channels.",
+        (
+            Param("num_groups", kinds.COUNT, letter="g", aliases=("groups",)),
+            Param("num_channels", kinds.COUNT, INFERRED, aliases=("channels",)),
+            _EPS,
+            Param("affine", kinds.TRUTH, True),
+            _BIAS,
+        ),
+        _group_norm,
+        aliases=("gn",),
+    ),
+    LayerType(
+        "LayerNorm",
+        "Statistics over the last axes.",
+        (_SHAPE, _EPS, _ELEMENTWISE, _BIAS._replace(keyword_only=False)),
+        _layer_norm,
+        aliases=("ln",),
+    ),
+    LayerType(
+        "RMSNorm",
+        "Root mean square over the last axes.",
+        (_SHAPE, Param("eps", kinds.optional(kinds.NUMBER), None), _ELEMENTWISE),
+        _layer_norm,
+    ),
+    LayerType(
+        "LocalResponseNorm",
+        "Normalise over nearby channels.",
+        _RESPONSE,
+        _response_norm,
+        aliases=("lrn",),
+    ),
+    LayerType("CrossMapLRN2d", "Normalise over nearby channels.", _RESPONSE, _response_norm),
+]

@@ -1,0 +1,127 @@
+"""Pooling: max, average, power-average and adaptive."""
+
+from __future__ import annotations
+
+from math import isinf
+from typing import Any
+
+from convcalc.indexing.maps import Dense, IndexMap, Resample, Window
+from convcalc.indexing.steps import Along
+from convcalc.layers import checks, kinds
+from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
+from convcalc.layers.declare import Args, Call, Fit, Kit, Param, in_ranks
+from convcalc.layers.kinds import Kind, Misfit
+from convcalc.shapes import shape_text, with_axis
+
+_KERNEL = KERNEL._replace(kind=STRIDE.kind)
+_STRIDE = STRIDE._replace(
+    kind=kinds.optional(STRIDE.kind)._replace(may_be_empty=True), default=None
+)
+_CEIL = Param("ceil_mode", kinds.FLAG, False, aliases=("ceil",))
+_INDICES = Param("return_indices", kinds.TRUTH, False)
+_NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
+
+
+def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
+    axes = call.spatial(call.layer.rank)
+    pads = getattr(args, "padding", (0,) * len(axes))
+    dilations = getattr(args, "dilation", (1,) * len(axes))
+    settings = args.kernel_size, args.stride or args.kernel_size, dilations, pads
+    shape, steps = call.shape, []
+    for axis, kernel, stride, dilation, pad in zip(axes, *settings, strict=True):
+        if stride is None:
+            raise Misfit("stride takes None only in place of all its values")
+        if pad > kernel // 2:
+            raise Misfit(
+                f"padding {pad} is more than half the kernel, {kernel}",
+                f"use at most {kernel // 2}, or pad in a layer of its own",
+            )
+        if whole_kernel and call.size(axis) < kernel:
+            raise Misfit(
+                f"got {shape_text(call.shape)}: in 3-D, axis {axis} must hold the kernel,"
+                f" {kernel}, without padding",
+                "shrink the kernel, or use a larger input",
+            )
+        window = Window(call.size(axis), kernel, stride, dilation, pad, pad, args.ceil_mode)
+        steps.append(Along(axis, checks.fitting(window, axis, call)))
+        shape = with_axis(shape, axis, window.size_out)
+    return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
+
+
+def _average_pool(call: Call, args: Args) -> Fit:
+    return _pool(call, args, whole_kernel=call.layer.rank == 3)
+
+
+def _power_pool(call: Call, args: Args) -> Fit:
+    return _pool(call, args, whole_kernel=call.layer.rank == 3 and not isinf(args.norm_type))
+
+
+def area_map(size_in: int, size_out: int) -> IndexMap:
+    """Adaptive windows. To size one they are the whole axis, whatever its length."""
+    return Dense(size_in, 1) if size_out == 1 else Resample(size_in, size_out, "area")
+
+
+def _adaptive_pool(call: Call, args: Args) -> Fit:
+    axes = call.spatial(call.layer.rank)
+    if args.output_size is None or args.output_size == (None,):
+        raise Misfit("output_size takes None only for one axis of a 2-D or 3-D pool")
+    shape, steps = call.shape, []
+    for axis, size in zip(axes, args.output_size, strict=True):
+        if size is not None:
+            steps.append(Along(axis, area_map(call.size(axis), size)))
+            shape = with_axis(shape, axis, size)
+    return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
+
+
+def _values_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    result = torch.module()(x)
+    return result[0] if args.return_indices else result
+
+
+def _average_params(rank: int) -> tuple[Param, ...]:
+    divisor = Kind("an integer other than 0", lambda value: kinds.is_integer(value) and value != 0)
+    override = [Param("divisor_override", kinds.optional(divisor), None)] if rank > 1 else []
+    included = Param("count_include_pad", kinds.FLAG, True)
+    return (_KERNEL, _STRIDE, PADDING, _CEIL, included, *override)
+
+
+_OUTPUT_SIZE = Param(
+    "output_size", kinds.per_axis(kinds.optional(kinds.COUNT)), aliases=("size",), short_default=1
+)
+
+TYPES = [
+    *in_ranks(
+        "MaxPool",
+        "Max pooling. The stride defaults to the kernel.",
+        (_KERNEL, _STRIDE, PADDING, DILATION, _INDICES, _CEIL),
+        _pool,
+        torch_form=_values_in_torch,
+    ),
+    *in_ranks(
+        "AvgPool",
+        "Average pooling. The stride defaults to the kernel.",
+        _average_params,
+        _average_pool,
+    ),
+    *in_ranks(
+        "LPPool",
+        "Power-average pooling.",
+        (Param("norm_type", _NOT_ZERO), KERNEL, _STRIDE, _CEIL),
+        _power_pool,
+    ),
+    *in_ranks(
+        "AdaptiveAvgPool",
+        "Average pooling to a given size; size 1 is global.",
+        (_OUTPUT_SIZE,),
+        _adaptive_pool,
+        aliases=("gap", "globalavgpool"),
+    ),
+    *in_ranks(
+        "AdaptiveMaxPool",
+        "Max pooling to a given size; size 1 is global.",
+        (_OUTPUT_SIZE, _INDICES),
+        _adaptive_pool,
+        torch_form=_values_in_torch,
+        aliases=("gmp", "globalmaxpool"),
+    ),
+]

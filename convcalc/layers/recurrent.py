@@ -1,0 +1,122 @@
+"""RNN, GRU and LSTM."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import prod
+from typing import Any
+
+from convcalc import limits
+from convcalc.errors import SpecError
+from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Whole
+from convcalc.indexing.steps import Along, Merge, Split, Step
+from convcalc.layers import checks, kinds
+from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, State
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import elements, per_sample, with_axis
+
+BATCH_FIRST = Param("batch_first", kinds.FLAG, False)
+
+
+def sequence_roles(call: Call, batch_first: bool) -> str:
+    """How a sequence layer reads its input; S marks the axis that it runs along."""
+    call.need_rank("NLC" if batch_first else "LNC", "LC")
+    return "SC" if len(call.shape) == 2 else "NSC" if batch_first else "SNC"
+
+
+def _weights(args: Args, gates: int, width: int) -> dict[str, tuple[int, ...]]:
+    rows, suffixes = gates * args.hidden_size, ["", "_reverse"][: 1 + args.bidirectional]
+    weights: dict[str, tuple[int, ...]] = {}
+    for layer in range(args.num_layers):
+        for suffix in suffixes:
+            tail = f"_l{layer}{suffix}"
+            weights["weight_ih" + tail] = (
+                rows,
+                width * len(suffixes) if layer else args.input_size,
+            )
+            weights["weight_hh" + tail] = (rows, width)
+            if args.bias:
+                weights["bias_ih" + tail] = weights["bias_hh" + tail] = (rows,)
+            if width != args.hidden_size:
+                weights["weight_hr" + tail] = (width, args.hidden_size)
+    return weights
+
+
+def _recurrent(gates: int, call: Call, args: Args) -> Fit:
+    roles = sequence_roles(call, args.batch_first)
+    features = checks.channels(call, args, "input_size", -1)
+    if args.num_layers > limits.RECURRENT_LAYERS:
+        raise SpecError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
+    if getattr(args, "proj_size", 0) >= args.hidden_size:
+        raise Misfit(f"proj_size {args.proj_size} must be below hidden_size, {args.hidden_size}")
+    args.bidirectional = bool(args.bidirectional)
+    width, directions = getattr(args, "proj_size", 0) or args.hidden_size, 1 + args.bidirectional
+    axis, last = roles.index("S"), len(roles) - 1
+    length, depth = per_sample(call.shape)[axis], args.num_layers * directions
+    along = Along(axis, Whole(length) if args.bidirectional else Prefix(length))
+
+    def state(size: int) -> State:
+        steps: list[Step] = [along, Along(last, Dense(features, size))]
+        steps += [Along(axis, Pick(length, length - 1)), Split(axis, ())]
+        steps += [Merge(0, ()), Along(0, Repeat(depth))]
+        return State((depth, *with_axis(call.shape, axis)[:-1], size), steps)
+
+    states = {"h": state(width)} | ({"c": state(args.hidden_size)} if gates == 4 else {})
+    weights = _weights(args, gates, width)
+    per_step = sum(prod(shape) for shape in weights.values() if len(shape) == 2)
+    return Fit(
+        (*call.shape[:-1], width * directions),
+        ([along, Along(last, Dense(features, width * directions))],),
+        weights,
+        elements(call.shape[:-1]) * per_step,
+        states,
+        roles,
+    )
+
+
+def _lstm_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    result = torch.module()(x)
+    return result[0], result[1][0], result[1][1]
+
+
+def _in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    result = torch.module()(x)
+    return result[0], result[1]
+
+
+_SIZES = (
+    Param("input_size", kinds.COUNT, INFERRED, aliases=("in",)),
+    Param("hidden_size", kinds.COUNT, aliases=("hidden", "units")),
+    Param("num_layers", kinds.COUNT, 1),
+)
+_OPTIONS = (
+    Param("bias", kinds.FLAG, True),
+    BATCH_FIRST,
+    Param("dropout", kinds.PROBABILITY, 0.0),
+    Param("bidirectional", kinds.TRUTH, False),
+)
+_NONLINEARITY = Param("nonlinearity", kinds.choice("tanh", "relu"), "tanh")
+
+TYPES = [
+    LayerType(
+        "RNN",
+        "Plain recurrence. Its final state is NAME.h.",
+        (*_SIZES, _NONLINEARITY, *_OPTIONS),
+        partial(_recurrent, 1),
+        _in_torch,
+    ),
+    LayerType(
+        "GRU",
+        "Gated recurrence. Its final state is NAME.h.",
+        (*_SIZES, *_OPTIONS),
+        partial(_recurrent, 3),
+        _in_torch,
+    ),
+    LayerType(
+        "LSTM",
+        "Long short-term memory. Its final states are NAME.h and NAME.c.",
+        (*_SIZES, *_OPTIONS, Param("proj_size", kinds.at_least(0), 0)),
+        partial(_recurrent, 4),
+        _lstm_in_torch,
+    ),
+]

@@ -1,0 +1,44 @@
+"""Reductions over axes."""
+
+from __future__ import annotations
+
+from convcalc.indexing.maps import Dense
+from convcalc.indexing.steps import Along, Split, Step
+from convcalc.layers import kinds
+from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
+from convcalc.shapes import per_sample, with_axis
+
+
+def _reduce(call: Call, args: Args) -> Fit:
+    shape, sizes = call.shape, per_sample(call.shape)
+    steps: list[Step] = []
+    for axis in reversed(call.axes(None if args.dim in ((), []) else args.dim)):
+        steps.append(Along(axis, Dense(sizes[axis], 1)))
+        if not args.keepdim:
+            steps.append(Split(axis, ()))
+        shape = with_axis(shape, axis, *[1] * args.keepdim)
+    return Fit(shape, (steps,))
+
+
+def _reduction(name: str, method: str, summary: str, integers: str) -> LayerType:
+    return LayerType(
+        name,
+        f"{summary} over the given axes, or over all.",
+        (
+            Param("dim", kinds.optional(kinds.ONE_OR_MORE), None, aliases=("axis", "dims")),
+            Param("keepdim", kinds.FLAG, False),
+        ),
+        _reduce,
+        lambda torch, args, x: getattr(x, method)(
+            () if args.dim is None else args.dim, keepdim=args.keepdim
+        ),
+        integers=integers,
+    )
+
+
+TYPES = [
+    _reduction("mean", "mean", "The mean", "no"),
+    _reduction("sum", "sum", "The sum", "pass"),
+    _reduction("max", "amax", "The largest value", "pass"),
+    _reduction("min", "amin", "The smallest value", "pass"),
+]

@@ -1,0 +1,138 @@
+"""Upsample in every mode, and resizing to match another layer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import partial
+from math import isfinite
+from typing import Any
+
+from convcalc.indexing.maps import IndexMap, Pick, Repeat, Resample
+from convcalc.indexing.steps import Along
+from convcalc.layers import kinds
+from convcalc.layers.declare import POSITION_LETTERS, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.kinds import Kind, Misfit
+from convcalc.layers.pool import area_map
+from convcalc.shapes import shape_text
+
+_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
+_RANK_OF_MODE = {"bicubic": 2} | {mode: rank for rank, mode in _LINEAR.items()}
+_SCALE = Kind("a number ≥ 0", lambda v: kinds.is_number(v) and isfinite(v) and v >= 0)
+_SIZE = Param("size", kinds.optional(kinds.per_axis(kinds.COUNT)), None)
+_SCALE_FACTOR = Param("scale_factor", kinds.optional(kinds.per_axis(_SCALE)), None, "x", ("scale",))
+_MODE = Param("mode", kinds.choice("nearest", *_RANK_OF_MODE, "nearest-exact", "area"), "nearest")
+_ALIGN = Param("align_corners", kinds.optional(kinds.FLAG), None)
+
+
+def _axes(call: Call, mode: str, align_corners: bool | None) -> range:
+    call.need_rank(*("NC" + POSITION_LETTERS[rank] for rank in (1, 2, 3)))
+    rank = len(call.shape) - 2
+    if _RANK_OF_MODE.get(mode, rank) != rank:
+        raise Misfit(
+            f"got {shape_text(call.shape)}, but {mode} needs"
+            f" {shape_text('NC' + POSITION_LETTERS[_RANK_OF_MODE[mode]])}",
+            f"use mode {_LINEAR[rank]}, or add the batch axis: Upsample has no unbatched form",
+        )
+    if align_corners is not None and mode not in _RANK_OF_MODE:
+        raise Misfit(f"mode {mode} takes no align_corners, not even False", "remove align_corners")
+    return range(2, rank + 2)
+
+
+def _map(
+    size: int, size_out: int, mode: str, align: bool, scale: float | None, recompute: bool
+) -> IndexMap:
+    if mode == "area":
+        return area_map(size, size_out)
+    if align and size_out == 1:
+        return Pick(size, 0)
+    if align and size == 1:
+        return Repeat(size_out)
+    kernel = "cubic" if mode == "bicubic" else "linear" if mode in _RANK_OF_MODE else mode
+    # At an unchanged size the linear modes copy the axis, whatever the scale.
+    by_sizes = not scale or recompute or align or (kernel == "linear" and size == size_out)
+    ratio = None if by_sizes else 1 / Fraction(scale or 1).limit_denominator(10**9)
+    return Resample(size, size_out, kernel, scale, ratio, align)
+
+
+def _resized(
+    call: Call, args: Args, sizes: Sequence[int], scales: Sequence[float | None], *unread: None
+) -> Fit:
+    recompute = bool(getattr(args, "recompute_scale_factor", False))
+    steps = [
+        Along(axis, _map(call.size(axis), size, args.mode, args.align_corners, scale, recompute))
+        for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), start=2)
+    ]
+    return Fit((*call.shape[:2], *sizes), (steps, *unread), roles="NC" + "P" * len(sizes))
+
+
+def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
+    args = Args(**vars(args), **fixed)
+    axes = _axes(call, args.mode, args.align_corners)
+    scales = args.scale_factor if args.scale_factor != (0,) * len(axes) else None
+    if (args.size is None) == (scales is None):
+        raise Misfit("needs exactly one of size and scale_factor")
+    if None in (args.size or scales or ()):
+        raise Misfit("size and scale_factor take None only in place of all their values")
+    if scales is None:
+        if getattr(args, "recompute_scale_factor", False):
+            raise Misfit("recompute_scale_factor has no use with a size", "remove it")
+        return _resized(call, args, args.size, [None] * len(axes))
+    # In floats, as torch does: 100 × 1.15 gives 114.
+    sizes = [int(call.size(axis) * float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+    if 0 in sizes:
+        raise Misfit(
+            f"scale_factor shrinks {shape_text(call.shape)} to size 0",
+            "use a larger scale or a larger input",
+        )
+    return _resized(call, args, sizes, scales)
+
+
+def _resize_like(call: Call, args: Args) -> Fit:
+    axes, like = _axes(call, args.mode, args.align_corners), call.shapes[1]
+    if len(like) != len(call.shape):
+        raise Misfit(f"cannot resize {shape_text(call.shape)} to {shape_text(like)}: ranks differ")
+    return _resized(call, args, [call.size(axis, like) for axis in axes], [None] * len(axes), None)
+
+
+def _resize_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
+    size = like.shape[2:]
+    return torch.F.interpolate(x, size=size, mode=args.mode, align_corners=args.align_corners)
+
+
+def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:
+    rule = partial(_upsample, **fixed)
+    return LayerType(name, summary, (_SIZE, _SCALE_FACTOR), rule, bare=("scale_factor",))
+
+
+TYPES = [
+    LayerType(
+        "Upsample",
+        "Resize to a size or by a factor. In the short form a bare number is the factor.",
+        (
+            _SIZE,
+            _SCALE_FACTOR,
+            _MODE,
+            _ALIGN,
+            Param("recompute_scale_factor", kinds.optional(kinds.FLAG), None),
+        ),
+        _upsample,
+        aliases=("interpolate", "resize"),
+        bare=("scale_factor",),
+    ),
+    _upsampling("UpsamplingNearest2d", "Nearest resize.", mode="nearest", align_corners=None),
+    _upsampling(
+        "UpsamplingBilinear2d",
+        "Bilinear resize with aligned corners.",
+        mode="bilinear",
+        align_corners=True,
+    ),
+    LayerType(
+        "resize_like",
+        "Resize the first input to the positions of the second.",
+        (_MODE, _ALIGN),
+        _resize_like,
+        _resize_like_in_torch,
+        inputs=(2, 2),
+    ),
+]

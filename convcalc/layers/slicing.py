@@ -1,0 +1,167 @@
+"""Layers that keep part of an axis, or match it to another layer's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from convcalc.indexing.maps import Pick, Window
+from convcalc.indexing.steps import Along, Split, Step
+from convcalc.layers import kinds
+from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import shape_text, with_axis
+
+
+def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
+    call.need_axes(1)
+    axis = call.axis(dim)
+    size = call.size(axis)
+    kept = range(size)[wanted]
+    if not kept:
+        raise Misfit(
+            f"got {shape_text(call.shape)}: nothing is left of axis {axis}",
+            "keep more, or use a larger input",
+        )
+    window = Window(size, stride=kept.step, left=-kept.start, right=kept[-1] + 1 - size)
+    # x[..., -1:] is the last step with its axis kept, not a shift by the whole length.
+    last_step = len(kept) == 1 < size and wanted.start == -1
+    step = Along(axis, Pick(size, kept.start) if last_step else window)
+    return Fit(with_axis(call.shape, axis, len(kept)), ([step],))
+
+
+def _index(x: Any, dim: int, wanted: slice) -> Any:
+    if dim < 0:
+        return x[(..., wanted, *[slice(None)] * (-dim - 1))]
+    return x[(*[slice(None)] * dim, wanted)]
+
+
+def _slice_of(args: Args) -> slice:
+    return slice(args.start, args.stop, None if args.step == 1 else args.step)
+
+
+def _crop_of(args: Args) -> slice:
+    return slice(args.left or None, -args.right or None)
+
+
+def _select(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    axis = call.axis(args.dim)
+    size = call.size(axis)
+    if not -size <= args.index < size:
+        raise Misfit(
+            f"got {shape_text(call.shape)}: axis {axis} has no index {args.index}",
+            f"use {-size} to {size - 1}",
+        )
+    steps: list[Step] = [Along(axis, Pick(size, args.index % size)), Split(axis, ())]
+    return Fit(with_axis(call.shape, axis), (steps,))
+
+
+def _centred(call: Call, sizes: Sequence[int], grow: bool, *unread: None) -> Fit:
+    """The last axes cropped or padded to `sizes`, an odd remainder going to the end."""
+    first, steps = len(call.shape) - len(sizes), []
+    for axis, wanted in enumerate(sizes, start=first):
+        change = wanted - call.size(axis)
+        if change and grow != (change > 0):
+            raise Misfit(
+                f"cannot {'pad' if grow else 'crop'} {shape_text(call.shape)} to"
+                f" {shape_text(sizes)}: axis {axis} is too {'long' if grow else 'short'}",
+                "the first input is the one that changes; or use resize_like",
+            )
+        left = change // 2 if grow else -(-change // 2)
+        steps.append(Along(axis, Window(call.size(axis), left=left, right=change - left)))
+    return Fit((*call.shape[:first], *sizes), (steps, *unread), roles="P" * len(sizes))
+
+
+def _center_crop(call: Call, args: Args) -> Fit:
+    call.need_axes(3)
+    return _centred(call, args.size, False)
+
+
+def _sizes_of_second(call: Call) -> list[int]:
+    call.need_axes(3)
+    like = call.shapes[1]
+    if len(like) != len(call.shape):
+        raise Misfit(f"cannot match {shape_text(call.shape)} to {shape_text(like)}: ranks differ")
+    return [call.size(axis, like) for axis in range(2, len(like))]
+
+
+def _center_crop_in_torch(torch: Kit, x: Any, sizes: Any) -> Any:
+    for axis in range(2, torch.rank):
+        x = x.narrow(axis, (x.shape[axis] - sizes(axis)) // 2, sizes(axis))
+    return x
+
+
+def _crop_to_size_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    size = args.size
+    return _center_crop_in_torch(torch, x, lambda i: size if isinstance(size, int) else size[i - 2])
+
+
+def _pad_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
+    gaps = [like.shape[axis] - x.shape[axis] for axis in reversed(range(2, torch.rank))]
+    return torch.F.pad(x, tuple(side for gap in gaps for side in (gap // 2, (gap + 1) // 2)))
+
+
+_DIM = Param("dim", kinds.INTEGER, aliases=("axis",))
+_END = kinds.optional(kinds.INTEGER)
+
+TYPES = [
+    layer._replace(integers="pass")
+    for layer in (
+        LayerType(
+            "slice",
+            "Python's start:stop:step along one axis.",
+            (
+                _DIM,
+                Param("start", _END, None),
+                Param("stop", _END, None, aliases=("end",)),
+                Param("step", kinds.COUNT, 1),
+            ),
+            lambda call, args: _sliced(call, args.dim, _slice_of(args)),
+            lambda torch, args, x: _index(x, args.dim, _slice_of(args)),
+        ),
+        LayerType(
+            "crop",
+            "Drop positions from the start and the end of one axis.",
+            (
+                Param("left", kinds.at_least(0), 0),
+                Param("right", kinds.at_least(0), 0),
+                _DIM._replace(default=-1),
+            ),
+            lambda call, args: _sliced(call, args.dim, _crop_of(args)),
+            lambda torch, args, x: _index(x, args.dim, _crop_of(args)),
+            aliases=("trim",),
+        ),
+        LayerType(
+            "select",
+            "Take one index of an axis, by default the last step, and drop the axis.",
+            (_DIM, Param("index", kinds.INTEGER, -1)),
+            _select,
+            lambda torch, args, x: x.select(args.dim, args.index),
+        ),
+        LayerType(
+            "center_crop",
+            "Keep the middle of every axis after the second.",
+            (Param("size", kinds.per_axis(kinds.COUNT)),),
+            _center_crop,
+            _crop_to_size_in_torch,
+            aliases=("centre_crop",),
+        ),
+        LayerType(
+            "crop_like",
+            "Centre-crop the first input to the positions of the second.",
+            (),
+            lambda call, args: _centred(call, _sizes_of_second(call), False, None),
+            lambda torch, args, x, like: _center_crop_in_torch(torch, x, lambda i: like.shape[i]),
+            inputs=(2, 2),
+        ),
+        LayerType(
+            "pad_like",
+            "Zero-pad the first input, on both sides, to the positions of the second.",
+            (),
+            lambda call, args: _centred(call, _sizes_of_second(call), True, None),
+            _pad_like_in_torch,
+            inputs=(2, 2),
+        ),
+    )
+]
