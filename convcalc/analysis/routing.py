@@ -1,0 +1,223 @@
+"""The field pass: follow the input's position axes through each layer's steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convcalc import limits
+from convcalc.analysis import regrouping
+from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.flows import (
+    BATCH,
+    BLURRED,
+    PLAIN,
+    Flow,
+    Packed,
+    Part,
+    Scrambled,
+    positions_in,
+)
+from convcalc.analysis.joining import Joiner, Tracks
+from convcalc.analysis.layout import position_axes
+from convcalc.analysis.tracks import Track
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Graph, Source
+from convcalc.indexing import boxes
+from convcalc.indexing.maps import (
+    Blocks,
+    Dense,
+    IndexMap,
+    Pick,
+    Prefix,
+    Repeat,
+    Resample,
+    Segment,
+    Spread,
+    Whole,
+    Window,
+)
+from convcalc.indexing.runs import TooScattered
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split
+from convcalc.shapes import Shape, per_sample
+
+
+class Router(Joiner):
+    """One pass over a graph. Afterwards `flows` and `tracks` hold every tensor's."""
+
+    def __init__(self, shape: Shape, layout: str, most_parts: int) -> None:
+        super().__init__(most_parts)
+        axes, sizes = position_axes(layout), per_sample(shape)
+        roots = [self.strands.root(sizes[axis]) for axis in axes]
+        roles = [
+            axes.index(axis) if axis in axes else BATCH if letter == "N" else PLAIN
+            for axis, letter in enumerate(layout)
+        ]
+        tracks = tuple(Track(root, root) for root in roots)
+        self.flows = {INPUT: Flow(tuple(roles), (Part((None,) * len(shape), tracks),))}
+        self.tracks: dict[Source, Tracks] = {INPUT: tracks}
+
+    def visit(self, index: int, sources: Sequence[Source], fitted: Fitted) -> None:
+        self.strands.node = index
+        fit = fitted.fit
+        if len(sources) == 1 and not fit.routes[0]:
+            output = Source(index)
+            self.flows[output], self.tracks[output] = (
+                self.flows[sources[0]],
+                self.tracks[sources[0]],
+            )
+            return
+        pairs = zip(sources, fit.routes, strict=True)
+        read = [(self.flows[source], route) for source, route in pairs if route is not None]
+        read = [(flow, route) for flow, route in read if flow.parts]
+        flows = [self._follow(flow, route, len(read) == 1, fitted) for flow, route in read]
+        constant = Flow((PLAIN,) * len(fit.shape), ())
+        self._keep(Source(index), self.merged(flows) if flows else constant)
+        for name, state in fit.states.items():
+            flow = self._follow(self.flows[sources[0]], state.route, False, fitted)
+            self._keep(Source(index, name), flow)
+
+    def _keep(self, source: Source, flow: Flow) -> None:
+        self.flows[source], self.tracks[source] = flow, self.overall(flow)
+
+    def _follow(self, flow: Flow, route: Route, alone: bool, fitted: Fitted) -> Flow:
+        for step in route:
+            if type(step) is Along:
+                if not step.map.identity:
+                    flow = self._along(flow, step, alone)
+            elif type(step) is Permute:
+                roles = tuple([flow.roles[axis] for axis in step.order])
+                flow = Flow(roles, regrouping.moved(flow, step).parts)
+            elif type(step) is Split:
+                flow = regrouping.split(self, flow, step)
+            elif type(step) is Merge:
+                flow = regrouping.merge(self, flow, step)
+            elif type(step) is Opaque:
+                reason = f"there is no rule for {fitted.layer.name}"
+                flow = self._lost(regrouping.moved(flow, step), reason)
+                flow = self.tidied(Flow((PLAIN,) * len(step.shape_out), flow.parts))
+        return flow
+
+    def _lost(self, flow: Flow, reason: str, positions: Sequence[int] | None = None) -> Flow:
+        doubt = self.doubt(reason)
+        if positions is None:
+            return flow.everywhere(lambda track: track.lost(doubt))
+        return flow.changed(positions, lambda track: track.lost(doubt))
+
+    def _along(self, flow: Flow, step: Along, alone: bool) -> Flow:
+        axis, index_map = step
+        role = flow.roles[axis]
+        if isinstance(role, int):
+            # Beside constants alone, a concatenation is padding.
+            if alone and isinstance(index_map, Segment):
+                index_map = index_map.shift
+            return self._along_position(flow, axis, role, index_map)
+        if isinstance(role, Packed) and not positions_in(role):
+            blurred = any(inner == BLURRED for _, inner in role.factors)
+            flow = flow.with_roles(axis, 1, BLURRED if blurred else PLAIN)
+        elif not isinstance(role, str):
+            return self._along_packed(flow, step, role)
+        return self._along_features(flow, step, alone)
+
+    def _along_position(self, flow: Flow, axis: int, position: int, index_map: IndexMap) -> Flow:
+        strands, size = self.strands, index_map.size_out
+        if not isinstance(index_map, Whole | Pick):
+            return flow.changed((position,), lambda track: track.slid(index_map, strands))
+        if isinstance(index_map, Pick):
+            flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
+        elif isinstance(index_map, Repeat):
+            flow = flow.changed([position], lambda track: track.collapsed().untimed())
+        elif isinstance(index_map, Dense) and size == 1:
+            flow = flow.changed([position], lambda track: track.collapsed().mixed(strands.node))
+        else:
+            return flow.changed(
+                [position], lambda t: t.mixed(strands.node).stretched(size, strands)
+            )
+        return flow.with_roles(axis, 1, PLAIN)
+
+    def _along_features(self, flow: Flow, step: Along, alone: bool) -> Flow:
+        axis, index_map = step
+        blurred = flow.roles[axis] == BLURRED
+        if (
+            isinstance(index_map, Dense | Blocks)
+            and len(flow.parts) == 1
+            and not flow.varies_along(axis)
+        ):
+            return flow
+        grows = (
+            isinstance(index_map, Spread | Resample | Repeat)
+            and index_map.size_out > index_map.size_in
+        )
+        if grows and alone:
+            # A decoder behind a summary: its outputs are positions again, and read all of it.
+            gone = [p for p in range(len(self.tracks[INPUT])) if p not in flow.roles]
+            flow = flow.changed(gone, Track.untimed)
+        if isinstance(index_map, Whole):
+            flow = flow.with_roles(axis, 1, PLAIN) if blurred else flow
+            return self.tidied(regrouping.moved(flow, step))
+        try:
+            if blurred and not _reads_all(index_map):
+                flow = self.unblurrable(flow)
+            return self.tidied(regrouping.moved(flow, step))
+        except TooScattered:
+            flow = self.blurred(flow, range(axis, axis + 1)).with_roles(axis, 1, BLURRED)
+            return self.unblurrable(flow)
+
+    def _along_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
+        axis, index_map = step
+        node, positions = self.strands.node, positions_in(role)
+        if isinstance(index_map, Whole | Prefix):
+            return self._across_packed(flow, step, role)
+        if isinstance(index_map, Segment) or (
+            isinstance(index_map, Window) and index_map.kernel == 1
+        ):
+            if not (isinstance(index_map, Segment) or _reads_all(index_map)):
+                doubt = self.doubt("it takes part of a flattened axis")
+                flow = flow.everywhere(lambda track: track.doubted(doubt))
+            return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
+        if regrouping.finer(role):
+            return self._along(regrouping.fused(self, flow, axis), step, True)
+        flow = self._lost(flow, "it slides along a flattened axis", positions)
+        return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
+
+    def _across_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
+        """An axis-wide layer on a flattened axis."""
+        axis, index_map = step
+        strands, positions = self.strands, positions_in(role)
+        if isinstance(index_map, Repeat):
+            return flow.changed(positions, Track.untimed).with_roles(axis, 1, PLAIN)
+        if isinstance(index_map, Prefix) and isinstance(role, Packed):
+            size, outermost = role.factors[0]
+            if isinstance(outermost, int):
+                positions.remove(outermost)
+                flow = flow.changed([outermost], lambda track: track.slid(Prefix(size), strands))
+        flow = flow.changed(positions, lambda track: track.mixed(strands.node))
+        # Beside an axis of features the entries are tokens, which now read their future.
+        tokens = isinstance(role, Scrambled) or all(
+            inner in positions_in(role) or inner == BATCH for _, inner in role.factors
+        )
+        if tokens and index_map.size_out > 1 and flow.has_features(outside=range(axis, axis + 1)):
+            flow = flow.changed(positions, Track.untimed)
+        if index_map.size_out != index_map.size_in or (isinstance(index_map, Dense) and not tokens):
+            return flow.with_roles(axis, 1, PLAIN)
+        return flow
+
+
+def _reads_all(index_map: IndexMap) -> bool:
+    if isinstance(index_map, Window) and index_map.kernel < index_map.stride:
+        return False
+    return index_map.pull(boxes.whole(index_map.size_out)) == boxes.whole(index_map.size_in)
+
+
+def route(graph: Graph, shape: Shape, layout: str, fitted: Sequence[Fitted]) -> Router:
+    """Follow every fitted layer. Channels are told apart only if a first pass shows the need."""
+    for most_parts in (1, limits.CHANNEL_PARTS):
+        router = Router(shape, layout, most_parts)
+        for index, (node, layer) in enumerate(zip(graph.nodes, fitted, strict=False)):
+            try:
+                router.visit(index, node.sources, layer)
+            except SpecError as error:
+                raise SpecError(f"{node.name}: {error.problem}", node.place, error.fix) from None
+        if not router.wants_parts:
+            break
+    router.strands.finish()
+    return router

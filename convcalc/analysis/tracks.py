@@ -1,0 +1,116 @@
+"""What a tensor reads along one position axis of the input, and how such readings combine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from convcalc.analysis.strands import Strand, Strands
+from convcalc.indexing.maps import IndexMap, Prefix, Window
+
+
+class Doubt(NamedTuple):
+    """Why the figures are only bounds from the layer at `node` on."""
+
+    node: int
+    reason: str
+
+
+class Timing(NamedTuple):
+    local: Strand
+    full: Strand | None
+
+
+class Track(NamedTuple):
+    local: Strand | None  # with axis-wide layers as pointwise; None where nothing is known
+    full: Strand | None  # for the last input read; None where that is unbounded
+    global_from: int | None = None
+    kept: Timing | None = None  # of the last layer that had the axis, once it has collapsed
+    doubt: Doubt | None = None
+
+    def timing(self) -> Timing | None:
+        return self.kept or (Timing(self.local, self.full) if self.local else None)
+
+    def collapsed(self) -> Track:
+        return self._replace(kept=self.timing())
+
+    def doubted(self, doubt: Doubt) -> Track:
+        return self if self.doubt else self._replace(doubt=doubt)
+
+    def lost(self, doubt: Doubt) -> Track:
+        return Track(None, None, self.global_from, None, self.doubt or doubt)
+
+    def mixed(self, node: int) -> Track:
+        """After a layer that reads the whole axis."""
+        first = node if self.global_from is None else self.global_from
+        return self._replace(full=None, global_from=first)
+
+    def untimed(self) -> Track:
+        """With an unbounded lookahead, even though the axis has collapsed."""
+        return self._replace(kept=self.kept and Timing(self.kept.local, None))
+
+    def slid(self, index_map: IndexMap, strands: Strands) -> Track:
+        local, full, global_from, kept, doubt = self
+        if local is None:
+            return self
+        if type(index_map) is Prefix:
+            return self.mixed(strands.node)._replace(full=full and strands.along(full, index_map))
+        moved = strands.along(local, index_map)
+        full = moved if full is local else full and strands.along(full, index_map)
+        return Track(moved, full, global_from, kept, doubt)
+
+    def stretched(self, size: int, strands: Strands) -> Track:
+        """On an axis that an axis-wide layer has given another length."""
+        if self.local is None or self.local.size == size:
+            return self
+        return self.slid(Window(self.local.size, right=size - self.local.size), strands)
+
+    def broadcast(self, onto: Track, node: int) -> Track:
+        """This summary spread back over the axis that `onto` still has."""
+        if self.kept is None or onto.local is None:
+            return self.lost(onto.doubt or Doubt(node, "an unknown field is broadcast"))
+        local = self.kept.local
+        track = self
+        if self.global_from is None and not self._reaches_the_end():
+            track = self.doubted(Doubt(node, "one position is broadcast over its whole axis"))
+        matching = local.aligned and local.jump == onto.local.jump
+        return track.mixed(node)._replace(local=local if matching else onto.local, kept=None)
+
+    def _reaches_the_end(self) -> bool:
+        """Whether the summary sits at the input's end, and so moves on with a longer input."""
+        strand = self.local
+        while strand and strand.size == 1 and strand.map and strand.map.size_in == 1:
+            strand = strand.sources[0]
+        if not strand or not strand.map or not isinstance(strand.map, Window):
+            return False
+        return strand.map.taps(0)[-1] + strand.map.stride >= strand.map.size_in
+
+
+def united(tracks: Sequence[Track], strands: Strands, aligned: bool = True) -> Track:
+    """The track of a tensor that reads what any of `tracks` reads."""
+    first = tracks[0]
+    if tracks.count(first) == len(tracks):
+        return first
+    doubt = min([track.doubt for track in tracks if track.doubt], default=None)
+    global_from = min([t.global_from for t in tracks if t.global_from is not None], default=None)
+    current = [Timing(track.local, track.full) for track in tracks if track.local]
+    if len(current) < len(tracks):
+        return Track(None, None, global_from, None, doubt)
+    kept = [track.kept for track in tracks if track.kept]
+    if not kept:
+        return Track(*_joined(current, strands, aligned), global_from, None, doubt)
+    # Collapsed axes line up if they are single positions, or were stepping alike.
+    single = all(local.size == 1 for local, _ in current)
+    alike = len({(local.jump, local.size == 1) for local, _ in current}) == 1
+    timing = _joined(kept, strands, aligned and len({local.jump for local, _ in kept}) == 1)
+    local, full = _joined(current, strands, aligned and (single or alike))
+    return Track(local, full, global_from, timing, doubt)
+
+
+def _joined(timings: Sequence[Timing], strands: Strands, aligned: bool) -> Timing:
+    locals_ = [local for local, _ in timings]
+    fulls = [full for _, full in timings if full]
+    local = strands.join(locals_, aligned)
+    if len(fulls) < len(timings):
+        return Timing(local, None)
+    return Timing(local, local if fulls == locals_ else strands.join(fulls, aligned))
