@@ -1,0 +1,29 @@
+"""Shapes, receptive fields and causality of PyTorch networks, without importing torch."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from convcalc.errors import Error, ShapeError, SpecError
+
+if TYPE_CHECKING:
+    from convcalc.api import analyze
+    from convcalc.report.report import Report
+    from convcalc.report.rows import Row
+
+__version__ = "0.1.0"
+__all__ = ["Error", "Report", "Row", "ShapeError", "SpecError", "analyze"]
+
+# Loaded on first use, so that a command pays only for what it runs.
+_HOMES = {
+    "Report": "convcalc.report.report",
+    "Row": "convcalc.report.rows",
+    "analyze": "convcalc.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'convcalc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,58 @@
+"""From a source and a request to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from convcalc.analysis.network import Network
+from convcalc.errors import SpecError
+from convcalc.graph import Graph
+from convcalc.report.report import Report
+from convcalc.sources.opening import open_source
+from convcalc.sources.origin import Origin, Overrides
+from convcalc.sources.settings import shape_of
+
+
+def lower(origin: Origin, overrides: Overrides) -> Graph:
+    """The graph, with the input that the request stands for, if it gives one."""
+    if overrides.input is not None and overrides.size is not None:
+        raise SpecError("give an input or a size, not both")
+    graph = origin.graph(overrides)
+    if overrides.size is None or graph.frozen:
+        return graph
+    from convcalc.analysis.sizing import input_of_size
+
+    return graph._replace(input=input_of_size(graph, shape_of(overrides.size, {}, "size")))
+
+
+def report_of(graph: Graph) -> Report:
+    """Raises ShapeError, which holds the report of the layers that did fit."""
+    if graph.input is None:
+        fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
+        raise SpecError("there is no input shape", fix=fix)
+    report = Report(Network(graph, graph.input))
+    if error := report.network.error():
+        error.report = report
+        raise error
+    return report
+
+
+def analyze(
+    source: Any,
+    input: Any = None,
+    *,
+    size: Any = None,
+    layout: str | None = None,
+    vars: Mapping[str, Any] | None = None,
+    train: bool | None = None,
+    rate: float | str | None = None,
+    layers: Sequence[str] = (),
+) -> Report:
+    """Compute every layer's shape and field.
+
+    `source` is a path, a spec as a mapping, a list of layers or a `torch.nn.Module`. The other
+    arguments override the spec's own, and `layers` are appended to it.
+    """
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
+    return report_of(lower(open_source(source), overrides))

@@ -1,0 +1,83 @@
+"""The command line. Each command lives in the module of its name, and only parses and prints."""
+
+from __future__ import annotations
+
+import io
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from convcalc import __version__
+from convcalc.errors import Error
+from convcalc.output.text import print_error
+
+COMMANDS = ("show", "check", "trace", "solve", "plot", "convert", "layers", "examples", "schema")
+_OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
+_HELP = """Shapes, receptive fields and causality of PyTorch networks, without importing torch.
+
+`show` is the default command; `convcalc show --help` lists its options.
+
+\b
+  convcalc -i 1x3x224x224 -l 'conv:64,k7,s2,p3 relu maxpool:3,s2,p1'
+  convcalc -i 16,3,32,32 -l 'Conv2d(3, 64, 3, padding=1)' --verify
+  convcalc --size 47 -l conv:k3,d1/2/4,causal --get rf
+  convcalc --model torchvision.models:resnet50 -i 1,3,224,224
+  convcalc examples unet | convcalc solve -
+  convcalc check specs/
+
+Exit status: 0 fine, 1 the network is wrong, 2 the request is unusable.
+"""
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"convcalc {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Holds the options that come before a command."""
+
+
+def _app(commands: tuple[str, ...]) -> typer.Typer:
+    # Plain help: Rich's takes longer to import than an answer takes to compute.
+    app = typer.Typer(
+        help=_HELP,
+        callback=_root,
+        add_completion=len(commands) > 1,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.command(name)(getattr(import_module(f"convcalc.cli.{name}"), name))
+    return app
+
+
+def main() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] or ["--help"]
+    if arguments[0] not in (*COMMANDS, *_OWN_OPTIONS):
+        arguments.insert(0, "show")
+    # Only the command that runs is loaded; help and completion need them all.
+    alone = arguments[0] in COMMANDS and "_CONVCALC_COMPLETE" not in os.environ
+    try:
+        _app((arguments[0],) if alone else COMMANDS)(arguments, prog_name="convcalc")
+    except Error as error:
+        print_error(error)
+        sys.exit(error.exit_status)

@@ -1,0 +1,137 @@
+"""The options that every command with a network shares."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from convcalc.errors import SpecError, quoted, unknown
+from convcalc.sources.origin import Origin, Overrides
+
+Layer = Annotated[
+    str | None,
+    typer.Option("--layer", metavar="NAME", help="The layer or block meant. Default: the last."),
+]
+Get = Annotated[
+    list[str] | None,
+    typer.Option("--get", metavar="KEY", help="Print one bare value, such as rf or output.1."),
+]
+Expect = Annotated[
+    list[str] | None,
+    typer.Option("--expect", metavar="'KEY OP VALUE'", help="A condition, such as 'rf>=96'."),
+]
+Verify = Annotated[bool, typer.Option("--verify", help="Run the real torch layers and compare.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
+Model = Annotated[
+    str | None,
+    typer.Option("--model", metavar="MODULE:NAME", help="A torch class, factory or instance."),
+]
+ModelArgs = Annotated[
+    list[str] | None,
+    typer.Option("--arg", metavar="KEY=VALUE", help="An argument for the --model factory."),
+]
+
+
+def format_option(*formats: str) -> Any:
+    """`--format`, whose first choice is the default to give it."""
+
+    def checked(value: str) -> str:
+        if value.lower() not in formats:
+            raise unknown("format", value, formats)
+        return value.lower()
+
+    return typer.Option(
+        "--format",
+        metavar="|".join(formats),
+        help="How to print the result.",
+        callback=checked,
+        autocompletion=lambda incomplete: [name for name in formats if name.startswith(incomplete)],
+    )
+
+
+def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:
+    found = {}
+    for item in items or ():
+        key, equals, value = (part.strip() for part in item.partition("="))
+        if not (key and equals and value) or key in found:
+            raise SpecError(f"{option} takes KEY=VALUE, each key once, not {quoted(item)}")
+        found[key] = value
+    return found
+
+
+class Request(NamedTuple):
+    """The network that the command line names."""
+
+    origin: Origin
+    overrides: Overrides
+    file: str | None
+
+
+def open_model(model: str | None, args: list[str] | None) -> Origin | None:
+    if model is None:
+        if args:
+            raise SpecError("--arg is for --model", fix="a spec's variables take --set")
+        return None
+    from convcalc.sources.capture import load_model
+
+    return load_model(model, pairs("--arg", args))
+
+
+def _request(
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE]", help="A spec, or pasted torch code; - is standard input."),
+    ] = None,
+    lines: Annotated[
+        list[str] | None,
+        typer.Option("-l", metavar="LAYERS", help="Layers in one line, after those of FILE."),
+    ] = None,
+    model: Model = None,
+    model_args: ModelArgs = None,
+    input_shape: Annotated[
+        str | None,
+        typer.Option("-i", "--input", metavar="SHAPE", help="The input, such as N,3,224,224."),
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option("--size", metavar="SIZE", help="The position axes alone, such as 224x224."),
+    ] = None,
+    layout: Annotated[
+        str | None,
+        typer.Option("--layout", metavar="LETTERS", help="The input's axes, such as NLC."),
+    ] = None,
+    variables: Annotated[
+        list[str] | None, typer.Option("--set", metavar="VAR=VALUE", help="Set a variable.")
+    ] = None,
+    train: Annotated[bool, typer.Option("--train", help="Take the layers in train mode.")] = False,
+    rate: Annotated[
+        str | None,
+        typer.Option("--rate", metavar="HZ", help="Time steps per second, to show milliseconds."),
+    ] = None,
+) -> Request:
+    from convcalc.sources.opening import open_source
+
+    if file is not None and model is not None:
+        raise SpecError("give a file or --model, not both", fix="`convcalc check` takes both")
+    if file is None and model is None and not lines:
+        raise SpecError("there is no network", fix="give a spec file, layers after -l, or --model")
+    settings = pairs("--set", variables)
+    overrides = Overrides(input_shape, size, layout, settings, train or None, rate, lines or ())
+    return Request(open_model(model, model_args) or open_source(file), overrides, file)
+
+
+def takes_network(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the network's options in place of a command's first parameter, a `Request`."""
+    shared = inspect.signature(_request).parameters
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+
+    def run(**given: Any) -> None:
+        command(_request(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
+    run.__doc__ = command.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    return run

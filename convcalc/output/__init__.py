@@ -1,0 +1,1 @@
+"""Reports as tables, JSON, CSV, Markdown, annotations, pictures and code."""

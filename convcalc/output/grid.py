@@ -1,0 +1,98 @@
+"""A Rich table that never cuts a cell short, and stays quick for many thousands of rows."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from rich import box
+from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+from rich.table import Table
+
+from convcalc.output import text
+
+_GAP = 2
+
+
+class Column(NamedTuple):
+    header: str
+    cells: Sequence[str]
+    right: bool = False
+    style: str = ""
+    styles: Mapping[int, str] = {}  # by row, in place of `style`
+    least: int | None = None  # it may wrap down to this width; by default it never wraps
+
+
+def _length(cell: str) -> int:
+    return len(cell) if cell.isascii() else cell_len(cell)
+
+
+def _natural(column: Column) -> int:
+    return max(_length(text.printable(cell)) for cell in {column.header, *column.cells})
+
+
+def natural_width(columns: Sequence[Column]) -> int:
+    """The width at which nothing wraps."""
+    return sum(map(_natural, columns)) + _GAP * (len(columns) - 1)
+
+
+def _widths(columns: Sequence[Column]) -> list[int]:
+    widths = [_natural(column) for column in columns]
+    excess = sum(widths) + _GAP * (len(widths) - 1) - (text.width() or sys.maxsize)
+    for _ in range(excess):
+        spare = [i for i, column in enumerate(columns) if widths[i] > (column.least or widths[i])]
+        if not spare:
+            break
+        widths[max(spare, key=lambda i: widths[i] - (columns[i].least or 0))] -= 1
+    return widths
+
+
+def _wrapped(cell: str, width: int) -> list[str]:
+    """Broken between words. A word that is too long is folded, unless it is a number."""
+    indent = " " * min(len(cell) - len(cell.lstrip()), width // 2)
+    lines = [indent]
+    for word in cell.split():
+        if lines[-1].strip() and _length(f"{lines[-1]} {word}") <= width:
+            lines[-1] += f" {word}"
+        else:
+            pieces = chop_cells(word, width - len(indent))
+            lines[len(lines) - (not lines[-1].strip()) :] = [indent + piece for piece in pieces]
+    return lines
+
+
+def print_grid(columns: Sequence[Column]) -> None:
+    widths = _widths(columns)
+    stacks = []
+    for column, width in zip(columns, widths, strict=True):
+        shown = {cell: text.printable(cell) for cell in set(column.cells)}
+        lines = {
+            cell: [s] if _length(s) <= width else _wrapped(s, width) for cell, s in shown.items()
+        }
+        stacks.append([lines[cell] for cell in column.cells])
+    heights = [max(map(len, row)) for row in zip(*stacks, strict=True)]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for column, width in zip(columns, widths, strict=True):
+        table.add_column(column.header, width=width, justify="right" if column.right else "left")
+    # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
+    table.add_row(*map(_segments, columns, stacks, widths, [heights] * len(columns)))
+    colour = text.coloured(sys.stdout)
+    console = Console(
+        width=sum(widths) + _GAP * len(widths),
+        force_terminal=colour,
+        color_system="auto" if colour else None,
+    )
+    console.print(table, crop=False)
+
+
+def _segments(column: Column, stack: list[list[str]], width: int, heights: list[int]) -> Segments:
+    segments, line_end = [], Segment.line()
+    for row, (lines, height) in enumerate(zip(stack, heights, strict=True)):
+        style = Style.parse(column.styles.get(row, column.style))
+        for line in lines + [""] * (height - len(lines)):
+            gap = " " * (width - _length(line))
+            segments += [Segment(gap + line if column.right else line + gap, style), line_end]
+    return Segments(segments)

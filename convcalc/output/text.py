@@ -1,0 +1,109 @@
+"""Plain text on a terminal or in a pipe, where users' text must stay text. Never imports Rich."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+from convcalc.errors import Error
+
+# What stands in for our own signs on a terminal that cannot show them.
+_ASCII = str.maketrans(
+    {
+        "×": "x",
+        "·": "*",
+        "−": "-",
+        "–": "-",
+        "→": "->",
+        "←": "<-",
+        "…": "...",
+        "≤": "<=",
+        "≥": ">=",
+        "≠": "!=",
+        "⌊": "floor(",
+        "⌋": ")",
+        "⌈": "ceil(",
+        "⌉": ")",
+        "✓": "ok",
+        "✗": "X",
+        "█": "#",
+        "▓": "%",
+        "▒": "+",
+        "░": ":",
+        "▸": ">",
+        "─": "-",
+    }
+)
+_COLOURS = {"error": 31, "failed": 31, "warning": 33, "note": 36, "fix": 32}
+
+
+def visible(text: str) -> str:
+    """With control characters spelt out, so that a name cannot move the cursor or start a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable(text: str, stream: TextIO | None = None) -> str:
+    """One line, in characters that the stream can show."""
+    text, encoding = visible(text), (stream or sys.stdout).encoding
+    if text.isascii() or encoding.lower().startswith("utf"):
+        return text
+    return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def width(stream: TextIO | None = None) -> int | None:
+    """The terminal's columns. A pipe has none, and is never wrapped."""
+    stream = stream or sys.stdout
+    if not stream.isatty():
+        return None
+    columns = os.environ.get("COLUMNS", "")
+    return (
+        int(columns) if columns.isdigit() else os.get_terminal_size(stream.fileno()).columns or 80
+    )
+
+
+def coloured(stream: TextIO) -> bool:
+    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def say(line: str = "", stream: TextIO | None = None, label: str = "", indent: int = 0) -> None:
+    """Print a line, after `label: ` if there is one, wrapped at word ends on a terminal."""
+    stream = stream or sys.stdout
+    text = " " * indent + printable(f"{label}: {line}" if label else line, stream)
+    columns = width(stream)
+    if columns and len(text) > columns:
+        from textwrap import fill
+
+        hanging = " " * (indent + 2)
+        text = fill(
+            text, columns, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+        )
+    if label in _COLOURS and coloured(stream):
+        text = text.replace(f"{label}:", f"\x1b[1;{_COLOURS[label]}m{label}:\x1b[0m", 1)
+    print(text, file=stream)
+
+
+def diagnose(label: str, line: str, fix: str | None = None) -> None:
+    """An error, a warning or a note on standard error."""
+    sys.stdout.flush()
+    say(line, sys.stderr, label)
+    if fix:
+        say(fix, sys.stderr, "fix", indent=2)
+
+
+def print_error(error: Error) -> None:
+    diagnose(
+        "error", f"{error.place}: {error.problem}" if error.place else error.problem, error.fix
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def in_words(words: Iterable[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,1 @@
+"""The figures of an analysed network, and expectations on them."""

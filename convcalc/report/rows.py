@@ -1,0 +1,189 @@
+"""The figures of one layer, one block or the whole network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from convcalc.analysis.fields import Field
+from convcalc.analysis.network import Network
+from convcalc.analysis.strands import Jump
+from convcalc.analysis.tracks import Doubt
+from convcalc.errors import Place
+from convcalc.graph import Source
+from convcalc.shapes import Shape
+
+if TYPE_CHECKING:
+    from convcalc.report.report import Report
+
+TIMED = ("rf", "local_rf", "jump", "lookahead")
+
+
+class Values(tuple[Any, ...]):
+    """A shape or a figure per axis. It equals a list too, so either spelling works in a test."""
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(tuple(other) if isinstance(other, list) else other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def plain(jump: Jump | None) -> float | None:
+    return jump if jump is None or isinstance(jump, int) else float(jump)
+
+
+class Row:
+    """Each attribute is the report key of that name. A field has an entry per position axis."""
+
+    def __init__(
+        self,
+        report: Report,
+        name: str | None,
+        type: str | None,
+        source: Source,
+        nodes: range,
+        place: Place | None = None,
+        is_layer: bool = False,
+    ) -> None:
+        self.report = report
+        self.network: Network = report.network
+        self.name, self.type, self.place = name, type, place
+        self.source, self.nodes, self.is_layer = source, nodes, is_layer
+
+    def __repr__(self) -> str:
+        return f"<{self.type or 'network'} {self.name}: output={self.output}, rf={self.rf}>"
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self.network.fields(self.source)
+
+    @property
+    def sources(self) -> list[Source]:
+        """The tensors from outside that it reads."""
+        nodes = self.network.graph.nodes
+        if self.is_layer:
+            return list(nodes[self.nodes.start].sources)
+        read = (source for index in self.nodes for source in nodes[index].sources)
+        return list(dict.fromkeys(source for source in read if source.node < self.nodes.start))
+
+    @property
+    def input(self) -> Values:
+        sources = self.sources
+        return Values(self.network.tensor(sources[0]).shape if sources else ())
+
+    @property
+    def layout(self) -> str:
+        return self.network.layout
+
+    @property
+    def output(self) -> Values:
+        return Values(self.network.tensor(self.source).shape)
+
+    @property
+    def rf(self) -> Values:
+        return Values(field.rf for field in self.fields)
+
+    @property
+    def rf_min(self) -> Values:
+        return Values(field.rf_min for field in self.fields)
+
+    @property
+    def local_rf(self) -> Values:
+        return Values(field.local_rf for field in self.fields)
+
+    @property
+    def jump(self) -> Values:
+        return Values(plain(field.jump) for field in self.fields)
+
+    @property
+    def start(self) -> Values:
+        return Values(field.start for field in self.fields)
+
+    @property
+    def lookahead(self) -> Values:
+        return Values(field.lookahead for field in self.fields)
+
+    @property
+    def global_from(self) -> str | None:
+        first = min((f.global_from for f in self.fields if f.global_from is not None), default=None)
+        return None if first is None else self.network.graph.nodes[first].name
+
+    @property
+    def causal(self) -> bool | None:
+        time = self.network.time
+        return None if time is None else self.fields[time].causal()
+
+    @property
+    def doubt(self) -> Doubt | None:
+        return min((field.doubt for field in self.fields if field.doubt), default=None)
+
+    @property
+    def exact(self) -> bool:
+        return self.doubt is None
+
+    @property
+    def params(self) -> int:
+        return self.report.total("params", self.nodes)
+
+    @property
+    def macs(self) -> int:
+        return self.report.total("macs", self.nodes)
+
+    @property
+    def activations(self) -> int:
+        return self.report.total("activations", self.nodes)
+
+    @property
+    def weights(self) -> dict[str, Values]:
+        return _shapes(
+            self.network.fitted[self.source.node].fit.weights.items() if self.is_layer else ()
+        )
+
+    @property
+    def state(self) -> dict[str, Values]:
+        states = self.network.fitted[self.source.node].states if self.source.node >= 0 else {}
+        return _shapes((name, tensor.shape) for name, tensor in states.items())
+
+    def milliseconds(self, key: str) -> float | None:
+        """A figure of the time axis, where there is one and a rate."""
+        time, rate = self.network.time, self.network.graph.rate
+        positions = None if time is None else getattr(self.fields[time], key)
+        return None if positions is None or not rate else float(positions * 1000 / rate)
+
+    def field_figures(self) -> Mapping[str, Any]:
+        figures: dict[str, Any] = {
+            key: list(getattr(self, key)) for key in ("rf", "rf_min", "local_rf")
+        }
+        figures["global_from"] = self.global_from
+        figures |= {key: list(getattr(self, key)) for key in ("jump", "start", "lookahead")}
+        figures |= {"causal": self.causal, "exact": self.exact}
+        if doubt := self.doubt:
+            layer = self.network.graph.nodes[doubt.node].name
+            figures["bound"] = {"layer": layer, "reason": doubt.reason}
+        if self.network.graph.rate:
+            figures |= {f"{key}_ms": self.milliseconds(key) for key in TIMED}
+        return figures
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {
+            "name": self.name,
+            "type": self.type,
+            "from": [self.report.name_of(source) for source in self.sources],
+            "output": list(self.network.tensor(self.source).shape),
+            **self.field_figures(),
+            "params": self.params,
+            "macs": self.macs,
+            "activations": self.activations,
+        }
+        if self.is_layer:
+            figures["weights"] = {name: list(shape) for name, shape in self.weights.items()}
+        if state := self.state:
+            figures["state"] = {name: list(shape) for name, shape in state.items()}
+        return figures
+
+
+def _shapes(named: Iterable[tuple[str, Shape]]) -> dict[str, Values]:
+    return {name: Values(shape) for name, shape in named}

@@ -1,0 +1,1 @@
+"""Everything that a network can be read from, each lowered to a graph."""

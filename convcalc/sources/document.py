@@ -1,0 +1,181 @@
+"""YAML as a tree of text, lists and mappings that remember their place.
+
+No scalar is converted here, so that `032` never becomes octal and no tag ever builds an object.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from convcalc import limits
+from convcalc.errors import Place, SpecError, quoted, unknown
+from convcalc.layers import folded
+
+
+class Text(str):
+    place: Place
+
+
+class Items(list[Any]):
+    place: Place
+
+
+class Fields(dict[Any, Any]):
+    place: Place
+
+
+def place_of(value: object, otherwise: Place | None = None) -> Place | None:
+    """Values from Python, not from a file, have none."""
+    return getattr(value, "place", otherwise)
+
+
+def is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value in ("", "~", "null", "None"))
+
+
+def mapping(value: Any, what: str, place: Place | None = None) -> Mapping[Any, Any]:
+    if is_empty(value):
+        return {}
+    if not isinstance(value, Mapping):
+        raise SpecError(f"{what} must be a mapping of `key: value`", place_of(value, place))
+    return value
+
+
+def text(value: Any, what: str, place: Place | None = None) -> str:
+    if not isinstance(value, str | int) or value == "":
+        raise SpecError(f"{what} must be a word or a line of text", place_of(value, place))
+    return str(value)
+
+
+def listed(value: Any) -> list[Any] | tuple[Any, ...]:
+    """One value stands for a list of one."""
+    return value if isinstance(value, list | tuple) else [] if is_empty(value) else [value]
+
+
+def keyed(fields: Mapping[Any, Any], known: Iterable[str], what: str) -> dict[str, Any]:
+    """The mapping under its keys' proper spellings. Every key must be known, and given once."""
+    spelling = {folded(name): name for name in known}
+    found: dict[str, Any] = {}
+    for key, value in fields.items():
+        name = spelling.get(folded(str(key)))
+        if name is None:
+            raise unknown(what, key, spelling.values(), place_of(key))
+        if name in found:
+            raise SpecError(f"{name} is given twice", place_of(key), "remove one")
+        found[name] = value
+    return found
+
+
+def load(data: bytes, file: str) -> Any:
+    """The file's one document; None if it is empty."""
+    import yaml
+
+    try:
+        return _Builder(file).build(yaml.parse(data, yaml.CBaseLoader))
+    except yaml.reader.ReaderError as error:
+        raise SpecError(
+            f"not text at byte {error.position}: {error.reason}", Place(file), "save it as UTF-8"
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        raise _malformed(error, data, file) from None
+
+
+def _malformed(error: Any, data: bytes, file: str) -> SpecError:
+    mark, problem = error.problem_mark, " ".join(filter(None, [error.context, error.problem]))
+    place = Place(file, mark.line + 1, mark.column + 1)
+    line = b"".join(data.replace(b"\0", b"").splitlines()[mark.line : mark.line + 1])
+    if b"\t" in line or " tab " in problem:
+        return SpecError("a tab, which YAML does not allow here", place, "indent with spaces")
+    fix = (
+        'quote a value that starts with >, as in rf: ">= 7"' if "block scalar" in problem else None
+    )
+    return SpecError(f"not valid YAML: {problem}", place, fix)
+
+
+class _Builder:
+    """Builds from parser events, so that depth and size are checked before they cost anything."""
+
+    # yaml.dump writes tuples with this tag.
+    TAGS = frozenset(
+        f"tag:yaml.org,2002:{name}"
+        for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
+    )
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.anchors: dict[str, Any] = {}
+        self.merged = 0
+
+    def build(self, events: Iterable[Any]) -> Any:
+        values = Items()
+        open_ones: list[tuple[Items, Any]] = []
+        inline = False
+        comma_at = -1
+        for count, event in enumerate(events):
+            kind, mark = type(event).__name__, event.start_mark
+            value: Any
+            if kind == "ScalarEvent":
+                value = Text(event.value)
+                value.place = Place(self.file, mark.line + 1, mark.column + 1)
+                if inline and not event.style:
+                    if mark.index == comma_at + 1 or value.count("(") > value.count(")"):
+                        raise _split_call(values[-1] if mark.index == comma_at + 1 else value)
+                    comma_at = event.end_mark.index if ":" in value else -2
+            elif kind in ("SequenceEndEvent", "MappingEndEvent"):
+                value, (values, event) = values, open_ones.pop()
+                value = self._fields(value) if kind == "MappingEndEvent" else value
+                inline, comma_at = bool(open_ones and open_ones[-1][1].flow_style), -2
+            else:
+                place = Place(self.file, mark.line + 1, mark.column + 1)
+                if kind in ("SequenceStartEvent", "MappingStartEvent"):
+                    open_ones.append((values, event))
+                    values, inline, comma_at = Items(), event.flow_style, -2
+                    values.place = place
+                    if len(open_ones) > limits.NESTING:
+                        raise SpecError(f"nested past the limit of {limits.NESTING} levels", place)
+                elif kind == "AliasEvent":
+                    if event.anchor not in self.anchors:
+                        raise SpecError(f"*{event.anchor} names no finished anchor above it", place)
+                    values.append(self.anchors[event.anchor])
+                elif kind == "DocumentStartEvent" and values and is_empty(values[0]):
+                    values.clear()
+                continue
+            if count + self.merged > limits.YAML_VALUES:
+                raise SpecError(f"past the limit of {limits.YAML_VALUES:,} values", value.place)
+            if event.tag and event.tag not in self.TAGS:
+                fix = "remove it, or quote a value that starts with !"
+                raise SpecError(f"a spec takes no YAML tag: {quoted(event.tag)}", value.place, fix)
+            if event.anchor:
+                self.anchors[event.anchor] = value
+            values.append(value)
+        documents = [document for document in values if document != ""]
+        if len(documents) > 1:
+            fix = "give each network a file of its own, or use `cases`"
+            raise SpecError("several YAML documents in one file", documents[1].place, fix)
+        return documents[0] if documents else None
+
+    def _fields(self, flat: Items) -> Fields:
+        fields = Fields()
+        fields.place = flat.place
+        for key, value in zip(flat[::2], flat[1::2], strict=True):
+            if not isinstance(key, str):
+                raise SpecError("a key must be a word, not a list or a mapping", key.place)
+            if key in fields:
+                raise SpecError(f"duplicate key {quoted(key)}", place_of(key), "remove one")
+            fields[key] = value
+        for defaults in listed(fields.pop("<<", None)):
+            self.merged += len(mapping(defaults, "what << merges"))
+            for key, value in mapping(defaults, "what << merges").items():
+                fields.setdefault(key, value)
+            if self.merged > limits.YAML_VALUES:
+                break
+        return fields
+
+
+def _split_call(start: Text) -> SpecError:
+    return SpecError(
+        f"the commas inside [...] or {{...}} split this call after {quoted(start)}",
+        start.place,
+        "put quotes around it, or write each layer on a line of its own",
+    )
