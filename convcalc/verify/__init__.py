@@ -1,0 +1,1 @@
+"""Comparison with real torch, which is imported only when a comparison runs."""
