@@ -6,7 +6,7 @@ padding add reads, which may lie ahead.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.strands import Strand, Strands
@@ -25,6 +25,20 @@ class Ends(NamedTuple):
         if output in self.lasts:
             return self.lasts[output]
         return self.table.at(self.table.lasts, (output,))[0]
+
+
+def interior(strand: Strand, sources: Sequence[range]) -> range:
+    """The outputs that touch no padding, given those of the strand's sources.
+
+    Where there are none, the start lies past the stop by as many outputs as are lacking.
+    """
+    start = max((inner.start for inner in sources), default=0)
+    stop = min((inner.stop for inner in sources), default=strand.size)
+    if strand.map:
+        cone = strand.map.cone()
+        start = cone.outputs(range(start - 1, start)).stop
+        stop = cone.outputs(range(stop, stop + 1)).start
+    return range(max(start, 0), min(stop, strand.size))
 
 
 def real_ends(strands: Strands) -> dict[Strand, Ends]:
@@ -46,18 +60,10 @@ def _ends(strand: Strand, sources: list[Ends], budget: Strands) -> Ends | None:
     if strand.table is None:
         return None
     index_map, size = strand.map, strand.size
-    start = max((source.inner.start for source in sources), default=0)
-    stop = min((source.inner.stop for source in sources), default=size)
     if isinstance(index_map, Prefix):
         return _running(strand, sources[0], strand.table, budget)
-    taps = len(sources)
-    if index_map:
-        cone = index_map.cone()
-        start = cone.outputs(range(start - 1, start)).stop
-        stop = cone.outputs(range(stop, stop + 1)).start
-        taps = max(len(index_map.taps(0)), 2)
-    start = min(max(start, 0), size)
-    inner = range(start, min(max(stop, start), size))
+    taps = max(len(index_map.taps(0)), 2) if index_map else len(sources)
+    inner = interior(strand, [source.inner for source in sources]) or range(0)
     count = size - len(inner)
     if not budget.afford(count, count * taps):
         return None

@@ -27,11 +27,13 @@ from convcalc.indexing.maps import (
     Blocks,
     Dense,
     IndexMap,
+    Masked,
     Pick,
     Prefix,
     Repeat,
     Resample,
     Segment,
+    Shuffled,
     Spread,
     Whole,
     Window,
@@ -82,7 +84,9 @@ class Router(Joiner):
     def _follow(self, flow: Flow, route: Route, alone: bool, fitted: Fitted) -> Flow:
         for step in route:
             if type(step) is Along:
-                if not step.map.identity:
+                if type(step.map) in (Masked, Shuffled):
+                    flow = self._partly_known(flow, step, fitted)
+                elif not step.map.identity:
                     flow = self._along(flow, step, alone)
             elif type(step) is Permute:
                 roles = tuple([flow.roles[axis] for axis in step.order])
@@ -96,6 +100,23 @@ class Router(Joiner):
                 flow = self._lost(regrouping.moved(flow, step), reason)
                 flow = self.tidied(Flow((PLAIN,) * len(step.shape_out), flow.parts))
         return flow
+
+    def _partly_known(self, flow: Flow, step: Along, fitted: Fitted) -> Flow:
+        axis, positions = step.axis, positions_in(flow.roles[step.axis])
+        varies = flow.varies_along(axis)
+        if type(step.map) is Masked:
+            doubt = self.doubt("a fixed mask hides some of its reads")
+            doubtful = range(len(self.tracks[INPUT])) if varies else positions
+            return flow.changed(doubtful, lambda track: track.doubted(doubt))
+        reason = f"there is no rule for {fitted.layer.name}"
+        if varies:
+            doubt = self.doubt(reason)
+            flow = flow.everywhere(lambda track: track.doubted(doubt))
+        flow = self._lost(regrouping.moved(flow, step), f"{reason} along positions", positions)
+        role = flow.roles[axis]
+        if isinstance(role, Packed):
+            role = Scrambled(frozenset(positions), self.strands.node) if positions else PLAIN
+        return self.tidied(flow.with_roles(axis, 1, role))
 
     def _lost(self, flow: Flow, reason: str, positions: Sequence[int] | None = None) -> Flow:
         doubt = self.doubt(reason)

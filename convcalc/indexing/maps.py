@@ -419,6 +419,18 @@ class Repeat(Whole):
         super().__init__(1, size_out)
 
 
+class Shuffled(Whole):
+    """An output may read any entries of the axis, by a rule that is not known: a sort, an FFT."""
+
+
+class Masked(Window):
+    """Each output reads its own position, unless a fixed mask hides it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.identity = False
+
+
 class Prefix(IndexMap):
     """Each output reads everything up to its own position: recurrence, masked attention."""
 
