@@ -43,6 +43,7 @@ class Fit(NamedTuple):
     # How the layer reads its first input's axes: N batch, C channels, P position, S sequence
     # (a position that it runs along), ? no opinion. Shorter than the rank, it names the last axes.
     roles: str = ""
+    scratch: int = 0  # elements that torch holds while it runs, beyond inputs and outputs
 
 
 class Call:
@@ -156,6 +157,11 @@ class Kit(Protocol):
 
 def call_module(torch: Kit, args: Args, x: Any) -> Any:
     return torch.module()(x)
+
+
+def cannot_rebuild(torch: Kit, args: Args, *inputs: Any) -> Any:
+    """The torch form of an operation that is known only by the shapes it was seen with."""
+    raise SpecError("an operation that has no rule cannot be rebuilt in torch")
 
 
 class LayerType(NamedTuple):

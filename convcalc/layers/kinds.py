@@ -18,6 +18,10 @@ class Misfit(Exception):
         self.fix = fix
 
 
+class Quirk(Misfit):
+    """Refused although torch may let it pass, by accident or on some backends only."""
+
+
 class Kind(NamedTuple):
     label: str
     accepts: Callable[[Any], bool]

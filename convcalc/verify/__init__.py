@@ -1,1 +1,32 @@
 """Comparison with real torch, which is imported only when a comparison runs."""
+
+from __future__ import annotations
+
+import warnings
+
+from convcalc.analysis.network import Network
+from convcalc.errors import SpecError
+from convcalc.verify import memory
+from convcalc.verify.results import Progress, Verification
+
+__all__ = ["Verification", "verify"]
+
+
+def verify(network: Network, progress: Progress | None = None) -> Verification:
+    """Build and run the real layers, and set what they give beside what was predicted."""
+    memory.check(network)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            import torch
+        except ImportError as error:
+            raise SpecError(
+                f"verifying needs torch: {error}",
+                fix="run `pip install torch`, or `pip install '.[torch]'` in a clone",
+            ) from None
+        from convcalc.verify.comparison import compare
+
+        # The caller's random state and default device are neither used nor disturbed.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            verification = compare(network, progress)
+            return verification

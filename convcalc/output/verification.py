@@ -1,0 +1,152 @@
+"""Predicted beside real, and the progress of a long verification."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from convcalc.output import text
+from convcalc.output.grid import Column, fits, print_grid
+from convcalc.shapes import shape_text
+
+if TYPE_CHECKING:
+    from convcalc.verify.probe import Measurement
+    from convcalc.verify.results import Compared, Progress, Sizes, Verification
+
+_MARKS = {True: "✓", False: "✗", None: "?"}
+_STYLES = {"✓": "green", "✗": "bold red", "?": "yellow"}
+_VERDICT_MARKS = {"confirmed": "✓", "disagrees": "✗"}
+_QUIET_SECONDS = 0.5
+_REDRAW_SECONDS = 0.1
+_BAR = 20
+
+_Line = tuple[str, str, str, str, str, str]  # name, two shapes, two counts and a mark
+
+
+def print_verification(verification: Verification) -> None:
+    mode = "train" if verification.train else "eval"
+    text.say()
+    text.say(
+        f"Real layers in torch {verification.torch_version}, on the CPU in {mode} mode,"
+        f" with input {shape_text(verification.input)}"
+    )
+    if verification.layers or verification.rejection:
+        text.say()
+        _print_layers(verification)
+    if verification.measurement:
+        _print_field(verification.measurement)
+    text.say()
+    _print_verdict(verification)
+
+
+def _layer_lines(layer: Compared) -> Iterator[_Line]:
+    ours, real = layer.predicted, layer.real
+    missing = "rejected" if layer.error else "not checked"
+    counts = f"{ours.params:,}", f"{real.params:,}" if real else ""
+    yield (
+        layer.name,
+        shape_text(ours.output),
+        shape_text(real.output) if real else missing,
+        *(("", "") if counts[0] == "0" and counts[1] in ("0", "") else counts),
+        _MARKS[layer.agrees],
+    )
+    for name, sizes in ours.states.items():
+        state: Sizes | None = real.states.get(name) if real else None
+        shown = "" if state is None else shape_text(state)
+        yield f"  .{name}", shape_text(sizes), shown, "", "", _MARKS[state == sizes]
+
+
+def _print_layers(verification: Verification) -> None:
+    lines = [line for layer in verification.layers for line in _layer_lines(layer)]
+    predicted, real = verification.params
+    if rejection := verification.rejection:
+        outcome = {"confirmed": "rejected", "disagrees": "accepted", "unchecked": "not checked"}
+        shown = outcome.get(rejection.verdict, rejection.verdict)
+        mark = _VERDICT_MARKS.get(rejection.verdict, "?")
+        lines.append((rejection.name, "rejected", shown, "", "", mark))
+    elif predicted and real is not None and len(verification.layers) > 1:
+        lines.append(("total", "", "", f"{predicted:,}", f"{real:,}", _MARKS[predicted == real]))
+    names, shapes, real_shapes, counts, real_counts, marks = zip(*lines, strict=True)
+    pairs = [Column("output", shapes), Column("torch", real_shapes)]
+    if any(counts):
+        pairs += [Column("params", counts, right=True), Column("torch", real_counts, right=True)]
+    name, mark_column = Column("layer", names, least=10), _marks(marks)
+    if len(pairs) == 2 or fits([name, *pairs, mark_column], wrapping=True):
+        print_grid([name, *pairs, mark_column])
+    else:
+        print_grid([name, *pairs[:2], mark_column])
+        text.say()
+        print_grid([name, *pairs[2:], mark_column])
+
+
+def _marks(marks: tuple[str, ...]) -> Column:
+    return Column("", marks, styles={row: _STYLES[mark] for row, mark in enumerate(marks)})
+
+
+def _print_field(measurement: Measurement) -> None:
+    if rows := measurement.rows:
+        text.say()
+        print_grid(
+            [
+                Column("field", [row.figure for row in rows], least=10),
+                Column("predicted", [row.predicted for row in rows], right=True),
+                Column("measured", [row.measured for row in rows], right=True, least=12),
+                _marks(tuple(_MARKS[row.agrees] for row in rows)),
+            ]
+        )
+    if measurement.notes:
+        text.say()
+    for note in measurement.notes:
+        text.say(note, label="note")
+
+
+def _print_verdict(verification: Verification) -> None:
+    for layer, message in verification.disagreements:
+        text.say(f"{layer}: {message}", label="failed")
+    if not verification.agrees:
+        text.say("✗ torch disagrees with convcalc. Trust torch, and please report this network.")
+        return
+    unchecked = verification.unchecked
+    if checked := len(verification.layers) - len(unchecked):
+        text.say(
+            "✓ torch agrees on the shapes, weights and parameter counts of "
+            + (f"{checked:,} of " if unchecked else "")
+            + text.counted(len(verification.layers), "layer")
+        )
+    if unchecked:
+        text.say(f"? {text.counted(len(unchecked), 'layer')} cannot be rebuilt, so not checked")
+    if rejection := verification.rejection:
+        mark = _VERDICT_MARKS.get(rejection.verdict, "?")
+        text.say(f"{mark} {rejection.name}: {rejection.message}")
+    elif not verification.layers:
+        text.say("There are no layers to check.")
+
+
+@contextmanager
+def progress_reporter() -> Iterator[Progress]:
+    """One line on a terminal's standard error, shown once the work proves slow, then erased."""
+    columns = text.width(sys.stderr)
+    due: float | None = None
+    drawn = False
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal due, drawn
+        due = due or monotonic() + _QUIET_SECONDS
+        if columns and monotonic() >= due:
+            due, drawn = monotonic() + _REDRAW_SECONDS, True
+            bar = ("█" * (_BAR * done // max(total, 1))).ljust(_BAR, "░")
+            _overwrite(f"{bar} {stage} {done:,}/{total:,}", columns)
+
+    try:
+        yield report
+    finally:
+        if columns and drawn:
+            _overwrite("", columns)
+
+
+def _overwrite(line: str, columns: int) -> None:
+    shown = text.printable(line, sys.stderr)[: columns - 1].ljust(columns - 1)
+    print(f"\r{shown}\r", end="", file=sys.stderr, flush=True)

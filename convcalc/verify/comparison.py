@@ -1,0 +1,109 @@
+"""Runs every layer on a dummy tensor, and sets its real figures beside the predicted ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.network import Network
+from convcalc.graph import INPUT, Source
+from convcalc.layers.declare import cannot_rebuild
+from convcalc.verify import memory
+from convcalc.verify.kit import Ran, Setup, Weights, run_node
+from convcalc.verify.rejection import complaint, confirm
+from convcalc.verify.results import Compared, Figures, Progress, Sizes, Verification
+
+
+def compare(network: Network, progress: Progress | None) -> Verification:
+    run = _Run(network)
+    layers = []
+    for index in range(len(network.fitted)):
+        if progress:
+            progress("running layers", index, len(network.fitted))
+        layers.append(run.layer(index))
+    refused = None
+    if rejection := network.rejection:
+        node = network.graph.nodes[rejection.index]
+        types = [run.tensors[source].dtype for source in node.sources]
+        run.tensors.clear()
+        refused = confirm(node, rejection, types, run.setup, run.shared.get(node.shares, {}))
+    pairs = zip(network.graph.nodes, layers, strict=False)
+    predicted = sum(layer.predicted.params for node, layer in pairs if node.shares is None)
+    counted = all(layer.real or not layer.predicted.params for layer in layers)
+    return Verification(
+        str(torch.__version__),
+        run.setup.sizes(network.input),
+        run.setup.train,
+        layers,
+        (predicted, run.params if counted else None),
+        refused,
+    )
+
+
+class _Run:
+    """Holds only the tensors and weights that a later layer needs."""
+
+    def __init__(self, network: Network) -> None:
+        self.network, nodes = network, network.graph.nodes
+        self.setup = Setup(network.graph.train, memory.BATCH)
+        self.last_uses = memory.last_uses(network)
+        self.shared: dict[int | None, Weights] = {node.shares: {} for node in nodes}
+        self.params = 0
+        self.has_ids = any(node.layer.integers == "need" for node in nodes)
+        self.tensors: dict[Source, Tensor] = {}
+        self._stand_in(INPUT)
+
+    def layer(self, index: int) -> Compared:
+        node, fitted = self.network.graph.nodes[index], self.network.fitted[index]
+        compared = Compared(node.name, fitted.layer.name, _predicted(fitted, self.setup))
+        if fitted.layer.torch_form is not cannot_rebuild:
+            try:
+                compared = compared._replace(real=_real(self._run(index)))
+            except Exception as error:
+                compared = compared._replace(error=complaint(node.name, error))
+        if not compared.agrees:
+            # Going on from the predicted shapes, one fault is reported once.
+            for state in ("", *fitted.states):
+                self._stand_in(Source(index, state))
+        for source in self.last_uses[index]:
+            del self.tensors[source]
+        return compared
+
+    def _run(self, index: int) -> Ran:
+        node, fitted = self.network.graph.nodes[index], self.network.fitted[index]
+        inputs = [self.tensors[source] for source in node.sources]
+        if fitted.layer.integers == "need":  # zero is an id in every vocabulary
+            inputs = [torch.zeros_like(tensor) for tensor in inputs]
+        shared = self.shared[node.shares]
+        ran = run_node(node, fitted, inputs, self.setup, shared)
+        for state, tensor in {"": ran.output, **ran.states}.items():
+            self.tensors[Source(index, state)] = tensor
+        self.params += sum(w.numel() for name, w in ran.weights.items() if name not in shared)
+        if index in self.shared:
+            self.shared[index] = ran.weights
+        return ran
+
+    def _stand_in(self, source: Source) -> None:
+        tensor = self.network.tensor(source)
+        dtype = torch.int64 if self.has_ids and tensor.raw else self.setup.dtype
+        try:
+            self.tensors[source] = torch.zeros(self.setup.sizes(tensor.shape), dtype=dtype)
+        except RuntimeError:
+            raise memory.exhausted("a dummy tensor") from None
+
+
+def _predicted(fitted: Fitted, setup: Setup) -> Figures:
+    states = {name: setup.sizes(tensor.shape) for name, tensor in fitted.states.items()}
+    return Figures(setup.sizes(fitted.output.shape), states, fitted.params, fitted.fit.weights)
+
+
+def _real(ran: Ran) -> Figures:
+    params = sum(weight.numel() for weight in ran.weights.values())
+    return Figures(tuple(ran.output.shape), _sizes(ran.states), params, _sizes(ran.weights))
+
+
+def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Sizes]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}

@@ -1,0 +1,90 @@
+"""The memory that a verification needs, worked out before torch is imported."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from math import ceil
+
+from convcalc.analysis.network import Network
+from convcalc.errors import SpecError, quoted
+from convcalc.graph import INPUT, Source
+from convcalc.shapes import N, Shape, elements
+
+BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts nor squeezes
+VARIABLE = "CONVCALC_VERIFY_GIB"
+_DEFAULT_GIB = 4
+_GIB = 2**30
+_FLOAT_BYTES = 4
+
+
+def allowance() -> float:
+    """In bytes."""
+    text = os.environ.get(VARIABLE) or str(_DEFAULT_GIB)
+    if not text.replace(".", "", 1).isdecimal():
+        raise SpecError(f"{VARIABLE} must be a number of GiB, not {quoted(text)}")
+    return float(text) * _GIB
+
+
+def last_uses(network: Network) -> dict[int, list[Source]]:
+    """For each node, the tensors that nothing reads after it."""
+    count = len(network.fitted) + (network.rejection is not None)
+    last = {INPUT: 0}
+    for index, node in enumerate(network.graph.nodes[:count]):
+        states = network.fitted[index].states if index < len(network.fitted) else ()
+        made = [Source(index, state) for state in ("", *states)]
+        last.update(dict.fromkeys([*made, *node.sources], index))
+    uses = defaultdict(list)
+    for source, index in last.items():
+        uses[index].append(source)
+    return uses
+
+
+def peak(network: Network) -> tuple[int, str, int]:
+    """The most bytes held at once, the layer where that is, and how many of them are weights."""
+    nodes, uses = network.graph.nodes, last_uses(network)
+    owners = {node.shares for node in nodes}
+    live, kept = _values(network.input), 0
+    most = (live, "input", 0)
+    for index, (node, fitted) in enumerate(zip(nodes, network.fitted, strict=False)):
+        made = sum(_values(tensor.shape) for tensor in (fitted.output, *fitted.states.values()))
+        read = sum(_values(tensor.shape) for tensor in fitted.inputs)
+        scratch = fitted.fit.scratch * (BATCH if N in fitted.output.shape else 1)
+        # Kernels copy their inputs, outputs and weights into layouts of their own.
+        weights = kept + 2 * fitted.params
+        most = max(most, (live + read + 3 * made + scratch + weights, node.name, weights))
+        kept += fitted.params * (index in owners)
+        live += made - sum(_values(network.tensor(source).shape) for source in uses[index])
+    return most[0] * _FLOAT_BYTES, most[1], most[2] * _FLOAT_BYTES
+
+
+def _values(shape: Shape) -> int:
+    return elements(shape) * (BATCH if N in shape else 1)
+
+
+def check(network: Network) -> None:
+    needed, layer, weights = peak(network)
+    if needed <= allowance():
+        return
+    sizes = dict(zip(network.layout, network.input, strict=True))
+    if weights > allowance():
+        smaller = "verify a narrower network"
+    elif sizes.get("N") == N:
+        smaller = "give a batch of 1 or a smaller input"
+    else:
+        smaller = "give a smaller " + ("input" if sizes.get("N", 1) == 1 else "batch or input")
+    raise too_large(layer, needed, smaller)
+
+
+def too_large(layer: str, needed: int, smaller: str) -> SpecError:
+    return SpecError(
+        f"verifying needs about {needed / _GIB:,.1f} GiB at {layer},"
+        f" past the allowance of {allowance() / _GIB:g} GiB",
+        fix=f"{smaller}, or set {VARIABLE}={ceil(needed / _GIB)} if the machine has that much",
+    )
+
+
+def exhausted(what: str) -> SpecError:
+    return SpecError(
+        f"torch ran out of memory for {what}", fix="verify with a smaller batch or input"
+    )

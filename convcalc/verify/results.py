@@ -1,0 +1,129 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from convcalc.shapes import shape_text
+
+if TYPE_CHECKING:
+    from convcalc.verify.probe import Measurement
+
+Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
+Sizes = tuple[int, ...]
+
+
+class Figures(NamedTuple):
+    """One layer's, with the real batch size in place of N."""
+
+    output: Sizes
+    states: Mapping[str, Sizes]
+    params: int
+    weights: Mapping[str, Sizes]
+
+    def texts(self) -> dict[str, str]:
+        return {
+            "output": shape_text(self.output),
+            **{f"state {name}": shape_text(sizes) for name, sizes in self.states.items()},
+            "parameter count": f"{self.params:,}",
+            **{name: shape_text(sizes) for name, sizes in self.weights.items()},
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "output": list(self.output),
+            "state": {name: list(sizes) for name, sizes in self.states.items()},
+            "params": self.params,
+            "weights": {name: list(sizes) for name, sizes in self.weights.items()},
+        }
+
+
+class Compared(NamedTuple):
+    """A layer that convcalc accepts. With neither `real` nor `error` it was not checked."""
+
+    name: str
+    type: str
+    predicted: Figures
+    real: Figures | None = None
+    error: str | None = None  # what torch raised
+
+    @property
+    def agrees(self) -> bool | None:
+        return self.real == self.predicted if self.real or self.error else None
+
+    def differences(self) -> Iterator[str]:
+        if self.error:
+            yield f"convcalc accepts it, but torch raises {self.error}"
+        elif self.real and not self.agrees:
+            ours, theirs = self.predicted.texts(), self.real.texts()
+            for key in ours | theirs:
+                predicted, real = ours.get(key, "none"), theirs.get(key, "none")
+                if predicted != real:
+                    yield f"{key}: predicted {predicted}, torch gives {real}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "type": self.type,
+            "agrees": self.agrees,
+            "predicted": self.predicted.to_dict(),
+            "real": self.real and self.real.to_dict(),
+            "error": self.error,
+        }
+
+
+class Refused(NamedTuple):
+    """The layer that convcalc rejects, and what torch made of it."""
+
+    name: str
+    type: str
+    verdict: str  # confirmed, empty, quirk, unchecked or disagrees
+    message: str
+
+
+class Verification(NamedTuple):
+    torch_version: str
+    input: Sizes
+    train: bool
+    layers: Sequence[Compared]
+    params: tuple[int, int | None]  # in all, predicted and real; None if some were not counted
+    rejection: Refused | None = None
+    measurement: Measurement | None = None
+
+    @property
+    def disagreements(self) -> list[tuple[str, str]]:
+        """Each as the layer's name and a message."""
+        found = [(layer.name, text) for layer in self.layers for text in layer.differences()]
+        predicted, real = self.params
+        if not found and real not in (None, predicted):
+            message = f"parameters in all: predicted {predicted:,}, torch gives {real:,}"
+            found.append((self.layers[-1].name, message))
+        if self.rejection and self.rejection.verdict == "disagrees":
+            found.append((self.rejection.name, self.rejection.message))
+        return found + list(self.measurement.disagreements if self.measurement else [])
+
+    @property
+    def agrees(self) -> bool:
+        """Nothing that was checked differs; `unchecked` names the layers that were not."""
+        return not self.disagreements
+
+    @property
+    def unchecked(self) -> list[str]:
+        return [layer.name for layer in self.layers if layer.agrees is None]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "agrees": self.agrees,
+            "torch": self.torch_version,
+            "input": list(self.input),
+            "train": self.train,
+            "disagreements": [
+                {"layer": layer, "message": message} for layer, message in self.disagreements
+            ],
+            "unchecked": self.unchecked,
+            "params": dict(zip(("predicted", "real"), self.params, strict=True)),
+            "layers": [layer.to_dict() for layer in self.layers],
+            "rejection": self.rejection and self.rejection._asdict(),
+            "field": self.measurement and self.measurement.to_dict(),
+        }
