@@ -1,0 +1,40 @@
+"""`convcalc convert`."""
+
+from typing import Annotated
+
+import typer
+
+from convcalc.cli.options import Force, Request, takes_network
+
+
+@takes_network
+def convert(
+    request: Request,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            "--to", metavar="yaml|torch", help="What to write. Default: torch for -o *.py, or yaml."
+        ),
+    ] = None,
+    output: Annotated[
+        str, typer.Option("-o", "--output", metavar="PATH", help="Default: standard output.")
+    ] = "-",
+    force: Force = False,
+    with_expect: Annotated[
+        bool, typer.Option("--with-expect", help="Add today's figures as the spec's expectations.")
+    ] = False,
+) -> None:
+    """Write the network as a spec, or as a torch module."""
+    import sys
+
+    from convcalc import conversion
+    from convcalc.output.files import write_file
+
+    target = to.lower() if to is not None else "torch" if output.endswith(".py") else "yaml"
+    settings = request.overrides._asdict()
+    # Both kinds of file are UTF-8, whatever the terminal's encoding.
+    data = conversion.convert(request.origin, target, **settings, expect=with_expect).encode()
+    if output == "-":
+        sys.stdout.buffer.write(data)
+    else:
+        write_file(output, data, force)

@@ -1,0 +1,174 @@
+"""The `layers` of a written spec: a line for each layer, in groups as the blocks nest."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from convcalc.conversion.calls import Code, argument_text, arguments_of, need_expressible
+from convcalc.conversion.flow import flow
+from convcalc.conversion.nesting import (
+    Group,
+    automatic_number,
+    name_within,
+    nested,
+    numbered,
+    stem_of,
+)
+from convcalc.graph import INPUT, Graph, Source
+from convcalc.layers.declare import LayerType
+from convcalc.output.text import visible
+from convcalc.shapes import N
+from convcalc.sources import document
+from convcalc.sources.naming import Names
+from convcalc.sources.settings import entries
+
+
+@dataclass
+class Entry:
+    name: str  # within its group
+    stem: str = ""  # of the name that it would get if it had none
+    call: str = ""  # a group has none
+    members: Sequence[Entry] = ()
+    label: str = ""  # the type of the block that a group stands for
+    options: dict[str, Any] = field(default_factory=dict)
+    mentioned: bool = False  # by a `from` or an expectation, so that its name must show
+
+
+class Layers:
+    def __init__(self, graph: Graph, types: Sequence[LayerType]) -> None:
+        self.graph, self.types = graph, types
+        self.by_name: dict[str, tuple[str, Entry]] = {}  # with the full name that it is written as
+        self._calls: dict[Hashable, tuple[str, str]] = {}
+        self._known_as: dict[int, list[tuple[str, Entry]]] = {}
+        self._top = Names(INPUT)
+        self._aliases: list[Entry] = []
+        self._alias_count = 0
+        self.entries = self._members(nested(graph), self._top)
+
+    def _members(self, group: Group, names: Names) -> list[Entry]:
+        listed = []
+        for member in group.members:
+            if isinstance(member, Group):
+                entry = self._group(member, group, names)
+            else:
+                entry = self._layer(member, group, names)
+            if names is self._top:
+                listed += self._aliases
+                self._aliases = []
+            listed.append(entry)
+        if names.last != group.block.output:
+            # A group gives what its last entry gives, and an empty one passes its `from` on.
+            options = {"from": _one(self._reference(group.block.output, names))}
+            listed.append(self._alias("output", group.block.output, names, options))
+        return listed
+
+    def _entry(self, name: str, group: Group, names: Names) -> tuple[str, Entry]:
+        own = name_within(group, name).strip()
+        while own == "input" or names.prefix + own in names.everywhere:
+            own += "_"
+        self.by_name[name] = names.claim(own), Entry(own)
+        return self.by_name[name]
+
+    def _layer(self, index: int, group: Group, names: Names) -> Entry:
+        node, layer = self.graph.nodes[index], self.types[index]
+        full, entry = self._entry(node.name, group, names)
+        key = (id(layer), id(node.args))
+        if key not in self._calls:
+            need_expressible(node, "a spec")
+            arguments = {k: _bare_batch(v) for k, v in arguments_of(layer, node.args).items()}
+            text = argument_text(layer, arguments).replace('"', "'")
+            self._calls[key] = f"{layer.name}({text})", stem_of(layer)
+        entry.call, entry.stem = self._calls[key]
+        if len(node.sources) > 1:
+            entry.options["from"] = [self._reference(source, names) for source in node.sources]
+        elif node.sources and node.sources[0] != names.last:
+            entry.options["from"] = _one(self._reference(node.sources[0], names))
+        if node.shares is not None:
+            entry.options["shares"] = self._reference(Source(node.shares), names, by_name=True)
+        names.made(full, Source(index))
+        self._known_as[index] = [(full, entry)]
+        return entry
+
+    def _group(self, group: Group, outer: Group, names: Names) -> Entry:
+        block = group.block
+        full, entry = self._entry(block.name, outer, names)
+        read = (source for index in block.nodes for source in self.graph.nodes[index].sources)
+        start = next((source for source in read if source.node < block.nodes.start), names.last)
+        entry.members, entry.label = self._members(group, Names(start, names, full)), block.type
+        if start != names.last:
+            entry.options["from"] = _one(self._reference(start, names))
+        names.made(full, block.output)
+        if block.output.node in block.nodes and not block.output.state:
+            self._known_as[block.output.node].insert(0, (full, entry))
+        return entry
+
+    def _reference(self, source: Source, names: Names, by_name: bool = False) -> str:
+        if source == names.inputs["input"] and not by_name:
+            return "input"
+        if source == names.last and not by_name:
+            return "-1"
+        known = self._known_as.get(source.node, [])
+        for full, entry in known[-1:] if by_name else known:
+            scope: Names | None = names
+            while scope:
+                name = full.removeprefix(scope.prefix) + f".{source.state}" * bool(source.state)
+                visible_here = full.startswith(scope.prefix) and not name.startswith("-")
+                if visible_here and names.resolve(name) == source:
+                    entry.mentioned = True
+                    return name
+                scope = scope.outer
+        # A nearer name hides it, as a group's `input` hides the network's: it needs another.
+        outside = known[-1][0] + f".{source.state}" * bool(source.state) if known else "input"
+        self._alias_count += 1
+        alias = self._alias(f"skip{self._alias_count}", source, self._top, {"from": _one(outside)})
+        self._aliases.append(alias)
+        return alias.name
+
+    def _alias(self, name: str, source: Source, names: Names, options: dict[str, Any]) -> Entry:
+        while names.prefix + name in names.everywhere:
+            name += "_"
+        names.made(names.claim(name), source)
+        return Entry(name, options=options)
+
+
+def _one(reference: str) -> str | list[str]:
+    """In a list if, alone, it would be read as several names or as none."""
+    plain = entries(reference) is None and not document.is_empty(reference)
+    return reference if plain else [reference]
+
+
+def _bare_batch(value: Any) -> Any:
+    if isinstance(value, tuple | list) and N in value:
+        return tuple(Code(N) if size == N else size for size in value)
+    return value
+
+
+def layer_lines(listed: Sequence[Entry], indent: str = "  ") -> Iterator[str]:
+    taken = {entry.name for entry in listed}
+    counts: dict[str, int] = {}
+    for entry in listed:
+        name = {} if _implied(entry, counts, taken) else {"name": entry.name}
+        if entry.members:
+            label = f"  # {visible(entry.label)}" if entry.label != "block" else ""
+            yield f"{indent}- name: {flow(entry.name)}{label}"
+            yield from (f"{indent}  {key}: {flow(value)}" for key, value in entry.options.items())
+            yield f"{indent}  layers:"
+            yield from layer_lines(entry.members, indent + "    ")
+        elif name or entry.options:
+            body = {"type": entry.call} if entry.call else {"layers": []}
+            yield f"{indent}- {flow({**name, **body, **entry.options})}"
+        else:
+            yield f"{indent}- {entry.call}"
+
+
+def _implied(entry: Entry, counts: dict[str, int], taken: set[str]) -> bool:
+    """Whether the reader would give the entry its name anyway."""
+    number, count = automatic_number(entry.name, entry.stem), counts.get(entry.stem, 0)
+    if number is None or number <= count or entry.mentioned:
+        return False
+    if not all(numbered(entry.stem, skipped) in taken for skipped in range(count + 1, number)):
+        return False
+    counts[entry.stem] = number
+    return True

@@ -1,0 +1,187 @@
+"""A network as the source of a torch.nn.Module. Blocks that differ only in sizes share a class."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from convcalc.analysis.network import Network
+from convcalc.conversion.calls import Code, argument_text, literal
+from convcalc.conversion.forward import Forward
+from convcalc.conversion.identifiers import (
+    CODE_NAMES,
+    MODULE_ATTRIBUTES,
+    Namespace,
+    camel_case,
+    snake_case,
+)
+from convcalc.conversion.parts import Arranger, Custom, Part, Sequential
+from convcalc.conversion.recorder import Layer, Weight
+from convcalc.conversion.wrapping import INDENT, WIDTH, statement_lines
+from convcalc.shapes import Shape
+
+_BODY = INDENT * 2
+_IMPORTS = {
+    "torch": "import torch",
+    "F": "import torch.nn.functional as F",
+    "nn": "from torch import nn",
+}
+_FROZEN = "Sizes that the captured forward computed are frozen at that input."
+
+
+class Slot(NamedTuple):
+    """One argument of one constructor."""
+
+    name: str
+    value: Any
+
+
+@dataclass(eq=False)
+class Class:
+    label: str
+    parts: dict[str, Part]  # of its first instance, by attribute
+    ties: Sequence[tuple[str, str]]  # a weight, and the one that it is to be
+    forward: Forward
+    instances: list[Sequence[Slot]] = field(default_factory=list)
+    name: str = ""
+    parameters: dict[str, int] = field(default_factory=dict)  # each with a slot that it fills
+    values: list[Any] = field(default_factory=list)  # for each slot, a constant or a parameter
+
+
+class Writer:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.classes: dict[Hashable, Class] = {}
+        self.class_of: dict[int, Class] = {}
+        self.imports = {"nn"}
+
+    def survey(self, part: Part, slots: list[Slot]) -> Hashable:
+        """Adds the part's arguments to `slots`, and returns what is left: its form."""
+        if isinstance(part, Layer):
+            slots += [Slot(*pair) for pair in part.arguments.items()]
+            return part.type.name, len(part.arguments)
+        if isinstance(part, Weight):
+            self.imports.add("torch")
+            slots.append(Slot("shape", part.shape))
+            return part.learned
+        if isinstance(part, Sequential):
+            return tuple([self.survey(inner, slots) for inner in part.parts])
+        attributes, parts, ties = _attributes(part)
+        forward, first = Forward(part, attributes, self.network), len(slots)
+        forms = tuple([(name, self.survey(inner, slots)) for name, inner in parts.items()])
+        self.imports.update(*(step.snippet.imports for step in part.steps))
+        label = part.group.block.type
+        key = (label, forms, tuple(ties), tuple(forward.parameters), tuple(forward.statements))
+        known = self.class_of[id(part)] = self.classes.setdefault(
+            key, Class(label, parts, ties, forward)
+        )
+        known.instances.append(slots[first:])
+        return known
+
+    def class_lines(self, written: Class, summary: Sequence[str]) -> Iterator[str]:
+        yield from ("", "", f"class {written.name}(nn.Module):", *summary)
+        if written.parts:
+            yield from _definition("__init__", list(written.parameters))
+            yield f"{_BODY}super().__init__()"
+            values = iter(written.values)
+            for name, part in written.parts.items():
+                if isinstance(part, Weight) and not part.learned:
+                    buffer = f'self.register_buffer("{name}", torch.ones({literal(next(values))}))'
+                    yield from statement_lines("", buffer, _BODY)
+                else:
+                    yield from self._constructor(f"self.{name} = ", part, values, _BODY)
+            for weight, owner in written.ties:
+                yield from statement_lines(f"self.{weight} = ", f"self.{owner}", _BODY)
+            yield ""
+        yield from _definition("forward", written.forward.parameters)
+        for lead, expression in written.forward.statements:
+            yield from statement_lines(lead, expression, _BODY)
+
+    def _constructor(self, lead: str, part: Part, values: Iterator[Any], indent: str) -> list[str]:
+        if isinstance(part, Sequential):
+            lines = [f"{indent}{lead}nn.Sequential("]
+            for inner in part.parts:
+                lines += self._constructor("", inner, values, indent + INDENT)
+                lines[-1] += ","
+            return [*lines, f"{indent})"]
+        if isinstance(part, Layer):
+            arguments = dict(zip(part.arguments, values, strict=False))
+            call = f"nn.{part.type.name}({argument_text(part.type, arguments)})"
+        elif isinstance(part, Weight):
+            call = f"nn.Parameter(torch.zeros({literal(next(values))}))"
+        else:
+            known = self.class_of[id(part)]
+            own = list(islice(values, len(known.values)))
+            named = (f"{name}={literal(own[slot])}" for name, slot in known.parameters.items())
+            call = f"{known.name}({', '.join(named)})"
+        # Inside a Sequential a comma follows.
+        return statement_lines(lead, call, indent, WIDTH - (not lead))
+
+
+def _attributes(custom: Custom) -> tuple[list[str], dict[str, Part], list[tuple[str, str]]]:
+    """Each step's attribute, the parts to construct, and the weights to tie."""
+    names = Namespace(MODULE_ATTRIBUTES)
+    attributes: list[str] = []
+    parts: dict[str, Part] = {}
+    ties: list[tuple[str, str]] = []
+    by_node: dict[int | None, str] = {}
+    for step in custom.steps:
+        owner, name = by_node.get(step.shares, ""), ""
+        if owner and parts[owner] == step.part:
+            name = owner
+        elif step.part is not None:
+            name = by_node[step.nodes.start] = names.fresh(snake_case(step.name))
+            parts[name] = step.part
+            ties += [(f"{name}.{weight}", f"{owner}.{weight}") for weight in step.weights]
+        attributes.append(name)
+    return attributes, parts, ties
+
+
+def _choose_parameters(written: Class) -> None:
+    """What differs between instances is a parameter; what always differs alike is the same one."""
+    if len(written.instances) == 1:
+        written.values = [slot.value for slot in written.instances[0]]
+        return
+    names = Namespace(CODE_NAMES)
+    by_column: dict[Hashable, Code] = {}
+    for index, column in enumerate(zip(*written.instances, strict=True)):
+        texts = tuple([literal(slot.value) for slot in column])
+        if len(set(texts)) > 1 and texts not in by_column:
+            by_column[texts] = Code(names.fresh(column[0].name))
+            written.parameters[by_column[texts]] = index
+        written.values.append(by_column.get(texts, column[0].value))
+
+
+def _definition(name: str, parameters: Sequence[str]) -> list[str]:
+    return statement_lines("def ", f"{name}({', '.join(['self', *parameters])}):", INDENT)
+
+
+def _summary(network: Network) -> list[str]:
+    from textwrap import wrap
+
+    def shown(shape: Shape) -> str:
+        return f"({', '.join(map(str, shape))})"
+
+    ids = "token ids " * any(fitted.layer.integers == "need" for fitted in network.fitted)
+    text = f'"""Maps {ids}{shown(network.input)} to {shown(network.tensor(network.output).shape)}.'
+    lines = wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
+    if network.graph.frozen:
+        lines += ["", INDENT + _FROZEN, INDENT]
+    return [*lines[:-1], lines[-1] + '"""', ""]
+
+
+def torch_code(network: Network) -> str:
+    writer, whole = Writer(network), Arranger(network).whole()
+    writer.survey(whole, [])
+    top = writer.class_of[id(whole)]
+    names = Namespace(CODE_NAMES)
+    top.name = names.fresh(camel_case(top.label, "Network"))
+    lines = [line for name, line in _IMPORTS.items() if name in writer.imports]
+    # A class is surveyed after those that it uses, so they stand above it.
+    for written in writer.classes.values():
+        written.name = written.name or names.fresh(camel_case(written.label, "Block"))
+        _choose_parameters(written)
+        lines += writer.class_lines(written, _summary(network) if written is top else ())
+    return "\n".join([*lines, ""])
