@@ -1,0 +1,92 @@
+"""A free batch: record at several batch sizes, and keep what follows the batch as N."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Graph, Node, Source
+from convcalc.layers import kinds
+from convcalc.layers.declare import needs_batch
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import N, Shape
+from convcalc.sources.capture.outline import Recording
+from convcalc.sources.capture.tape import fitted
+
+# Two to tell the batch from other sizes; then the ends, where code often takes another path.
+_FIRST, _SECOND, _LARGE = 2, 3, 257
+
+
+def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph:
+    first, second = (record(_at(shape, batch)) for batch in (_FIRST, _SECOND))
+    nodes = [_freed(*pair) for pair in zip_longest(first.graph.nodes, second.graph.nodes)]
+    shapes = _shapes(nodes, shape, first)
+    runs = [(_FIRST, first), (_SECOND, second)]
+    if first.failed or second.failed:
+        # A model written for a batch of one is not wrong: it only cannot take N.
+        if not record(_at(shape, 1)).failed:
+            raise _refusal((first if first.failed else second).graph.nodes[-1])
+    else:
+        # Batch statistics may reject a batch of one, and real values make a large one dear.
+        others = [1] * (not first.graph.train) + [_LARGE] * (not first.computed)
+        runs += [(batch, record(_at(shape, batch))) for batch in others]
+    for batch, run in runs:
+        _compare(nodes, shapes, batch, run, first)
+    return first.graph._replace(nodes=nodes, input=shape)
+
+
+def _at(value: Any, batch: int) -> Any:
+    if isinstance(value, tuple):
+        return tuple(batch if size == N else size for size in value)
+    return value
+
+
+def _refusal(node: Node) -> SpecError:
+    error = needs_batch()
+    return SpecError(f"{node.name}: {error.problem}", node.place, error.fix)
+
+
+def _freed(first: Node | None, second: Node | None) -> Node:
+    if first is None or second is None:
+        raise _refusal(first or second)  # type: ignore[arg-type]
+    args = dict(first.args)
+    for param in first.layer.params:
+        if param.kind is kinds.SIZES and param.name in second.args:
+            pairs = zip_longest(args[param.name], second.args[param.name])
+            args[param.name] = tuple(N if pair == (_FIRST, _SECOND) else pair[0] for pair in pairs)
+    return first._replace(args=args)
+
+
+def _shapes(nodes: Sequence[Node], shape: Shape, run: Recording) -> list[Shape]:
+    """Each node's shape under N, by its own rule."""
+    known = {INPUT: shape}
+    for index, node in enumerate(nodes[: len(run.shapes)]):
+        try:
+            fit = fitted(node.layer, node.args, [known[s] for s in node.sources], run.graph.train)
+        except (Misfit, SpecError):
+            raise _refusal(node) from None
+        known[Source(index)] = fit.shape
+        known |= {Source(index, name): state.shape for name, state in fit.states.items()}
+    return [known[Source(index)] for index in range(len(run.shapes))]
+
+
+def _compare(
+    nodes: Sequence[Node], shapes: Sequence[Shape], batch: int, run: Recording, first: Recording
+) -> None:
+    """The nodes with `batch` in place of N must be what that batch really gave."""
+    for index, (node, other) in enumerate(zip_longest(nodes, run.graph.nodes)):
+        if node is None or other is None:
+            raise _refusal(node or other)
+        args = {name: _at(value, batch) for name, value in node.args.items()}
+        same = (node.layer.name, args, node.sources) == (
+            other.layer.name,
+            other.args,
+            other.sources,
+        )
+        fits = [_at(shape, batch) for shape in shapes[index : index + 1]]
+        if not same or fits != run.shapes[index : index + 1]:
+            raise _refusal(node)
+    if run.graph.output != first.graph.output:
+        raise _refusal(nodes[first.graph.output.node])

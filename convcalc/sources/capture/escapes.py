@@ -1,0 +1,59 @@
+"""The uses of a tensor that bypass torch's operations, such as numpy, lists and `.data`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from convcalc.sources.capture.ghosts import Ghost, tensors_in
+from convcalc.sources.capture.recorder import Recorder
+
+_VALUES = {
+    Tensor.numpy: "numpy",
+    Tensor.__array__: "numpy",
+    Tensor.tolist: "tolist",
+    Tensor.data_ptr: "data_ptr",
+    Tensor.untyped_storage: "storage",
+    Tensor.storage: "storage",
+    Tensor.__dlpack__: "dlpack",
+    Tensor.__reduce_ex__: "pickle",
+    Tensor.apply_: "apply",
+    Tensor.map_: "map",
+}
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
+_WATCHED = {*_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__repr__}
+
+
+class Escapes(TorchFunctionMode):
+    """While a function mode is on, torch also leaves out its fused transformer kernels."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        if func not in _WATCHED or torch.nn.parameter.is_lazy(args[0] if args else None):
+            return func(*args, **kwargs)
+        if func == _SET_DATA:
+            return recorder.rebind(*args)
+        given = (
+            [arg for arg in args if not isinstance(arg, Tensor)] if func in _FROM_LISTS else args
+        )
+        tensors = list(tensors_in(given))
+        if not any(isinstance(t, Ghost) or recorder.low.is_live(t) for t in tensors):
+            if func in _VALUES:
+                with torch._C._DisableTorchDispatch():
+                    recorder.results.back_up(args[0])
+                    return func(*args, **kwargs)
+            return func(*args, **kwargs)
+        if func is Tensor.__deepcopy__:
+            return args[0].clone()
+        if func is Tensor.__repr__:
+            return Ghost.__repr__(args[0])
+        with torch._C._DisableTorchDispatch():
+            return recorder.escaped(_VALUES.get(func, "tensor"), func, args, kwargs)

@@ -1,0 +1,117 @@
+"""What each tensor holds now, through views and in-place writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, UntypedStorage, nn, strided
+from torch.utils.weak import WeakIdKeyDictionary
+
+from convcalc.graph import Source
+from convcalc.sources.capture import views
+from convcalc.sources.capture.ghosts import Ghost
+from convcalc.sources.capture.tape import Tape
+from convcalc.sources.capture.views import View
+
+# Layers are put on the tape only if something reads them.
+Content = Callable[[], Source]
+Learned = dict[int, nn.Parameter]
+
+
+class Value:
+    """One tensor: a root, which owns its memory, or a view of `base`."""
+
+    def __init__(
+        self, shape: Iterable[int], base: Value | None = None, view: View | None = None
+    ) -> None:
+        self.shape = tuple(shape)
+        self.base, self.view = base, view  # a view of None is one that has no rule
+        self.root: Value = base.root if base else self
+        self.content: Content | None = None
+        self.version = self.root.version if base else 0  # behind the root's, it is stale
+        # The rest is kept on roots.
+        self.live = False  # it depends on the input
+        self.learned: Learned = {}  # the parameters that a constant was made from
+        self.free = False  # it is a parameter, untouched, so it might hold any values
+        self.foreign = False  # it was there before the run, and has not been backed up
+
+    version: int
+
+
+class Memory:
+    def __init__(self, tape: Tape, constant: Callable[[Value], Source]) -> None:
+        self.tape, self.constant = tape, constant
+        self._values = WeakIdKeyDictionary()
+        self._roots: WeakKeyDictionary[UntypedStorage, Value] = WeakKeyDictionary()
+
+    def value(self, tensor: Tensor) -> Value:
+        value: Value | None = self._values.get(tensor)
+        if value is not None:
+            return value
+        storage = _storage(tensor)
+        root = None if storage is None else self._roots.get(storage)
+        value = self.bind(tensor, Value(tensor.shape, root))
+        value.foreign = True
+        if isinstance(tensor, nn.Parameter):
+            value.root.learned = value.root.learned | {id(tensor): tensor}
+            value.free = True
+        return value
+
+    def bind(self, tensor: Tensor, value: Value) -> Value:
+        self._values[tensor] = value
+        if (storage := _storage(tensor)) is not None:
+            self._roots.setdefault(storage, value.root)
+        return value
+
+    def made(self, tensor: Tensor, content: Content) -> None:
+        """A new tensor that depends on the input."""
+        value = self.bind(tensor, Value(tensor.shape))
+        value.live, value.content = True, content
+
+    def is_live(self, tensor: Tensor) -> bool:
+        return self.value(tensor).root.live
+
+    def content(self, value: Value) -> Content:
+        if value.content is None or value.version != value.root.version:
+            value.version = value.root.version
+            if value.base and value.root.live:
+                value.content = cache(partial(self._replayed, value, self.content(value.base)))
+            else:
+                value.content = cache(partial(self.constant, value))
+        return value.content
+
+    def _replayed(self, value: Value, base: Content) -> Source:
+        if value.view is None:
+            return self.tape.opaque("read_through_view", value.shape, base())
+        return views.viewed(self.tape, value.view, base())
+
+    def write(self, value: Value, source: Source) -> None:
+        """Every view of the same memory now holds something else too."""
+        changed: list[tuple[Value, Content]] = [(value, lambda: source)]
+        while value.base:
+            new = changed[-1][1]
+            old = self.content(value.base)() if views.is_partial(value.view) else None
+            changed.append((value.base, cache(partial(self._written_back, value, new, old))))
+            value = value.base
+        value.live = True
+        version = value.version + 1
+        for each, content in changed:
+            each.content, each.version = content, version
+
+    def _written_back(self, value: Value, new: Content, old: Source | None) -> Source:
+        if old is not None:
+            return views.patched(self.tape, value.view, new(), old)
+        assert value.view and value.base
+        return views.unviewed(self.tape, value.view, new(), value.base.shape)
+
+    def write_constant(self, value: Value, learned: Learned) -> None:
+        root = value.root
+        root.learned, root.free, root.content = root.learned | learned, False, None
+        root.version += 1
+
+
+def _storage(tensor: Tensor) -> UntypedStorage | None:
+    plain = not isinstance(tensor, Ghost) and tensor.layout == strided
+    return tensor.untyped_storage() if plain else None

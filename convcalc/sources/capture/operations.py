@@ -1,0 +1,240 @@
+"""Torch's operations that are layers: convolutions, pools, norms, resizes and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from types import SimpleNamespace as Call
+from typing import Any
+
+from torch import Tensor
+
+from convcalc.graph import Source
+from convcalc.sources.capture.lowering import Lowering
+
+# A rule gives None where it does not apply; torch's own parts of the operation are tried next.
+Rule = Callable[[Lowering, Call], Source | None]
+
+
+def _plain(layer: str, low: Lowering, call: Call, **changed: Any) -> Source:
+    return low.add(layer, vars(call) | changed, call.self)
+
+
+def _convolution(transposed: bool, low: Lowering, call: Call) -> Source | None:
+    x, weight, bias = call.self, call.weight, call.bias
+    transposed, rank = getattr(call, "transposed", transposed), weight.dim() - 2
+    if low.is_live(weight) or low.is_live(bias) or not low.is_live(x) or rank not in (1, 2, 3):
+        return None
+    channels = (weight.size(1) * call.groups, weight.size(0))[:: -1 if transposed else 1]
+    args = vars(call) | {"kernel_size": weight.shape[2:], "bias": bias is not None}
+    args |= {"in_channels": channels[0], "out_channels": channels[1], "transposed": transposed}
+    source = low.weighted(f"Conv{'Transpose' * transposed}{rank}d", args, x, (weight, bias))
+    if source is None and x.dim() == weight.dim():
+        source = low.add("convolve", args, x, weight, *[bias] * (bias is not None))
+    if source and has_masked_taps(low, weight):
+        return low.tape.masked(source, range(-rank, 0))
+    return source
+
+
+def has_masked_taps(low: Lowering, weight: Tensor) -> bool:
+    zeros = low.zeros(weight)
+    return zeros is not None and bool(zeros.all(0).all(0).any())
+
+
+def _linear(low: Lowering, call: Call) -> Source | None:
+    x, weight, bias = call.self, call.weight, call.bias
+    if weight.dim() != 2 or not low.is_live(x):
+        return None
+    args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
+    source = low.weighted("Linear", args, x, (weight, bias))
+    return low.tape.masked(source, [-1]) if source and low.zeros(weight) is not None else source
+
+
+def _embedding(low: Lowering, call: Call) -> Source | None:
+    if low.is_live(call.self) or low.source(call.indices) not in low.tape.raw:
+        return None
+    count, width = call.self.shape
+    args = {"num_embeddings": count, "embedding_dim": width}
+    if source := low.weighted("Embedding", args, call.indices, [call.self]):
+        return source
+    # A fixed or shared table reads each id just as an Embedding does.
+    low.count(low.memory.value(call.self))
+    ids = low.add("unsqueeze", {"dim": -1}, call.indices)
+    return low.tape.add("mul", {}, ids, low.tape.add("constant", {"shape": [width]}))
+
+
+def _normalised(
+    low: Lowering, call: Call, layer: str | None, args: dict[str, Any], affine: str = "affine"
+) -> Source | None:
+    """A norm; or if its weights are not its own, a bare one and then a scale and a shift."""
+    x, weight, bias = call.self, call.weight, getattr(call, "bias", None)
+    statistics = getattr(call, "running_mean", None), getattr(call, "running_var", None)
+    if any(map(low.is_live, statistics)):
+        return None
+    args = (
+        vars(call) | args | {affine: weight is not None, "bias": bias is not None or weight is None}
+    )
+    if layer and (source := low.weighted(layer, args, x, (weight, bias))):
+        return source
+    source = low.add(layer, args | {affine: False}, x) if layer else low.source(x)
+    for operator, factor in (("mul", weight), ("add", bias)):
+        if factor is not None:
+            operand = low.source(factor)
+            if affine == "affine" and x.dim() > 2:
+                shape = (-1, *[1] * (x.dim() - 2))
+                operand = low.tape.add("reshape", {"shape": shape}, operand)
+            source = low.tape.add(operator, {}, source, operand)
+    return source
+
+
+def _running_norm(kind: str, flag: str, low: Lowering, call: Call) -> Source | None:
+    """The layer takes statistics when the call does, whatever mode the rest is in."""
+    x, measures, tracked = call.self, getattr(call, flag), call.running_mean is not None
+    if x.dim() not in (2, 3, 4, 5):
+        return None
+    sized = next((t for t in (call.weight, call.running_mean) if t is not None), None)
+    args = {
+        "num_features": x.size(1) if sized is None else sized.numel(),
+        "track_running_stats": tracked and measures == low.tape.train,
+    }
+    frozen = low.tape.train and not measures
+    return _normalised(low, call, None if frozen else f"{kind}{max(x.dim() - 2, 1)}d", args)
+
+
+def _group_norm(low: Lowering, call: Call) -> Source | None:
+    channels = prod(call.self.shape[1:2] if call.weight is None else call.weight.shape)
+    return _normalised(low, call, "GroupNorm", {"num_channels": channels})
+
+
+def _layer_norm(layer: str, low: Lowering, call: Call) -> Source | None:
+    return _normalised(low, call, layer, {}, "elementwise_affine")
+
+
+def _prelu(low: Lowering, call: Call) -> Source | None:
+    return low.weighted("PReLU", {"num_parameters": call.weight.numel()}, call.self, [call.weight])
+
+
+def _pool(layer: str, low: Lowering, call: Call) -> Source:
+    return _plain(layer, low, call, stride=call.stride or None)
+
+
+def _resize(mode: str, low: Lowering, call: Call) -> Source | None:
+    if not hasattr(call, "scale_factors"):
+        return None
+    return _plain(
+        "Upsample", low, call, mode=mode, size=call.output_size, scale_factor=call.scale_factors
+    )
+
+
+def _pad(low: Lowering, call: Call) -> Source:
+    return _plain("pad", low, call, value=call.value or None)
+
+
+def _cat(low: Lowering, call: Call) -> Source:
+    tensors = [tensor for tensor in call.self if tensor.numel()]
+    return low.add("cat", vars(call), *tensors) if len(tensors) > 1 else low.source(tensors[0])
+
+
+def _stack(low: Lowering, call: Call) -> Source:
+    pieces = [low.add("unsqueeze", vars(call), tensor) for tensor in call.self]
+    return low.tape.add("cat", vars(call), *pieces, stem="stack") if pieces[1:] else pieces[0]
+
+
+def _roll(low: Lowering, call: Call) -> Source | None:
+    if len(call.dims) != len(call.shifts):
+        return None
+    source = low.source(call.self)
+    for dim, shift in zip(call.dims, call.shifts, strict=True):
+        if cut := -shift % call.self.size(dim):
+            tail = low.tape.add("slice", {"dim": dim, "start": cut}, source)
+            head = low.tape.add("slice", {"dim": dim, "stop": cut}, source)
+            source = low.tape.add("cat", {"dim": dim}, tail, head, stem="roll")
+    return source
+
+
+def _repeat_interleave(low: Lowering, call: Call) -> Source | None:
+    if not isinstance(getattr(call, "repeats", None), int) or call.dim is None or call.repeats < 1:
+        return None
+    axis = call.dim % call.self.dim()
+    sizes = [call.repeats if index == axis + 1 else -1 for index in range(call.self.dim() + 1)]
+    copies = low.tape.add(
+        "expand", {"sizes": sizes}, low.add("unsqueeze", {"dim": axis + 1}, call.self)
+    )
+    return low.tape.add("Flatten", {"start_dim": axis, "end_dim": axis + 1}, copies)
+
+
+def _repeat(low: Lowering, call: Call) -> Source | None:
+    if len(call.repeats) < call.self.dim() or min(call.repeats, default=1) < 1:
+        return None
+    source = low.source(call.self)
+    for _ in range(len(call.repeats) - call.self.dim()):
+        source = low.tape.add("unsqueeze", {"dim": 0}, source)
+    pairs = list(zip(low.tape.shapes[source], call.repeats, strict=True))
+    sizes = [times if size == 1 and times > 1 else -1 for size, times in pairs]
+    source = low.tape.add("expand", {"sizes": sizes}, source)
+    for dim, (size, times) in enumerate(pairs):
+        if size != 1 and times > 1:
+            source = low.tape.add("cat", {"dim": dim}, *[source] * times, stem="repeat")
+    return source
+
+
+_RESIZES = {
+    "nearest": ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+    "nearest-exact": tuple(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    "linear": ("upsample_linear1d",),
+    "bilinear": ("upsample_bilinear2d",),
+    "bicubic": ("upsample_bicubic2d",),
+    "trilinear": ("upsample_trilinear3d",),
+}
+_PLAIN = {
+    "softmax": "Softmax",
+    "log_softmax": "LogSoftmax",
+    "glu": "GLU",
+    "cumsum": "cumsum",
+    "pixel_shuffle": "PixelShuffle",
+    "pixel_unshuffle": "PixelUnshuffle",
+    "channel_shuffle": "ChannelShuffle",
+    "im2col": "Unfold",
+    "col2im": "Fold",
+    **{f"adaptive_avg_pool{rank}d": f"AdaptiveAvgPool{rank}d" for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": f"AdaptiveMaxPool{rank}d" for rank in (1, 2, 3)},
+}
+_POOLS = {"max_pool{}d": "MaxPool", "max_pool{}d_with_indices": "MaxPool", "avg_pool{}d": "AvgPool"}
+
+# Their results are channels-last in memory if their input is.
+IMAGE_RULES: dict[str, Rule] = {
+    **{
+        name: partial(_plain, layer)
+        for name, layer in _PLAIN.items()
+        if "pool" in name or "shuffle" in name
+    },
+    **{name: partial(_resize, mode) for mode, names in _RESIZES.items() for name in names},
+    **{
+        name.format(rank): partial(_pool, f"{layer}{rank}d")
+        for name, layer in _POOLS.items()
+        for rank in (1, 2, 3)
+    },
+    **{f"conv{rank}d": partial(_convolution, False) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": partial(_convolution, True) for rank in (1, 2, 3)},
+    **dict.fromkeys(("convolution", "_convolution"), partial(_convolution, False)),
+    "batch_norm": partial(_running_norm, "BatchNorm", "training"),
+    "group_norm": _group_norm,
+    "prelu": _prelu,
+    "pad": _pad,
+    "constant_pad_nd": _pad,
+    "cat": _cat,
+}
+RULES: dict[str, Rule] = {
+    **{name: partial(_plain, layer) for name, layer in _PLAIN.items()},
+    **IMAGE_RULES,
+    "linear": _linear,
+    "embedding": _embedding,
+    "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),
+    "layer_norm": partial(_layer_norm, "LayerNorm"),
+    "rms_norm": partial(_layer_norm, "RMSNorm"),
+    "stack": _stack,
+    "roll": _roll,
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_interleave,
+}

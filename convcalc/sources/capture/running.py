@@ -1,0 +1,238 @@
+"""One recorded run of a model."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+import warnings
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Graph, Source
+from convcalc.layers import captured
+from convcalc.layers.declare import LayerType
+from convcalc.shapes import per_sample
+from convcalc.sources.capture import stock, usercode
+from convcalc.sources.capture.escapes import Escapes
+from convcalc.sources.capture.ghosts import (
+    Unrecorded,
+    hollow,
+    hollow_image,
+    hollow_in_order,
+    mapped,
+    tensors_in,
+)
+from convcalc.sources.capture.lowering import Lowering
+from convcalc.sources.capture.outline import Outline, Recording
+from convcalc.sources.capture.recorder import Recorder
+from convcalc.sources.capture.results import Results, Retry
+from convcalc.sources.capture.state import preserved
+from convcalc.sources.capture.tape import Entry, Rejected, Tape
+from convcalc.sources.capture.views import SAME
+
+
+def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
+    """`settings` is a graph without layers, whose input has no free batch."""
+    _check_forward(model)
+    needs = {"values"} if compute else set()
+    while True:
+        with preserved(model) as undo, usercode.prints_to_stderr(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            run = Run(model, settings, undo, needs)
+            if recording := run.recording():
+                return recording
+        needs.add(str(run.results.wanted))
+
+
+def _check_forward(model: nn.Module) -> None:
+    name = type(model).__name__
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        raise SpecError(f"{name} has no forward", fix="name the module that runs the network")
+    if inspect.ismethod(model.forward):
+        try:
+            inspect.signature(model.forward).bind(None)
+        except TypeError as error:
+            raise SpecError(
+                f"convcalc gives a model one input, but {name}.forward differs: {error}",
+                fix="wrap it in a module whose forward takes one tensor and makes the others",
+            ) from None
+
+
+class Run:
+    def __init__(
+        self, model: nn.Module, settings: Graph, undo: ExitStack, needs: Collection[str]
+    ) -> None:
+        self.model, self.settings = model, settings
+        self.shape = per_sample(settings.input or ())
+        self.tape = Tape(
+            self.shape, settings.train, partial(usercode.place_of_call, sys._getframe(1))
+        )
+        self.low = Lowering(self.tape, model)
+        own = chain(model.parameters(), model.buffers())
+        first = next((t for t in own if t.is_floating_point()), torch.empty(0))
+        self.dtype = torch.long if "ids" in needs else first.dtype
+        self.results = Results(self.low, undo, first.device, needs)
+        self.recorder = Recorder(self.results)
+        self.thread = threading.get_ident()
+
+    def recording(self) -> Recording | None:
+        """None if the model must run again, with what `results.wanted` names."""
+        results, failure = self.results, None
+        try:
+            output = self._forward()
+        except (Exception, Retry, SystemExit) as error:
+            failure = error
+        if results.refusal:
+            raise results.refusal
+        if results.wanted:
+            return None
+        outline = Outline(self.tape, self.model)
+        if failure:
+            output = self.tape.append(self._entry_at_fault(failure))
+        else:
+            named = self.model.named_parameters()
+            left = [(n, p) for n, p in named if id(p) not in self.low.counted]
+            sizes = {n: p.numel() for n, p in left if not nn.parameter.is_lazy(p) and p.numel()}
+            outline.add_unused(sizes)
+        return outline.recording(self.settings, output, results.compute)
+
+    def _forward(self) -> Source:
+        x = self.results.live("input", INPUT, self._input())
+        for module in self.model.modules():
+            if "forward" not in vars(module) and (layer := stock.layer_of(type(module))):
+                vars(module)["forward"] = partial(self._stock_forward, layer, module)
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave),
+            torch.no_grad(),
+            torch._C._AutoDispatchBelowADInplaceOrView(),
+        ):
+            with Escapes(self.recorder), self.recorder:
+                self.model.train(self.settings.train)
+                returned = self.model(x)
+            return self._output(returned)
+
+    def _input(self) -> Tensor:
+        results = self.results
+        if not results.compute:
+            return hollow(self.shape, self.dtype)
+        results.afford(self.shape)
+        if results.device.type == "meta":
+            raise results.refuse("this model must run on real values, but it is on the meta device")
+        make = torch.zeros if results.ids else torch.rand
+        return make(self.shape, dtype=self.dtype, device=results.device)
+
+    def _output(self, returned: Any) -> Source:
+        tensors = list(tensors_in(returned))
+        if not tensors:
+            raise SpecError(f"forward returned {type(returned).__name__}, which holds no tensor")
+        output = next(filter(self.low.is_live, tensors), tensors[0])
+        if not output.numel():
+            raise ValueError(f"forward returned an empty tensor, of shape {tuple(output.shape)}")
+        source = self.low.source(output)
+        return self.tape.add("Identity", {}, source) if source == INPUT else source
+
+    def _entry_at_fault(self, error: BaseException) -> Entry:
+        place, message = usercode.place_of_error(error), usercode.message_of(error)
+        if isinstance(error, Rejected):
+            return error.entry
+        if isinstance(error, SpecError):
+            raise SpecError(error.problem, error.place or place, error.fix) from None
+        if (
+            isinstance(error, Unrecorded)
+            or "data is not allocated" in message
+            or "data pointer" in message
+        ):
+            raise SpecError(f"cannot record this model: {message}", place) from error
+        return Entry(captured.failing(type(error).__name__, message), {}, (), "error", place)
+
+    def _enter(self, module: nn.Module, inputs: Any) -> None:
+        if threading.get_ident() == self.thread:
+            self.tape.enter(module)
+
+    def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> None:
+        if threading.get_ident() == self.thread:
+            output = next(filter(self.low.is_live, tensors_in(returned)), None)
+            self.tape.leave(module, None if output is None else self.low.source(output))
+
+    def _stock_forward(self, layer: LayerType, module: nn.Module, *inputs: Any, **more: Any) -> Any:
+        forward = partial(type(module).forward, module)
+        if not inputs or not self.low.is_live(inputs[0]) or threading.get_ident() != self.thread:
+            return forward(*inputs, **more)
+        x, results = inputs[0], self.results
+        if layer.integers == "need" and x.is_floating_point():
+            self.recorder.ask_for_ids(x)
+        with torch._C.DisableTorchFunction():
+            source = stock.lowered(self.low, layer, module, inputs, more)
+            if source is not None:
+                results.afford(self.tape.shapes[source])
+                if results.compute:
+                    twins = forward(*mapped(results.twin, inputs), **mapped(results.twin, more))
+                with torch._C._DisableTorchDispatch():
+                    twins = (
+                        twins if results.compute else self._hollow(layer, module, x, source, more)
+                    )
+                    return self._stock_results(layer, module, x, source, twins)
+        return forward(*inputs, **more)
+
+    def _hollow(
+        self, layer: LayerType, module: nn.Module, x: Tensor, source: Source, more: dict[str, Any]
+    ) -> Any:
+        shape = per_sample(self.tape.shapes[source])
+        dtype = module.weight.dtype if isinstance(module, nn.Embedding) else x.dtype
+        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+            # They compute with time outermost, and batch_first only transposes the result.
+            swapped = module.batch_first and len(shape) == 3
+            first = (
+                hollow((shape[1], shape[0], shape[2]), dtype).transpose(0, 1)
+                if swapped
+                else hollow(shape, dtype)
+            )
+            if isinstance(module, nn.RNNBase):
+                states = [self.tape.shapes.get(Source(source.node, name)) for name in "hc"]
+                h, *c = (hollow(per_sample(state), dtype) for state in states if state)
+                return first, (h, *c) if c else h
+            length, *batch, _ = (shape[1], shape[0], 0) if swapped else shape
+            heads = [] if more.get("average_attn_weights", True) else [module.num_heads]
+            keys = length + (module.bias_k is not None) + module.add_zero_attn
+            weights = hollow((*batch, *heads, length, keys), dtype)
+            return first, weights if more.get("need_weights", True) else None
+        if layer.summary == "Pointwise.":
+            return hollow_in_order(shape, dtype, x)
+        image = layer.rank or isinstance(module, nn.Upsample | nn.GroupNorm | nn.PReLU)
+        return hollow_image(shape, dtype, x) if image else hollow(shape, dtype)
+
+    def _stock_results(
+        self, layer: LayerType, module: nn.Module, x: Tensor, source: Source, twins: Any
+    ) -> Any:
+        results, memory = self.results, self.low.memory
+        if isinstance(module, nn.MultiheadAttention):
+            weights = twins[1] if twins[1] is None else results.ghost(twins[1])
+            if weights is not None:
+                unknown = partial(
+                    self.tape.opaque, "attention_weights", weights.shape, self.low.source(x)
+                )
+                memory.made(weights, cache(unknown))
+            return results.live(layer.name, source, twins[0]), weights
+        if isinstance(module, nn.RNNBase):
+            states = iter([source, *(Source(source.node, name) for name in "hc")])
+            return mapped(lambda twin: results.live(layer.name, next(states), twin), twins)
+        idle = "Dropout" in layer.name and not (module.training and getattr(module, "p", 0))
+        if idle or isinstance(module, nn.Identity):
+            # Torch returns the input itself, so a later write to either changes both.
+            ghost = results.ghost(results.twin(x))
+            self.recorder.alias(ghost, x, SAME, source)
+            return ghost
+        if getattr(module, "inplace", False):
+            memory.write(memory.value(x), source)
+            return x
+        return results.live(layer.name, source, twins)

@@ -1,0 +1,50 @@
+"""The inputs that a size of the position axes may stand for."""
+
+from __future__ import annotations
+
+from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from convcalc.errors import SpecError
+from convcalc.shapes import Shape
+
+_WIDTHS = ("in_channels", "num_features", "input_size", "embed_dim", "in_features")
+
+
+def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Shape]:
+    """A batch of one, with the channels that the model's first layer names. Likeliest first."""
+    first = next((m for m in model.modules() if _width(m) or isinstance(m, nn.Embedding)), model)
+    if layout:
+        count = len(layout.replace("N", "").replace("C", ""))
+        if len(size) not in (1, count) or not count:
+            raise SpecError(
+                f"--size has {len(size)} values, but layout {layout} has {count} position axes"
+            )
+        return [_shaped(layout, _width(first) or 1, size * (count // len(size)))]
+    kernels = (m.kernel_size for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd))
+    size = size * len(next(kernels, (1,))) if len(size) == 1 else size
+    patterns = ["NC{}", "N{}C", "N{}"]
+    if isinstance(first, nn.Embedding):
+        patterns = ["N{}"]
+    elif not getattr(first, "batch_first", True):
+        patterns = ["{}NC", *patterns]
+    elif isinstance(first, nn.Linear | nn.RNNBase | nn.MultiheadAttention):
+        patterns = ["N{}C", "NC{}", "N{}"]
+    return [
+        _shaped(pattern.format("P" * len(size)), channels, size)
+        for channels in dict.fromkeys((_width(first) or 1, 1))
+        for pattern in patterns
+    ]
+
+
+def _width(module: nn.Module) -> int | None:
+    """The channels that a layer with weights of its own expects."""
+    if next(module.parameters(recurse=False), None) is None and not is_parametrized(module):
+        return None
+    widths = (getattr(module, name, None) for name in _WIDTHS)
+    return next((width for width in widths if type(width) is int and width), None)
+
+
+def _shaped(layout: str, channels: int, size: Shape) -> Shape:
+    sizes = iter(size)
+    return tuple(1 if axis == "N" else channels if axis == "C" else next(sizes) for axis in layout)

@@ -1,0 +1,107 @@
+"""Putting back everything that a run of `forward` may change."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+# How far below a module its lists, dictionaries and helper objects are followed.
+_DEPTH = 4
+_ATOMS = frozenset({int, float, bool, str, type(None)})
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[ExitStack]:
+    """Yields the stack of undo steps, to which the run adds the tensors that it writes."""
+    with ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            undo.callback(numpy_random.set_state, numpy_random.get_state())
+        snapshot = _Snapshot()
+        snapshot.take(model, 0)
+        undo.callback(snapshot.restore)
+        _replace_lazy_tensors(model)
+        torch.default_generator.manual_seed(0)
+        yield undo
+
+
+def _replace_lazy_tensors(model: nn.Module) -> None:
+    """A lazy module fills in its tensors in place, so it gets fresh ones for the run."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
+            for table in tables:
+                for name, tensor in table.items():
+                    if nn.parameter.is_lazy(tensor):
+                        table[name] = type(tensor)(
+                            tensor.requires_grad, tensor.device, tensor.dtype
+                        )
+
+
+class _Snapshot:
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+        self.containers: list[tuple[Any, list[Any]]] = []
+        self.classes: list[tuple[nn.Module, type[nn.Module]]] = []
+        self.gradients: list[tuple[nn.Parameter, bool]] = []
+
+    def take(self, thing: Any, depth: int) -> None:
+        if id(thing) in self.seen:
+            return
+        self.seen.add(id(thing))
+        inside: Any = ()
+        if isinstance(thing, dict):
+            self.containers.append((thing, _contents(thing)))
+            inside = thing.values()
+        elif isinstance(thing, nn.Module):
+            self.classes.append((thing, type(thing)))
+            self.take(vars(thing), 0)
+        elif isinstance(thing, nn.Parameter):
+            self.gradients.append((thing, thing.requires_grad))
+        elif isinstance(thing, list | set | deque):
+            self.containers.append((thing, _contents(thing)))
+            inside = thing
+        elif isinstance(thing, tuple):
+            inside = thing
+        elif _is_helper(thing):
+            self.take(vars(thing), depth)
+        if inside and depth < _DEPTH:
+            for item in inside:
+                if type(item) not in _ATOMS:
+                    self.take(item, depth + 1)
+
+    def restore(self) -> None:
+        for container, contents in self.containers:
+            if (contents or container) and [*map(id, _contents(container))] != [*map(id, contents)]:
+                container.clear()
+                if isinstance(container, dict):
+                    container.update(zip(contents[::2], contents[1::2], strict=True))
+                else:
+                    (container.update if isinstance(container, set) else container.extend)(contents)
+        for module, kind in self.classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+        for parameter, wanted in self.gradients:
+            parameter.requires_grad = wanted
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for pair in container.items() for part in pair] if container else []
+    return list(container)
+
+
+def _is_helper(thing: Any) -> bool:
+    """An object of the model's own, such as a cache, and not a function, logger or thread."""
+    own = type(thing).__module__.partition(".")[0] not in sys.stdlib_module_names
+    plain = hasattr(thing, "__dict__") and not isinstance(thing, torch.Tensor | type)
+    return plain and (own or isinstance(thing, SimpleNamespace))

@@ -1,0 +1,138 @@
+"""The layers of one run in the order that they happen, each inside the call of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from convcalc import layers, limits
+from convcalc.errors import Place, SpecError
+from convcalc.graph import INPUT, Source
+from convcalc.layers import captured
+from convcalc.layers.declare import Call, Fit, LayerType
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import Shape
+
+
+class Entry(NamedTuple):
+    """A node before it has its name."""
+
+    layer: LayerType
+    args: Mapping[str, Any]
+    sources: tuple[Source, ...]
+    stem: str  # what it is numbered after, unless it is all that its module does
+    place: Place | None
+    shares: int | None = None
+    name: str | None = None  # a parameter's own
+
+
+@dataclass
+class Frame:
+    """One call of a module. Its items are inner calls and indices of entries."""
+
+    module: Any
+    place: Place | None = None
+    items: list[Frame | int] = field(default_factory=list)
+    output: Source | None = None
+
+
+class Rejected(RuntimeError):
+    """A layer does not fit. A model may catch this, as it may catch torch's own error."""
+
+    def __init__(self, entry: Entry, misfit: Misfit) -> None:
+        super().__init__(misfit.problem)
+        self.entry = entry
+
+
+def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], train: bool) -> Fit:
+    rank = layer.rank or min(max(len(shapes[0] if shapes else ()) - 2, 1), 3)
+    return layer.rule(Call(layer, shapes, train, None), layer.checked(args, rank))
+
+
+class Tape:
+    def __init__(self, shape: Shape, train: bool, place: Callable[[], Place | None]) -> None:
+        self.train, self.place = train, place
+        self.entries: list[Entry] = []
+        self.shapes = {INPUT: shape}
+        self.raw = {INPUT}  # tensors that may still hold token ids
+        self.unknown: set[Source] = set()  # tensors that may read any input
+        self.stack = [Frame(None)]
+
+    def draft(
+        self, layer: LayerType | str, args: Mapping[str, Any], *sources: Source, stem: str = ""
+    ) -> tuple[Entry, Fit]:
+        """A layer checked against its inputs, but not yet on the tape."""
+        layer = layers.find(layer) if isinstance(layer, str) else layer
+        entry = Entry(layer, _plainest(layer, args), sources, stem or layer.name, self.place())
+        try:
+            return entry, fitted(layer, entry.args, [self.shapes[s] for s in sources], self.train)
+        except Misfit as misfit:
+            raise Rejected(entry, misfit) from None
+
+    def keep(self, entry: Entry, fit: Fit) -> Source:
+        source = self.append(entry)
+        self.shapes[source] = fit.shape
+        for name, state in fit.states.items():
+            self.shapes[Source(source.node, name)] = state.shape
+        if entry.layer.integers == "pass" and self.raw.issuperset(entry.sources):
+            self.raw.add(source)
+        return source
+
+    def append(self, entry: Entry) -> Source:
+        if len(self.entries) >= limits.LAYERS:
+            raise SpecError(f"the model runs past the limit of {limits.LAYERS:,} layers")
+        source = Source(len(self.entries))
+        self.entries.append(entry)
+        self.stack[-1].items.append(source.node)
+        if entry.sources and self.unknown.issuperset(entry.sources):
+            self.unknown.add(source)
+        return source
+
+    def add(
+        self, layer: LayerType | str, args: Mapping[str, Any], *sources: Source, stem: str = ""
+    ) -> Source:
+        return self.keep(*self.draft(layer, args, *sources, stem=stem))
+
+    def opaque(self, name: str, shape: Sequence[int], *sources: Source) -> Source:
+        return self.add(captured.opaque(name), {"shape": shape}, *dict.fromkeys(sources))
+
+    def masked(self, source: Source, dims: Sequence[int]) -> Source:
+        """Marks that fixed zeros may hide some of what is read along `dims`."""
+        rank = len(self.shapes[source])
+        axes = sorted(dim % rank for dim in dims)
+        return self.add(captured.MASKED, {"dims": axes}, source) if axes else source
+
+    def enter(self, module: Any) -> None:
+        frame = Frame(module, self.place())
+        self.stack[-1].items.append(frame)
+        self.stack.append(frame)
+
+    def leave(self, module: Any, output: Source | None) -> None:
+        """Calls that ended in an exception, which the model then caught, end here too."""
+        while len(self.stack) > 1:
+            frame = self.stack.pop()
+            if frame.module is module:
+                frame.output = output
+                return
+
+
+def _plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The type's own arguments as one would write them: no defaults, and 3 for (3, 3)."""
+    plain = {}
+    for param in layer.params:
+        if param.name in args:
+            value = _builtin(args[param.name])
+            if param.kind.per_axis and isinstance(value, tuple) and len(set(value)) == 1:
+                lengths = (layer.rank or len(value), 1 if param.kind.broadcasts else 0)
+                value = value[0] if len(value) in lengths and value[0] is not None else value
+            if value != param.default:
+                plain[param.name] = value
+    return plain
+
+
+def _builtin(value: Any) -> Any:
+    """Models often hold their sizes as numpy's numbers, which torch accepts."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_builtin, value))
+    return value.tolist() if type(value).__module__ == "numpy" else value
