@@ -9,17 +9,39 @@ from convcalc.errors import Error, ShapeError, SpecError
 
 if TYPE_CHECKING:
     from convcalc.api import analyze
+    from convcalc.checking import check
+    from convcalc.conversion import convert
+    from convcalc.examples import example
+    from convcalc.output.plot import plot
     from convcalc.report.report import Report
     from convcalc.report.rows import Row
+    from convcalc.solver import solve
 
 __version__ = "0.1.0"
-__all__ = ["Error", "Report", "Row", "ShapeError", "SpecError", "analyze"]
+__all__ = [
+    "Error",
+    "Report",
+    "Row",
+    "ShapeError",
+    "SpecError",
+    "analyze",
+    "check",
+    "convert",
+    "example",
+    "plot",
+    "solve",
+]
 
 # Loaded on first use, so that a command pays only for what it runs.
 _HOMES = {
     "Report": "convcalc.report.report",
     "Row": "convcalc.report.rows",
     "analyze": "convcalc.api",
+    "check": "convcalc.checking",
+    "convert": "convcalc.conversion",
+    "example": "convcalc.examples",
+    "plot": "convcalc.output.plot",
+    "solve": "convcalc.solver",
 }
 
 

@@ -21,3 +21,17 @@ CHANNEL_PARTS = 64
 
 # Past this, a trace is refused.
 RUNS = 1_000_000
+
+# A captured model's larger constants are not allocated; past the second, real values are refused.
+CONSTANT_ELEMENTS = 2**22
+COMPUTED_ELEMENTS = 2**28
+
+# Past these, a trace is refused: separate stretches followed, then additions for path counts.
+TRACE_WORK = 4_000_000
+TRACE_WORK_PER_LAYER = 64
+COUNT_WORK = 60_000_000
+COUNT_BITS = 1_000
+
+# Past this, the check for holes gives up with a note.
+HOLE_WORK = 40_000
+HOLE_WORK_PER_LAYER = 32

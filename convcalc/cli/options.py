@@ -2,12 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from convcalc.errors import SpecError, quoted, unknown
+from convcalc.errors import Place, SpecError, quoted, unknown
 from convcalc.sources.origin import Origin, Overrides
+
+if TYPE_CHECKING:
+    from convcalc.graph import Expectation
+    from convcalc.report.report import Report
+    from convcalc.verify import Verification
 
 Layer = Annotated[
     str | None,
@@ -61,6 +66,11 @@ def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
+class Settings(NamedTuple):
+    model: Origin | None
+    overrides: Overrides
+
+
 class Request(NamedTuple):
     """The network that the command line names."""
 
@@ -79,11 +89,7 @@ def open_model(model: str | None, args: list[str] | None) -> Origin | None:
     return load_model(model, pairs("--arg", args))
 
 
-def _request(
-    file: Annotated[
-        str | None,
-        typer.Argument(metavar="[FILE]", help="A spec, or pasted torch code; - is standard input."),
-    ] = None,
+def _settings(
     lines: Annotated[
         list[str] | None,
         typer.Option("-l", metavar="LAYERS", help="Layers in one line, after those of FILE."),
@@ -110,28 +116,66 @@ def _request(
         str | None,
         typer.Option("--rate", metavar="HZ", help="Time steps per second, to show milliseconds."),
     ] = None,
-) -> Request:
-    from convcalc.sources.opening import open_source
-
-    if file is not None and model is not None:
-        raise SpecError("give a file or --model, not both", fix="`convcalc check` takes both")
-    if file is None and model is None and not lines:
-        raise SpecError("there is no network", fix="give a spec file, layers after -l, or --model")
-    settings = pairs("--set", variables)
-    overrides = Overrides(input_shape, size, layout, settings, train or None, rate, lines or ())
-    return Request(open_model(model, model_args) or open_source(file), overrides, file)
+) -> Settings:
+    changes = pairs("--set", variables)
+    overrides = Overrides(input_shape, size, layout, changes, train or None, rate, lines or ())
+    return Settings(open_model(model, model_args), overrides)
 
 
-def takes_network(command: Callable[..., None]) -> Callable[..., None]:
-    """Put the network's options in place of a command's first parameter, a `Request`."""
-    shared = inspect.signature(_request).parameters
+def _supplied_by(supply: Callable[..., Any], command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the options of `supply` in place of its first parameter."""
+    shared = inspect.signature(supply).parameters
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
 
-    def run(**given: Any) -> None:
-        command(_request(**{name: given.pop(name) for name in shared}), **given)
+    def run(**given: Any) -> Any:
+        return command(supply(**{name: given.pop(name) for name in shared}), **given)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
     run.__doc__ = command.__doc__
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__dict__["__signature__"] = inspect.Signature(parameters)
     return run
+
+
+def takes_settings(command: Callable[..., Any]) -> Callable[..., Any]:
+    """For a command whose first parameter is `Settings`."""
+    return _supplied_by(_settings, command)
+
+
+@takes_settings
+def _request(
+    settings: Settings,
+    file: Annotated[
+        str | None,
+        typer.Argument(metavar="[FILE]", help="A spec, or pasted torch code; - is standard input."),
+    ] = None,
+) -> Request:
+    from convcalc.sources.opening import open_source
+
+    model, overrides = settings
+    if file is not None and model is not None:
+        raise SpecError("give a file or --model, not both", fix="`convcalc check` takes both")
+    if file is None and model is None and not overrides.layers:
+        raise SpecError("there is no network", fix="give a spec file, layers after -l, or --model")
+    return Request(model or open_source(file), overrides, file)
+
+
+def takes_network(command: Callable[..., None]) -> Callable[..., None]:
+    """For a command whose first parameter is a `Request`."""
+    return _supplied_by(_request, command)
+
+
+def expectations(lines: list[str] | None, layer: str | None) -> "list[Expectation]":
+    from convcalc.sources.expectations import expectations_of
+
+    return expectations_of(lines, {}, layer, Place("--expect"))
+
+
+def verifier(wanted: bool) -> "Callable[[Report], Verification] | None":
+    def verify(report: "Report") -> "Verification":
+        from convcalc.output.verification import progress_reporter
+
+        with progress_reporter() as progress:
+            return report.verify(progress)
+
+    return verify if wanted else None

@@ -1,13 +1,68 @@
 """`convcalc show`, the default command."""
 
-import json
+import sys
+from typing import Annotated
 
-from convcalc.cli.options import Request, takes_network
+import typer
+
+from convcalc.cli import options
+from convcalc.errors import SpecError
 
 
-@takes_network
-def show(request: Request) -> None:
-    """Print each layer's output shape and receptive field."""
+@options.takes_network
+def show(
+    request: options.Request,
+    form: Annotated[str, options.format_option("table", "json", "csv", "markdown")] = "table",
+    get: options.Get = None,
+    layer: options.Layer = None,
+    expect: options.Expect = None,
+    depth: Annotated[
+        int | None,
+        typer.Option(
+            "--depth",
+            min=0,
+            metavar="N",
+            help="Open N levels of blocks. Default: what fits a screen.",
+        ),
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show each size's formula, and the weights.")
+    ] = False,
+    verify: options.Verify = False,
+    strict: options.Strict = False,
+) -> None:
+    """Print each layer's output shape and receptive field.
+
+    \b
+      convcalc specs/resnet50.yaml -i 1,3,320,320 --verify
+      convcalc -i 1x3x224x224 -l 'conv:64,k7,s2,p3 relu maxpool:3,s2,p1'
+      convcalc --size 47 -l conv:k3,d1/2/4,causal --expect causal --get rf
+    """
     from convcalc.api import lower, report_of
+    from convcalc.output import verdicts
+    from convcalc.output.problems import print_problem
+    from convcalc.output.text import diagnose
+    from convcalc.report.verdict import judge
 
-    print(json.dumps(report_of(lower(request.origin, request.overrides)).to_dict()))
+    if get and form != "table":
+        raise SpecError("--get prints bare values, so it takes no --format")
+    if explain and (get or form != "table"):
+        raise SpecError("--explain goes with the table")
+    expectations = options.expectations(expect, layer)
+    graph = lower(request.origin, request.overrides)
+    skipped = bool(graph.expectations) and request.overrides.change_the_network()
+    expectations += [] if skipped else graph.expectations
+    verdict = judge(
+        lambda: report_of(graph), expectations, strict or not get, options.verifier(verify)
+    )
+    status = verdict.status(strict)
+    if get:
+        verdicts.print_values(verdict, get, layer, status)
+    else:
+        verdicts.print_verdict(verdict, form, layer, depth, explain)
+    for problem in verdict.problems:
+        if problem.fails(strict) or not get:
+            print_problem(problem, sys.stderr)
+    if skipped:
+        diagnose("note", "skipped the spec's own expectations, because its network was changed")
+    raise typer.Exit(status)

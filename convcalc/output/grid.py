@@ -35,14 +35,20 @@ def _natural(column: Column) -> int:
     return max(_length(text.printable(cell)) for cell in {column.header, *column.cells})
 
 
-def natural_width(columns: Sequence[Column]) -> int:
-    """The width at which nothing wraps."""
-    return sum(map(_natural, columns)) + _GAP * (len(columns) - 1)
-
-
-def _widths(columns: Sequence[Column]) -> list[int]:
+def fits(columns: Sequence[Column], wrapping: bool) -> bool:
+    """Whether the terminal has room, as it is or with every column at its narrowest."""
+    room = text.width()
+    if room is None:
+        return True
     widths = [_natural(column) for column in columns]
-    excess = sum(widths) + _GAP * (len(widths) - 1) - (text.width() or sys.maxsize)
+    if wrapping:
+        widths = [min(n, column.least or n) for n, column in zip(widths, columns, strict=True)]
+    return sum(widths) + (1 if wrapping else _GAP) * (len(columns) - 1) <= room
+
+
+def _widths(columns: Sequence[Column], gap: int) -> list[int]:
+    widths = [_natural(column) for column in columns]
+    excess = sum(widths) + gap * (len(widths) - 1) - (text.width() or sys.maxsize)
     for _ in range(excess):
         spare = [i for i, column in enumerate(columns) if widths[i] > (column.least or widths[i])]
         if not spare:
@@ -52,7 +58,7 @@ def _widths(columns: Sequence[Column]) -> list[int]:
 
 
 def _wrapped(cell: str, width: int) -> list[str]:
-    """Broken between words. A word that is too long is folded, unless it is a number."""
+    """Broken between words. A word that is too long goes on in the next line."""
     indent = " " * min(len(cell) - len(cell.lstrip()), width // 2)
     lines = [indent]
     for word in cell.split():
@@ -65,7 +71,11 @@ def _wrapped(cell: str, width: int) -> list[str]:
 
 
 def print_grid(columns: Sequence[Column]) -> None:
-    widths = _widths(columns)
+    gap = _GAP
+    widths = _widths(columns, gap)
+    if sum(widths) + gap * (len(widths) - 1) > (text.width() or sys.maxsize):
+        gap = 1
+        widths = _widths(columns, gap)
     stacks = []
     for column, width in zip(columns, widths, strict=True):
         shown = {cell: text.printable(cell) for cell in set(column.cells)}
@@ -74,7 +84,7 @@ def print_grid(columns: Sequence[Column]) -> None:
         }
         stacks.append([lines[cell] for cell in column.cells])
     heights = [max(map(len, row)) for row in zip(*stacks, strict=True)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap - 1, 0, 0), pad_edge=False)
     for column, width in zip(columns, widths, strict=True):
         table.add_column(column.header, width=width, justify="right" if column.right else "left")
     # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
@@ -85,7 +95,9 @@ def print_grid(columns: Sequence[Column]) -> None:
         force_terminal=colour,
         color_system="auto" if colour else None,
     )
-    console.print(table, crop=False)
+    with console.capture() as capture:
+        console.print(table, crop=False)
+    print(*(line.rstrip(" ") for line in capture.get().split("\n")[:-1]), sep="\n")
 
 
 def _segments(column: Column, stack: list[list[str]], width: int, heights: list[int]) -> Segments:

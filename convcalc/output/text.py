@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import TextIO
 
-from convcalc.errors import Error
+from convcalc.errors import Error, Place
 
 # What stands in for our own signs on a terminal that cannot show them.
 _ASCII = str.maketrans(
@@ -69,35 +69,43 @@ def coloured(stream: TextIO) -> bool:
     return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
-def say(line: str = "", stream: TextIO | None = None, label: str = "", indent: int = 0) -> None:
-    """Print a line, after `label: ` if there is one, wrapped at word ends on a terminal."""
+def say(
+    line: str = "",
+    stream: TextIO | None = None,
+    label: str = "",
+    indent: int = 0,
+    hanging: int = 2,
+    lead: str = "",
+) -> None:
+    """Print `lead`, `label: ` and the line, wrapped at word ends on a terminal."""
     stream = stream or sys.stdout
-    text = " " * indent + printable(f"{label}: {line}" if label else line, stream)
+    text = " " * indent + printable(lead + (f"{label}: {line}" if label else line), stream)
     columns = width(stream)
     if columns and len(text) > columns:
         from textwrap import fill
 
-        hanging = " " * (indent + 2)
         text = fill(
-            text, columns, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False
+            text,
+            columns,
+            subsequent_indent=" " * (indent + hanging),
+            break_long_words=False,
+            break_on_hyphens=False,
         )
     if label in _COLOURS and coloured(stream):
         text = text.replace(f"{label}:", f"\x1b[1;{_COLOURS[label]}m{label}:\x1b[0m", 1)
     print(text, file=stream)
 
 
-def diagnose(label: str, line: str, fix: str | None = None) -> None:
+def diagnose(label: str, line: str, fix: str | None = None, place: Place | None = None) -> None:
     """An error, a warning or a note on standard error."""
     sys.stdout.flush()
-    say(line, sys.stderr, label)
+    say(line, sys.stderr, label, lead=f"{place}: " if place else "")
     if fix:
         say(fix, sys.stderr, "fix", indent=2)
 
 
 def print_error(error: Error) -> None:
-    diagnose(
-        "error", f"{error.place}: {error.problem}" if error.place else error.problem, error.fix
-    )
+    diagnose("error", error.problem, error.fix, error.place)
 
 
 def counted(count: int, noun: str) -> str:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import INPUT, Source
 from convcalc.report.rows import Row, Values
+
+if TYPE_CHECKING:
+    from convcalc.analysis.warnings import Finding
+    from convcalc.verify import Verification
 
 VERSION = 1
 
@@ -81,6 +85,27 @@ class Report(Row):
         running = self._running_totals[key]
         return running[nodes.stop] - running[nodes.start]
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The warnings and the notes."""
+        from convcalc.analysis.warnings import findings
+
+        return [] if self.network.rejection else findings(self.network)
+
+    def verify(self, progress: Any = None) -> Verification:
+        """Build the real torch layers, run them and compare. `.agrees` has the verdict."""
+        from convcalc.verify import verify
+
+        return verify(self.network, progress)
+
+    def _findings_as_dicts(self, warnings: bool) -> list[dict[str, Any]]:
+        nodes = self.network.graph.nodes
+        return [
+            {"code": f.code, "layer": nodes[f.node].name, "message": f.message, "fix": f.fix}
+            for f in self.findings
+            if f.is_warning == warnings
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         del own["type"], own["from"]
@@ -90,6 +115,8 @@ class Report(Row):
             "input": list(self.input),
             "layout": self.layout,
             **own,
+            "warnings": self._findings_as_dicts(True),
+            "notes": self._findings_as_dicts(False),
             "layers": [row.to_dict() for row in self.layers],
             "blocks": [row.to_dict() for row in self.blocks],
         }

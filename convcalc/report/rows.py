@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.fields import Field
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Jump
 from convcalc.analysis.tracks import Doubt
-from convcalc.errors import Place
+from convcalc.errors import Place, SpecError
 from convcalc.graph import Source
 from convcalc.shapes import Shape
 
 if TYPE_CHECKING:
+    from convcalc.analysis.tracing import Trace
+    from convcalc.analysis.warnings import Finding
     from convcalc.report.report import Report
 
 TIMED = ("rf", "local_rf", "jump", "lookahead")
@@ -146,6 +148,49 @@ class Row:
     def state(self) -> dict[str, Values]:
         states = self.network.fitted[self.source.node].states if self.source.node >= 0 else {}
         return _shapes((name, tensor.shape) for name, tensor in states.items())
+
+    @property
+    def warnings(self) -> list[Finding]:
+        findings = self.report.findings
+        return [
+            finding for finding in findings if finding.is_warning and finding.node in self.nodes
+        ]
+
+    def get(self, key: str) -> Any:
+        """What `--get KEY` prints. An unbounded figure is `math.inf`; a bound is refused."""
+        from convcalc.report.values import exact_value
+
+        return exact_value(self, key)
+
+    def expect(self, *lines: str, **conditions: Any) -> None:
+        """Raise AssertionError unless all hold, as in `expect("rf>=96", output=("N", 10))`."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        from convcalc.report.verdict import unmet
+
+        if problems := unmet(self, [*lines, conditions]):
+            raise AssertionError(
+                "\n".join(line for problem in problems for line in problem.lines())
+            )
+
+    def trace(
+        self,
+        at: Sequence[int] | None = None,
+        input_at: Sequence[int] | None = None,
+        counts: bool = False,
+    ) -> Trace:
+        """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
+        from convcalc.analysis.tracing import trace
+
+        return trace(self.network, self.source, at, input_at, counts)
+
+    def reads(self, at: Sequence[int]) -> list[list[int]]:
+        """Per position axis, the sorted real input positions that the output at `at` reads."""
+        trace = self.trace(at)
+        if not trace.exact:
+            raise SpecError(
+                "what this output reads is only bounded", fix="use trace(), which marks it"
+            )
+        return trace.positions
 
     def milliseconds(self, key: str) -> float | None:
         """A figure of the time axis, where there is one and a rate."""

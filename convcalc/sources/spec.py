@@ -68,7 +68,7 @@ class Spec:
         scope = self.variables(overrides)
         expander = Expander(self.definitions, scope)
         expander.sequence(self.fields.get("layers"), expander.top, scope, self.place)
-        expander.sequence(_flagged(overrides.layers), expander.top, scope, None)
+        expander.sequence(flagged(overrides.layers), expander.top, scope, None)
         if not expander.nodes:
             raise SpecError(
                 "there are no layers", self.place, "list some under `layers:`, or with -l"
@@ -117,7 +117,7 @@ class Spec:
         )
 
 
-def _flagged(lines: Sequence[str]) -> list[Text]:
+def flagged(lines: Sequence[str]) -> list[Text]:
     texts = [Text(line) for line in lines]
     for number, text in enumerate(texts, 1):
         text.place = Place(f"-l #{number}")

@@ -1,0 +1,7 @@
+- id: convcalc
+  name: convcalc
+  description: Check the shapes, receptive fields and expectations of network specs.
+  entry: convcalc check
+  language: python
+  files: (^|/)specs/.*\.(ya?ml|json)$|\.convcalc\.(ya?ml|json)$
+  require_serial: true

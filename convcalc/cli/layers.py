@@ -1,0 +1,24 @@
+"""`convcalc layers`."""
+
+from typing import Annotated
+
+import typer
+
+from convcalc.cli import options
+
+
+def layers(
+    name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="Such as conv2d.")] = None,
+    form: Annotated[str, options.format_option("table", "markdown")] = "table",
+) -> None:
+    """List the layer types, or one type's arguments."""
+    from convcalc.layers import find
+    from convcalc.output import reference
+
+    layer = find(name) if name else None
+    if form == "markdown":
+        print(reference.markdown(layer), end="")
+    elif layer:
+        reference.print_type(layer)
+    else:
+        reference.print_types()

@@ -1,0 +1,56 @@
+"""`--explain`: each size's formula with the numbers filled in, and the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from convcalc.analysis.fitting import Fitted
+from convcalc.indexing.maps import Segment
+from convcalc.indexing.steps import Along, Merge, Split
+from convcalc.output.text import say
+from convcalc.report.report import Report
+from convcalc.shapes import elements, shape_text
+
+
+def print_explanation(report: Report, layer: str | None = None) -> None:
+    nodes, network = report.row(layer).nodes, report.network
+    for index in nodes:
+        fitted = network.fitted[index]
+        if lines := list(_lines(fitted, network.layout)):
+            before = ", ".join(shape_text(tensor.shape) for tensor in fitted.inputs)
+            say()
+            name = network.graph.nodes[index].name
+            say(f"{name} ({fitted.layer.name}): {before} → {shape_text(fitted.output.shape)}")
+            for line in lines:
+                say(line, indent=2)
+
+
+def _lines(fitted: Fitted, layout: str) -> Iterator[str]:
+    pieces = []
+    for tensor, route in zip(fitted.inputs, fitted.fit.routes, strict=True):
+        for step in route or ():
+            if isinstance(step, Along) and isinstance(step.map, Segment):
+                pieces.append(step)
+            elif (
+                isinstance(step, Along)
+                and not step.map.identity
+                and (formula := step.map.formula())
+            ):
+                origin = tensor.origins[step.axis] if step.axis < len(tensor.origins) else None
+                axis = f"axis {step.axis}" if origin is None else layout[origin]
+                yield f"{axis}: {formula} = {step.map.size_out}"
+            elif isinstance(step, Merge | Split) and len(step.sizes) > 1:
+                sides = ["·".join(map(str, step.sizes)), str(elements(step.sizes))]
+                yield f"axis {step.axis}: " + " = ".join(
+                    sides if isinstance(step, Merge) else sides[::-1]
+                )
+    if pieces:
+        total = " + ".join(str(piece.map.size_in) for piece in pieces)
+        yield f"axis {pieces[0].axis}: {total} = {pieces[0].map.size_out}"
+    if weights := fitted.fit.weights:
+        shapes = ", ".join(f"{name} {shape_text(shape)}" for name, shape in weights.items())
+        yield f"{shapes}: {fitted.params:,} in all"
+    if fitted.states:
+        yield ", ".join(
+            f"state {name} {shape_text(state.shape)}" for name, state in fitted.states.items()
+        )

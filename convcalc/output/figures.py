@@ -1,0 +1,96 @@
+"""Figures and settings in the words of the table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from math import inf
+from typing import Any
+
+from convcalc.analysis.fields import Field
+from convcalc.analysis.fitting import Fitted
+from convcalc.layers import kinds
+from convcalc.layers.declare import INFERRED, Param
+from convcalc.report.values import bare, field_value
+
+_WIDTHS_IN = ("in_channels", "in_features", "input_size")
+_WIDTHS_OUT = ("out_channels", "out_features", "hidden_size")
+# They change no shape and no field, so they are the first to go where space is short.
+_MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentum")
+
+
+def across(texts: Sequence[str], shorten: bool = True) -> str:
+    """One figure for each axis, or a single one where they agree."""
+    return texts[0] if shorten and len(set(texts)) == 1 else "×".join(texts) or "–"
+
+
+def _number(field: Field, key: str) -> str:
+    value, bound = field_value(field, key)
+    if bound and value == inf:
+        return "≤global"
+    return bound + bare(value)
+
+
+def span_text(field: Field) -> str:
+    varies = field.rf_min != field.rf and not field.doubt
+    return f"{field.rf_min}–{field.rf}" if varies else _number(field, "rf")
+
+
+def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
+    spans = [span_text(field) for field in fields]
+    text = across(spans, shorten or all(field.rf is None for field in fields))
+    if all(field.rf == field.local_rf for field in fields):
+        return text
+    return f"{text} (local {across([_number(field, 'local_rf') for field in fields], shorten)})"
+
+
+def jump_text(fields: Sequence[Field], shorten: bool = True) -> str:
+    return across([_fraction(field.jump) for field in fields], shorten)
+
+
+def _fraction(jump: int | Fraction | None) -> str:
+    return "?" if jump is None else str(jump)
+
+
+def lookahead_text(field: Field) -> str:
+    return _number(field, "lookahead") + (" causal" if field.causal() else "")
+
+
+def duration_text(positions: float | Fraction | None, rate: float) -> str:
+    return (
+        ""
+        if positions is None
+        else f"{float(positions * 1000 / rate):,.3f}".rstrip("0").rstrip(".") + " ms"
+    )
+
+
+def settings_text(fitted: Fitted, brief: bool = False) -> str:
+    """The arguments that differ from their defaults, much as in the short form."""
+    values = vars(fitted.args)
+    widths = [str(values[name]) for name in (*_WIDTHS_IN, *_WIDTHS_OUT) if name in values]
+    words = ["→".join(widths)] if widths else []
+    for param in fitted.layer.params:
+        value = _one_if_alike(values[param.name]) if param.kind.per_axis else values[param.name]
+        minor = param.name in _MINOR or param.kind in (kinds.NUMBER, kinds.PROBABILITY)
+        if value != param.default and param.default is not INFERRED and not (brief and minor):
+            words += [] if param.name in _WIDTHS_OUT else [_setting(param, value, fitted)]
+    return " ".join(words)
+
+
+def _one_if_alike(value: Any) -> Any:
+    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+
+
+def _setting(param: Param, value: Any, fitted: Fitted) -> str:
+    if isinstance(value, str) or value is True:
+        return param.name if value is True else value
+    text = (
+        "×".join(map(bare, value))
+        if param.kind.per_axis and isinstance(value, tuple)
+        else bare(value)
+    )
+    if param.letter:
+        return param.letter + text
+    return (
+        text if param is fitted.layer.params[0] and value is not False else f"{param.name}={text}"
+    )

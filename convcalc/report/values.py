@@ -1,0 +1,133 @@
+"""One value of a report by its key, with whether it is only a bound."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import Any, NamedTuple
+
+from convcalc.analysis.fields import Field
+from convcalc.errors import SpecError, quoted, unknown
+from convcalc.keys import KEYS
+from convcalc.layers import folded
+from convcalc.report.rows import Row, plain
+
+UNPROVEN = "?"
+_BY_SPELLING = {folded(name): name for name in KEYS}
+
+
+class Value(NamedTuple):
+    """An unbounded figure is infinite."""
+
+    value: Any
+    bound: str = ""  # ≤, ≥ or UNPROVEN, where the true value is not known
+
+    def __str__(self) -> str:
+        if self.bound == UNPROVEN or (self.bound and self.value in (inf, None)):
+            return "unknown"
+        return self.bound + bare(self.value)
+
+
+def bare(value: Any) -> str:
+    """A value as `--get` prints it."""
+    if isinstance(value, Value):
+        return str(value)
+    if isinstance(value, list | tuple):
+        return ",".join(map(bare, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    if value is None or value == -inf:
+        return "none"
+    if isinstance(value, float):
+        return "global" if value == inf else repr(value).removesuffix(".0")
+    return str(value)
+
+
+def field_value(field: Field, key: str) -> Value:
+    value = plain(getattr(field, key))
+    if value is None and key not in ("jump", "start"):
+        value = -inf if field.rf == 0 else inf
+    return Value(value, (KEYS[key].bound or UNPROVEN) if field.doubt else "")
+
+
+def value_at(row: Row, path: str) -> Value | list[Value]:
+    """The value at a key such as `rf`, `output.1` or `state.h`."""
+    head, _, rest = path.strip().partition(".")
+    key = _BY_SPELLING.get(folded(head))
+    if key is None:
+        raise unknown("key", head, KEYS)
+    found = _whole(row, key)
+    if isinstance(found, Mapping):
+        name = next((name for name in found if f"{rest}.".startswith(f"{name}.")), None)
+        if name is None:
+            if not found:
+                raise SpecError(
+                    f"{row.name or 'the network'} has no {key}", fix="name a layer that has"
+                )
+            raise unknown("key", path, [f"{key}.{name}" for name in found])
+        found, rest = _each(found[name]), rest[len(name) + 1 :]
+    if not rest:
+        return found
+    indices = range(-len(found), len(found)) if isinstance(found, list) else ()
+    if not isinstance(found, list) or rest not in map(str, indices):
+        fix = f"use an index from 0 to {len(found) - 1}" if indices else None
+        raise SpecError(f"{key} has no entry {quoted(rest)}", fix=fix)
+    return found[int(rest)]
+
+
+def _each(values: Iterable[Any]) -> list[Value]:
+    return [Value(value) for value in values]
+
+
+def _whole(row: Row, key: str) -> Value | list[Value] | Mapping[str, Any]:
+    kind = KEYS[key].kind
+    if kind in ("axes", "duration") or key == "causal":
+        return _figure(row, key)
+    if key == "global_from":
+        return Value(row.global_from, "" if row.exact else UNPROVEN)
+    if key == "from":
+        return _each(map(row.report.name_of, row.sources))
+    if key == "warnings":
+        return _each(dict.fromkeys(warning.code for warning in row.warnings))
+    value = getattr(row, key)
+    return _each(value) if kind == "shape" else value if kind == "shapes" else Value(value)
+
+
+def _figure(row: Row, key: str) -> Value | list[Value]:
+    time = row.network.time
+    if time is None:
+        raise SpecError(
+            f"there is no {key}: the input, of layout {row.layout or 'none'}, has no position axis",
+            fix="if one axis is a position, say so with a layout such as NL",
+        )
+    if key == "causal":
+        return Value(row.causal, UNPROVEN if row.causal is None else "")
+    if KEYS[key].kind == "axes":
+        return [field_value(field, key) for field in row.fields]
+    return in_milliseconds(row, field_value(row.fields[time], key.removesuffix("_ms")))
+
+
+def in_milliseconds(row: Row, positions: Value) -> Value:
+    rate = row.network.graph.rate
+    if rate is None:
+        raise SpecError("milliseconds need a rate", fix="add `rate: 16000` to the spec, or --rate")
+    return (
+        positions
+        if positions.value is None
+        else positions._replace(value=positions.value * 1000 / rate)
+    )
+
+
+def exact_value(row: Row, path: str) -> Any:
+    """The value for a script, which must never take a bound for the figure."""
+    found = value_at(row, path)
+    if (doubt := row.doubt) and any(
+        v.bound for v in (found if isinstance(found, list) else [found])
+    ):
+        node = row.network.graph.nodes[doubt.node]
+        raise SpecError(
+            f"{path} is not known exactly ({bare(found)}): at {node.name}, {doubt.reason}",
+            node.place,
+            "ask about an earlier layer with --layer, or read the bound from --format json",
+        )
+    return [entry.value for entry in found] if isinstance(found, list) else found.value
