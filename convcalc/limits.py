@@ -35,3 +35,22 @@ COUNT_BITS = 1_000
 # Past this, the check for holes gives up with a note.
 HOLE_WORK = 40_000
 HOLE_WORK_PER_LAYER = 32
+
+# Past these, `solve` tries sizes one by one and says which.
+SOLVE_STEPS = 20_000  # forks and extra rule runs, beyond a few for each layer
+SOLVE_RUNS = 20_000  # runs in one pattern of sizes
+SOLVE_TERMS = 100  # terms in the formula of a size
+SOLVE_COUPLED = 128  # values of one axis listed where axes are coupled
+SOLVE_PRODUCT = 10**12  # positions that a Flatten must give
+SOLVE_SCAN = 1_024  # sizes tried one by one
+SOLVE_HINT_STEPS = 2_000  # all the work behind the sizes that an ordinary error names
+# `solve --for` tries this many values unless given a range, and at most SOLVE_RANGE.
+SOLVE_VALUES = 4_096
+SOLVE_LAYERS = 40_000  # layers built in all by a search with no range given
+SOLVE_RANGE = 100_000
+
+# Past these, `--verify` reports a field as not measured.
+PROBE_LAYERS = 20_000
+PROBE_LENGTH = 2**18  # a longer axis is probed on a shorter input
+PROBE_ELEMENTS = 2**24
+PROBE_TAPS = 1_100
