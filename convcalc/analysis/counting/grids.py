@@ -87,6 +87,16 @@ class Grid(NamedTuple):
         budget.spend(2 * prod(map(len, indices)) + ROW_COST * sum(map(len, indices)))
         return Grid(indices, list(map(add, self.on(indices).cells, other.on(indices).cells)))
 
+    def summed_onto(self, axes: Sequence[int]) -> Grid:
+        """With every other axis summed away."""
+        indices = tuple(self.indices[axis] for axis in axes)
+        if len(indices) == len(self.indices):
+            return self
+        sums = dict.fromkeys(product(*indices), 0)
+        for point, count in self.items():
+            sums[tuple([point[axis] for axis in axes])] += count
+        return Grid(indices, list(sums.values()))
+
     def nested(self, indices: Sequence[Sequence[int]]) -> list[Any]:
         values: list[Any] = self.on(indices).cells
         for size in map(len, reversed(indices[1:])):

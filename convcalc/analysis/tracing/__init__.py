@@ -38,14 +38,14 @@ class Trace:
         self.axes = [network.layout[axis] for axis in network.position_axes]
         self._far_end = source if forward else INPUT
         self._near = Places(network, INPUT if forward else source)
-        start: Box = tuple(None if index is None else ((index, index + 1),) for index in at)
-        self._sweep = Sweep(network, source, self._near.spread(start), forward)
+        self.start: Box = tuple(None if i is None else ((i, i + 1),) for i in at)
+        self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
         self.sizes, self.region = self.passing(self._far_end)
         self.grid: Grid | None = None
         if counts:
             from convcalc.analysis.counting import count_paths
 
-            self.grid = count_paths(network, source, start, forward)
+            self.grid = count_paths(network, source, self.start, forward)
 
     def passing(self, source: Source) -> tuple[list[int], Region]:
         """The sizes of a tensor on the way, and the positions in it that take part."""

@@ -35,10 +35,10 @@ def links_into(network: Network, made: Source) -> list[Link]:
     return [Link(source, made, route) for source, route in pairs if route is not None]
 
 
-def links_to(network: Network, source: Source) -> list[Link]:
-    """Every link that `source` depends on, from the last layer to the first."""
+def links_to(network: Network, source: Source, since: Source = INPUT) -> list[Link]:
+    """Every link after `since` that `source` depends on, from the last layer to the first."""
     wanted, links = {source}, []
-    for index in range(source.node, -1, -1):
+    for index in range(source.node, since.node, -1):
         for state in ("", *network.fitted[index].states):
             if (made := Source(index, state)) in wanted:
                 for link in links_into(network, made):
@@ -59,13 +59,18 @@ class Sweep:
     """The elements of each tensor that `start` reads, or, going forward from the input, reaches."""
 
     def __init__(
-        self, network: Network, source: Source, start: Sequence[Box], forward: bool = False
+        self,
+        network: Network,
+        source: Source,
+        start: Sequence[Box],
+        forward: bool = False,
+        since: Source = INPUT,
     ) -> None:
         self.network = network
         self.unknown: int | None = None  # a layer on the way that has no rule
         self._held = {INPUT if forward else source: start}
         self._untidy: set[Source] = set()
-        links = links_to(network, source)
+        links = links_to(network, source, since)
         work = limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * len(links)
         for read, made, route in reversed(links) if forward else links:
             old, new = (read, made) if forward else (made, read)

@@ -1,0 +1,122 @@
+"""Where a network begins to read the future, an output that does, and what would stop it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple
+
+from convcalc.analysis.fields import Field, frame_end
+from convcalc.analysis.leak.fixes import Fixes
+from convcalc.analysis.network import Network
+from convcalc.analysis.tracing import Trace
+from convcalc.analysis.tracing.places import Places
+from convcalc.analysis.tracing.sweep import links_into
+from convcalc.graph import INPUT, Source
+from convcalc.indexing.runs import TooScattered
+
+
+class Leak(NamedTuple):
+    node: int  # from this layer on, the lookahead stays too high
+    witness: str
+    fix: str
+    output: int | None = None  # the witness's real positions, where the input is long enough
+    input: int | None = None
+
+
+def find_leak(network: Network, source: Source, allowed: int = 0) -> Leak | None:
+    """None where the lookahead of `source` on the time axis is at most `allowed`."""
+    if network.time is None or source == INPUT:
+        return None
+    search = _Search(network, network.time, allowed)
+    if search.lookahead(source) <= allowed:
+        return None
+    path = [source]
+    while read := [link.read for link in links_into(network, path[-1]) if link.read != INPUT]:
+        worst = max(read, key=search.lookahead)
+        if search.lookahead(worst) <= allowed:
+            break
+        path.append(worst)
+    # Once time has collapsed, the lookahead is that of the last layer that had it.
+    timed = next(filter(search.has_time, path), path[-1])
+    witness, *positions = search.witness(timed, named=timed != source)
+    return Leak(path[-1].node, witness, search.fix(path[::-1]), *positions)
+
+
+class _Search:
+    def __init__(self, network: Network, time: int, allowed: int) -> None:
+        self.network, self.time, self.allowed = network, time, allowed
+
+    def field(self, tensor: Source) -> Field:
+        return self.network.fields(tensor)[self.time]
+
+    def name(self, node: int) -> str:
+        return self.network.graph.nodes[node].name
+
+    def lookahead(self, tensor: Source) -> float:
+        field = self.field(tensor)
+        return field.lookahead if field.lookahead is not None else -inf if field.rf == 0 else inf
+
+    def has_time(self, tensor: Source) -> bool:
+        return self.time in self.network.router.flows[tensor].roles
+
+    def fix(self, path: list[Source]) -> str:
+        """That of the first layer, and what would be left after it."""
+        fixes = Fixes(self.network, self.time, self.allowed)
+        first, last = self.lookahead(path[0]), self.lookahead(path[-1])
+        if self.allowed < 0 and last <= 0:
+            return fixes.for_too_little_delay(path[-1])
+        fix = fixes.of(path[0]) if first > 0 else fixes.for_too_little_delay(path[0])
+        if last == inf > first:
+            worst = next(tensor for tensor in path if self.lookahead(tensor) == inf)
+            return f"{fix}. Then at {self.name(worst.node)}, {fixes.of(worst)}"
+        if last > first:
+            later = next(tensor for tensor in path if self.lookahead(tensor) > first)
+            return f"{fix}. From {self.name(later.node)} on, more layers add to the lookahead"
+        return fix
+
+    def witness(self, tensor: Source, named: bool) -> tuple[str, int | None, int | None]:
+        field, of = self.field(tensor), f" of {self.name(tensor.node)}" if named else ""
+        ahead, output, last = max(self._traced(tensor), key=lambda t: t[0], default=(-inf, 0, 0))
+        if ahead > self.allowed:
+            frame = f"its own frame ends at input {last - ahead}"
+            sentence = f"output {output}{of} reads input {last}"
+            return f"{sentence} ({_offset(ahead) if field.jump == 1 else frame})", output, last
+        if doubt := field.doubt:
+            sentence = f"it may be none, but at {self.name(doubt.node)} {doubt.reason}"
+        elif field.lookahead is None:
+            sentence = f"an output{of} can read any number of steps ahead"
+        elif field.jump == 1:
+            sentence = f"on a longer input, output t{of} reads input {_offset(field.lookahead)}"
+        else:
+            sentence = f"on a longer input, an output{of} reads {field.lookahead:,} past its frame"
+        return sentence, None, None
+
+    def _traced(self, tensor: Source) -> Iterator[tuple[float, int, int]]:
+        """For a few likely outputs: how far ahead each really reads, itself, and its last input."""
+        field, axes = self.field(tensor), range(len(self.network.position_axes))
+        if not self.has_time(tensor) or field.jump is None:
+            return
+        for output in self._suspects(tensor):
+            with suppress(TooScattered):
+                at = tuple(output if axis == self.time else None for axis in axes)
+                trace = Trace(self.network, tensor, at, forward=False)
+                if trace.exact and (read := trace.runs[self.time]):
+                    last = read[-1][1] - 1
+                    yield last - frame_end(output, field.jump), output, last
+                    if last - frame_end(output, field.jump) == field.lookahead:
+                        return
+
+    def _suspects(self, tensor: Source) -> list[int]:
+        size = Places(self.network, tensor).sizes[self.time]
+        strand = self.network.router.tracks[tensor][self.time].full
+        outputs = [size // 2, 0]
+        if strand and strand.table:
+            worst, period = self.network.figures.spans(strand).witness or 0, len(strand.table.lasts)
+            outputs = [size // 2 // period * period + worst % period, worst, *outputs]
+        return [output for output in dict.fromkeys(outputs) if output < size]
+
+
+def _offset(steps: float) -> str:
+    return f"t {'−' if steps < 0 else '+'} {abs(steps):,}" if steps else "t"

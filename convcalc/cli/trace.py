@@ -1,0 +1,61 @@
+"""`convcalc trace`."""
+
+from typing import Annotated
+
+import typer
+
+from convcalc.cli import options
+
+
+@options.takes_network
+def trace(
+    request: options.Request,
+    layer: options.Layer = None,
+    at: Annotated[
+        str | None,
+        typer.Option(
+            "--at",
+            metavar="POSITION",
+            help="The output, such as 40 or 12,-1; negative counts from the end."
+            " Default: the middle, or the last of a causal series.",
+        ),
+    ] = None,
+    input_at: Annotated[
+        str | None,
+        typer.Option("--input-at", metavar="POSITION", help="Show what this input reaches."),
+    ] = None,
+    counts: Annotated[
+        bool,
+        typer.Option("--counts", help="Count the paths; without a position, from all outputs."),
+    ] = False,
+    form: Annotated[str, options.format_option("table", "json")] = "table",
+    get: Annotated[
+        list[str] | None,
+        typer.Option("--get", metavar="KEY", help="Print one bare value, such as positions."),
+    ] = None,
+) -> None:
+    """Show exactly which inputs an output reads.
+
+    \b
+      convcalc trace specs/tcn.yaml --at 40
+      convcalc trace specs/resnet50.yaml --layer layer2 --at 0,-1 --counts
+      convcalc trace specs/unet.yaml --input-at 100,100
+    """
+    from convcalc.api import lower, report_of
+    from convcalc.errors import SpecError
+    from convcalc.output.formats import print_json
+    from convcalc.output.trace import print_trace
+    from convcalc.output.trace.values import value_text
+
+    if get and form != "table":
+        raise SpecError("--get prints bare values, so it takes no --format")
+    report = report_of(lower(request.origin, request.overrides))
+    row = report.row(layer)
+    name = layer or report.name_of(row.source)
+    found = row.trace(at, input_at, counts or any(key.startswith("counts") for key in get or ()))
+    if get:
+        print("\n".join([value_text(found, key) for key in get]))
+    elif form == "json":
+        print_json({"version": 1, "layer": name, **found.to_dict()})
+    else:
+        print_trace(found, name)

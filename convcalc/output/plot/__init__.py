@@ -1,0 +1,37 @@
+"""Pictures of a field, as SVG or PNG."""
+
+from __future__ import annotations
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from convcalc.errors import Place, SpecError
+from convcalc.output.files import write_file
+from convcalc.report.report import Report
+
+_FORMATS = ("svg", "png")
+
+
+def plot(
+    report: Report,
+    path: str | os.PathLike[str],
+    layer: str | None = None,
+    at: Any = None,
+    force: bool = False,
+) -> None:
+    """Draw how the field grows up to `layer`, and what its output at `at` reads.
+
+    The suffix of `path` chooses the format. An existing file is replaced only with `force`.
+    """
+    form = Path(path).suffix.lower().removeprefix(".")
+    if form not in _FORMATS:
+        fix = "end the name in .svg or .png"
+        raise SpecError("this is no picture format", Place(os.fspath(path)), fix)
+    if find_spec("matplotlib") is None:
+        fix = "pip install matplotlib, or pip install '.[plot]' in a clone"
+        raise SpecError("plots need matplotlib", fix=fix)
+    from convcalc.output.plot.figure import picture
+
+    write_file(path, picture(report, report.row(layer).source, at, form), force)

@@ -1,0 +1,69 @@
+"""The whole picture: the field's growth beside what one output reads."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.style import context
+
+from convcalc.analysis.tracing import Trace, trace
+from convcalc.analysis.tracing.places import Places
+from convcalc.graph import Source
+from convcalc.output.plot import style
+from convcalc.output.plot.cone import draw_cone
+from convcalc.output.plot.growth import draw_growth
+from convcalc.output.plot.paths import draw_paths
+from convcalc.output.plot.stages import Stage, stages_to
+from convcalc.output.text import visible
+from convcalc.output.trace.words import position_text
+from convcalc.report.report import Report
+from convcalc.shapes import shape_text
+
+_NAME_LENGTH = 28
+
+
+def picture(report: Report, source: Source, at: Any, form: str) -> bytes:
+    stages = stages_to(report.network, source)
+    # A summary reads everything alike; the last layer that has positions tells more.
+    spread = [stage for stage in stages[1:] if max(Places(report.network, stage.last).sizes) > 1]
+    if at is None and spread and any(field.rf is None for field in stages[-1].fields):
+        source = spread[-1].last
+    found = trace(report.network, source, at)
+    content = io.BytesIO()
+    with context(["default", style.SETTINGS]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        metadata = {"Date": None, "Creator": None} if form == "svg" else {"Software": None}
+        _figure(report, stages, found).savefig(content, format=form, dpi=130, metadata=metadata)
+    return content.getvalue()
+
+
+def _short(name: str) -> str:
+    name = visible(name)
+    return name if len(name) <= _NAME_LENGTH else "…" + name[1 - _NAME_LENGTH :]
+
+
+def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
+    series = len(found.axes) == 1
+    height = max(1.5 + (0.26 if len(stages) < 20 else 0.16) * len(stages), 3 if series else 4.6)
+    figure = Figure((10, height), layout="constrained")
+    growth, reads = figure.subplots(1, 2, width_ratios=(1, 2.4 if series else 1.25), sharey=series)
+    draw_growth(growth, report.network, stages)
+    growth.set_yticks(range(len(stages)), [_short(report.name_of(s.first)) for s in stages])
+    growth.set_ylim(-0.5, len(stages) - 0.5)
+    growth.tick_params(axis="y", length=0, labelcolor=style.INK, labelsize=8)
+    if series:
+        draw_cone(reads, found, [stage for stage in stages if stage.last.node <= found.source.node])
+        reads.tick_params(axis="y", length=0)
+        reads.spines["left"].set_visible(False)
+    else:
+        draw_paths(reads, found)
+    reads.set_title(
+        f"output {position_text(found)} of {_short(report.name_of(found.source))} reads"
+        f" {'' if found.exact else 'at most '}{found.total:,} input{'s' * (found.total != 1)}"
+    )
+    title = f"{_short(report.name or 'network')} on {shape_text(report.input)}"
+    figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
+    return figure

@@ -1,0 +1,39 @@
+"""The layers that a picture shows: those on the widest path at which the field changes."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import NamedTuple
+
+from convcalc.analysis.fields import Field
+from convcalc.analysis.network import Network
+from convcalc.analysis.tracing.places import Places
+from convcalc.analysis.tracing.sweep import links_into
+from convcalc.graph import INPUT, Source
+
+_MOST = 40
+
+
+class Stage(NamedTuple):
+    first: Source  # the layer that changed the field, which names the stage
+    last: Source  # the last tensor that has this field, with any shortcut added
+    fields: tuple[Field, ...]
+
+
+def stages_to(network: Network, source: Source) -> list[Stage]:
+    """From the input on. Of very many, an even sample."""
+
+    def reach(tensor: Source) -> list[tuple[bool, int]]:
+        return [(field.rf is None, field.local_rf or 0) for field in network.fields(tensor)]
+
+    def look(tensor: Source) -> object:
+        figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
+        return figures, Places(network, tensor).sizes, tensor == INPUT
+
+    path = [source]
+    while links := links_into(network, path[-1]):
+        path.append(max((link.read for link in links), key=reach))
+    groups = [list(group) for _, group in groupby(reversed(path), look)]
+    if len(groups) > _MOST:
+        groups = [groups[slot * (len(groups) - 1) // (_MOST - 1)] for slot in range(_MOST)]
+    return [Stage(group[0], group[-1], network.fields(group[-1])) for group in groups]
