@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
     shape: Shape
     origins: Origins  # for each axis, the input axis that it continues
     raw: bool  # only moved since the input, so it may still hold token ids
+    channels: int | None = None  # the axis that the last layer with weights read as channels
 
 
 class Fitted(NamedTuple):
@@ -81,30 +82,45 @@ def missing_state(graph: Graph, source: Source, fitted: Fitted, reader: Node) ->
     return unknown("layer or state", f"{name}.{source.state}", known, reader.place)
 
 
+def apply_rule(
+    graph: Graph,
+    index: int,
+    shapes: Sequence[Shape],
+    time_axis: int | None,
+    channel_axis: int | None = None,
+) -> tuple[Call, Args, Fit]:
+    """One node's rule on inputs of the given shapes. Raises Rejection."""
+    node = graph.nodes[index]
+    rank = min(max(len(shapes[0]) - 2, 1), 3) if shapes else 1
+    layer = node.layer.variants.get(rank, node.layer)
+    call = Call(layer, shapes, graph.train, time_axis, channel_axis, node.args)
+    try:
+        args = layer.checked(node.args, layer.rank or rank)
+        return call, args, layer.rule(call, args)
+    except Misfit as misfit:
+        raise Rejection(index, call, misfit) from None
+    except SpecError as error:
+        raise SpecError(f"{node.name}: {error.problem}", node.place, error.fix) from None
+
+
 def _fit(
     graph: Graph, index: int, inputs: tuple[Tensor, ...], time: int | None, owner: Fitted | None
 ) -> Fitted:
     node = graph.nodes[index]
     first = inputs[0] if inputs else input_tensor(())
-    rank = min(max(len(first.shape) - 2, 1), 3)
-    layer = node.layer.variants.get(rank, node.layer)
     time_axis = first.origins.index(time) if time is not None and time in first.origins else None
-    call = Call(layer, [tensor.shape for tensor in inputs], graph.train, time_axis)
-    try:
-        args = layer.checked(node.args, layer.rank or rank)
-        if layer.integers == "need" and not first.raw:
-            raise Misfit("needs integer token ids, but got floats", "put it first")
-        fit = layer.rule(call, args)
-        if owner and owner.fit.weights != fit.weights:
-            raise Misfit(
-                f"its weights differ in shape from those of the {owner.layer.name} it shares"
-            )
-        if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
-            raise SpecError(f"the output is past the limit of {limits.RANK} axes below 2**63")
-    except Misfit as misfit:
-        raise Rejection(index, call, misfit) from None
-    except SpecError as error:
-        raise SpecError(f"{node.name}: {error.problem}", node.place, error.fix) from None
+    shapes = [tensor.shape for tensor in inputs]
+    call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels)
+    layer = call.layer
+    if layer.integers == "need" and not first.raw:
+        problem = "needs integer token ids, but got floats"
+        raise Rejection(index, call, Misfit(problem, "put it first"))
+    if owner and owner.fit.weights != fit.weights:
+        problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
+        raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))
+    if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
+        problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
+        raise SpecError(f"{node.name}: {problem}", node.place)
     raw = layer.integers == "pass" and all(tensor.raw for tensor in inputs)
     origins: Origins = (None,) * len(fit.shape)
     for tensor, route in zip(inputs, fit.routes, strict=True):
@@ -116,7 +132,7 @@ def _fit(
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    output = Tensor(fit.shape, origins, raw)
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first))
     return Fitted(
         layer,
         args,
@@ -129,6 +145,17 @@ def _fit(
         params,
         elements(fit.shape),
     )
+
+
+def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:
+    if layer.integers == "need":
+        return len(fit.shape) - 1
+    if fit.weights and "C" in fit.roles:
+        return len(fit.shape) - len(fit.roles) + fit.roles.index("C")
+    if first.channels is None or fit.routes[0] is None:
+        return None
+    axes = _follow(tuple(range(len(first.shape))), fit.routes[0])
+    return axes.index(first.channels) if first.channels in axes else None
 
 
 def _follow(origins: Origins, route: Route) -> Origins:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import isfinite
 
 from convcalc.indexing.maps import Whole, Window
 from convcalc.indexing.steps import Along
@@ -72,7 +73,8 @@ def _channel_dropout(call: Call, args: Args) -> Fit:
 def _pointwise(
     name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape
 ) -> LayerType:
-    return LayerType(name, "Pointwise.", params, rule, integers="pass")
+    integers = "pass" if name in ("Identity", "ReLU", "ReLU6", "Hardtanh", "Threshold") else "no"
+    return LayerType(name, "Pointwise.", params, rule, integers=integers)
 
 
 def _number(name: str, default: float) -> Param:
@@ -83,6 +85,7 @@ _INPLACE = Param("inplace", kinds.TRUTH, False)
 _DROP = (Param("p", kinds.PROBABILITY, 0.5), _INPLACE)
 _NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
 _NOT_NEGATIVE = Kind("a number ≥ 0", lambda value: kinds.is_number(value) and value >= 0)
+_FINITE = Kind("a finite number", lambda value: kinds.is_number(value) and isfinite(value))
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
 TYPES = [
@@ -111,8 +114,8 @@ TYPES = [
     ),
     _pointwise(
         "RReLU",
-        _number("lower", 1 / 8),
-        _number("upper", 1 / 3),
+        Param("lower", _FINITE, 1 / 8),
+        Param("upper", _FINITE, 1 / 3),
         _INPLACE,
         rule=_ordered("lower", "upper", strictly=False),
     ),

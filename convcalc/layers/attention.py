@@ -4,29 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-from convcalc.indexing.maps import Dense, Prefix, Whole
+from convcalc.indexing.maps import Dense, Prefix, Repeat, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
 from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param
 from convcalc.layers.dense import linear_weights
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.recurrent import sequence_roles
-from convcalc.shapes import elements, per_sample
+from convcalc.shapes import elements, per_sample, shape_text, with_axis
+
+
+def _projections(width: int, bias: bool, prefix: str) -> dict[str, tuple[int, ...]]:
+    weights = linear_weights(3 * width, width, bias, f"{prefix}in_proj_")
+    return weights | linear_weights(width, width, bias, f"{prefix}out_proj.")
 
 
 def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: str = "") -> Fit:
     roles = sequence_roles(call, args.batch_first)
     width, axis = checks.channels(call, args, width_name, -1), roles.index("S")
-    checks.divides(getattr(args, heads_name), heads_name, width, width_name)
-    length = per_sample(call.shape)[axis]
+    heads, length = getattr(args, heads_name), per_sample(call.shape)[axis]
+    checks.divides(heads, heads_name, width, width_name)
     steps = [
         Along(axis, Prefix(length) if args.causal else Whole(length)),
         Along(len(roles) - 1, Dense(width, width)),
     ]
-    weights = linear_weights(3 * width, width, args.bias, f"{prefix}in_proj_")
-    weights |= linear_weights(width, width, args.bias, f"{prefix}out_proj.")
     macs = elements(call.shape) * (4 * width + 2 * length)
-    return Fit(call.shape, (steps,), weights, macs, roles=roles)
+    scratch = elements(call.shape[:-1]) * (6 * width + (2 * heads + 1) * length)
+    weights = _projections(width, args.bias, prefix)
+    return Fit(call.shape, (steps,), weights, macs, roles=roles, scratch=scratch)
 
 
 def _attention(call: Call, args: Args) -> Fit:
@@ -46,11 +51,41 @@ def _encoder_layer(call: Call, args: Args) -> Fit:
         **linear_weights(inner, width, args.bias, "linear1."),
         **linear_weights(width, inner, args.bias, "linear2."),
     }
-    for norm in ("norm1", "norm2"):
-        weights |= {
-            f"{norm}.{name}": (width,) for name in ["weight", "bias"][: 1 + bool(args.bias)]
-        }
-    return fit._replace(weights=weights, macs=fit.macs + elements(call.shape) * 2 * inner)
+    return fit._replace(
+        weights=weights | _norms(args, "norm1", "norm2"),
+        macs=fit.macs + elements(call.shape) * 2 * inner,
+        scratch=fit.scratch + elements(call.shape[:-1]) * 2 * inner,
+    )
+
+
+def _norms(args: Args, *norms: str) -> dict[str, tuple[int, ...]]:
+    names = ["weight", "bias"][: 1 + bool(args.bias)]
+    return {f"{norm}.{name}": (args.d_model,) for norm in norms for name in names}
+
+
+def _decoder_layer(call: Call, args: Args) -> Fit:
+    fit, memory = _encoder_layer(call, args), call.shapes[1]
+    axis, width = fit.roles.index("S"), args.d_model
+    if len(memory) != len(call.shape) or with_axis(memory, axis) != with_axis(call.shape, axis):
+        raise Misfit(
+            f"got {shape_text(call.shape)} and a memory of {shape_text(memory)}, which may differ"
+            f" only in length, on axis {axis}",
+            "give both the same batch and width, and check batch_first",
+        )
+    length, remembered = per_sample(call.shape)[axis], per_sample(memory)[axis]
+    steps = [
+        Along(axis, Dense(remembered, 1)),
+        Along(axis, Repeat(length)),
+        Along(len(memory) - 1, Dense(width, width)),
+    ]
+    cross = _projections(width, args.bias, "multihead_attn.")
+    return fit._replace(
+        routes=(*fit.routes, steps),
+        weights={**fit.weights, **cross, **_norms(args, "norm3")},
+        macs=fit.macs
+        + 2 * (elements(call.shape) * (width + remembered) + elements(memory) * width),
+        scratch=fit.scratch + elements(call.shape[:-1]) * 2 * args.nhead * remembered,
+    )
 
 
 def _future(torch: Kit, args: Args, x: Any) -> Any:
@@ -68,9 +103,26 @@ def _encoder_layer_in_torch(torch: Kit, args: Args, x: Any) -> Any:
     return torch.module("causal")(x, **mask)
 
 
+def _decoder_layer_in_torch(torch: Kit, args: Args, x: Any, memory: Any) -> Any:
+    mask = {"tgt_mask": _future(torch, args, x)} if args.causal else {}
+    return torch.module("causal")(x, memory, **mask)
+
+
 _BIAS = Param("bias", kinds.TRUTH, True)
 _BATCH_FIRST = Param("batch_first", kinds.TRUTH, False)
 _CAUSAL = Param("causal", kinds.FLAG, False, aliases=("is_causal",), keyword_only=True)
+_TRANSFORMER = (
+    Param("d_model", kinds.COUNT, INFERRED),
+    Param("nhead", kinds.COUNT, aliases=("heads",)),
+    Param("dim_feedforward", kinds.COUNT, 2048),
+    Param("dropout", kinds.PROBABILITY, 0.1),
+    Param("activation", kinds.choice("relu", "gelu"), "relu"),
+    Param("layer_norm_eps", kinds.NUMBER, 1e-5),
+    _BATCH_FIRST,
+    Param("norm_first", kinds.TRUTH, False),
+    _BIAS,
+    _CAUSAL,
+)
 
 TYPES = [
     LayerType(
@@ -95,20 +147,17 @@ TYPES = [
     LayerType(
         "TransformerEncoderLayer",
         "Self-attention and a feed-forward block; causal masks later positions.",
-        (
-            Param("d_model", kinds.COUNT, INFERRED),
-            Param("nhead", kinds.COUNT, aliases=("heads",)),
-            Param("dim_feedforward", kinds.COUNT, 2048),
-            Param("dropout", kinds.PROBABILITY, 0.1),
-            Param("activation", kinds.choice("relu", "gelu"), "relu"),
-            Param("layer_norm_eps", kinds.NUMBER, 1e-5),
-            _BATCH_FIRST,
-            Param("norm_first", kinds.TRUTH, False),
-            _BIAS,
-            _CAUSAL,
-        ),
+        _TRANSFORMER,
         _encoder_layer,
         _encoder_layer_in_torch,
         aliases=("transformer_layer",),
+    ),
+    LayerType(
+        "TransformerDecoderLayer",
+        "As the encoder layer, and attending to a second input, the memory.",
+        _TRANSFORMER,
+        _decoder_layer,
+        _decoder_layer_in_torch,
+        inputs=(2, 2),
     ),
 ]

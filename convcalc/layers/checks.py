@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from convcalc.indexing.maps import Window
-from convcalc.layers.declare import Args, Call
+from convcalc.layers.declare import Args, Call, needs_batch
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import N, per_sample, shape_text
 
@@ -16,6 +16,8 @@ def channels(call: Call, args: Args, name: str, axis: int) -> int:
     wanted = getattr(args, name)
     if call.shape[axis] == N and isinstance(wanted, int):
         raise _mismatch(call, name, wanted, axis)
+    if call.shape[axis] == N and axis == 0 and call.layer.rank:
+        raise needs_batch(_no_channel_axis(call, name, call.size(1) if call.channel_axis else 1))
     size = call.size(axis)
     if call.infer(args, name, size) != size:
         raise _mismatch(call, name, wanted, axis)
@@ -29,28 +31,46 @@ def _mismatch(call: Call, name: str, wanted: int, axis: int) -> Misfit:
 
 
 def _channel_fix(call: Call, name: str, wanted: int, axis: int) -> str:
-    shape, rank = call.shape, len(call.shape)
-    reads_last = axis == rank - 1 and name in ("in_features", "input_size")
+    shape, rank, made = call.shape, len(call.shape), call.channel_axis
     features = prod(per_sample(shape[1:]))
     if name == "in_features" and rank > 2 and wanted == features:
         return "put Flatten() before it"
-    others = [other for other in range(min(axis, 1), rank) if shape[other] == wanted]
-    if others:
-        other = others[0 if reads_last else -1]
-        if abs(other - axis) == 1:
-            move = f"transpose({min(axis, other)}, {max(axis, other)})"
-        else:
-            order = [index for index in range(rank) if index != other]
-            order.insert(axis, other)
-            move = f"permute({', '.join(map(str, order))})"
-        return f"the {wanted} is on axis {other}: put {move} before it"
+    if axis == 0 and call.layer.rank and made != 0 and (shape[0] == N or wanted == 1):
+        return _no_channel_axis(call, name, wanted)
+    # Once a layer has made channels, an equal size on another axis is a coincidence.
+    for other in (1, rank - 1) if made is None else (made,):
+        if other < rank and shape[other] == wanted:
+            return f"the {wanted} is on axis {other}: put {_move(other, axis, rank)} before it"
     if name == "in_features" and N not in shape and wanted == prod(per_sample(shape)):
-        return "the input has no batch axis, so Flatten() kept its channels: put N or 1 in front"
-    if name == "in_features" and rank > 3:
-        return f"put Flatten() before it, and set in_features={features}"
-    if axis == 0 and call.layer.rank and (wanted == 1 or shape[0] == N):
-        return "the input has no channel axis, so its batch was read as one: add unsqueeze(1)"
+        return "the input has no batch axis: give it one, or put Flatten(0) before it"
+    if made not in (None, axis) or (made is None and rank > 3):
+        if name == "in_features" and rank > 2:
+            return f"put Flatten() before it, and set {name}={features}"
+        if made is not None:
+            return f"put {_move(made, axis, rank)} before it, and set {name}={shape[made]}"
+    if shape[axis] == N:
+        return "that axis is the batch: move the channels there with transpose or permute"
     return f"set {name}={shape[axis]}"
+
+
+def _no_channel_axis(call: Call, name: str, wanted: int) -> str:
+    """A batch that lacks one axis looks like a single sample, whose channels are the batch."""
+    if call.shape[1] == wanted != 1 or call.channel_axis == 1:
+        count = call.shape[1]
+        lower = f"use {call.layer.name[:-2]}{call.layer.rank - 1}d"
+        fix = lower if call.layer.rank > 1 else "put unsqueeze(2) before it"
+    else:
+        count, fix = 1, "put unsqueeze(1) before it"
+    change = "" if count == wanted else f", and set {name}={count}"
+    return f"an axis is missing, so the batch was read as channels: {fix}{change}"
+
+
+def _move(axis: int, to: int, rank: int) -> str:
+    if abs(axis - to) == 1:
+        return f"transpose({min(axis, to)}, {max(axis, to)})"
+    order = [index for index in range(rank) if index != axis]
+    order.insert(to, axis)
+    return f"permute({', '.join(map(str, order))})"
 
 
 def fitting(window: Window, axis: int, call: Call) -> Window:

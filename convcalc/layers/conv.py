@@ -6,12 +6,12 @@ from math import prod
 from typing import Any
 
 from convcalc.indexing.maps import Blocks, Dense, Spread, Window
-from convcalc.indexing.steps import Along
+from convcalc.indexing.steps import Along, Route
 from convcalc.layers import checks, kinds
 from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, in_ranks
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.layers.pad import padding_map
-from convcalc.shapes import elements, shape_text
+from convcalc.shapes import Shape, elements, shape_text
 
 KERNEL = Param("kernel_size", kinds.per_axis(kinds.COUNT), letter="k", aliases=("kernel",))
 STRIDE = Param("stride", kinds.per_axis(kinds.COUNT, broadcasts=True), 1, "s")
@@ -21,6 +21,7 @@ _IN = Param("in_channels", kinds.COUNT, INFERRED, aliases=("in",))
 _OUT = Param("out_channels", kinds.COUNT, INFERRED, aliases=("out", "channels", "filters"))
 _GROUPS = Param("groups", kinds.COUNT, 1, "g")
 _BIAS = Param("bias", kinds.TRUTH, True)
+_CHANNEL_BLOCK = 16  # the CPU kernels round channel counts up to this
 _ANY_PADDING = kinds.or_words(
     kinds.per_axis(kinds.INTEGER, broadcasts=True), "same", "valid", "causal", "tf_same"
 )
@@ -39,6 +40,15 @@ def _mix_channels(call: Call, args: Args, axis: int) -> Along:
 def _weights(args: Args, rows: int, columns: int) -> dict[str, tuple[int, ...]]:
     weight = (rows, columns // args.groups, *args.kernel_size)
     return {"weight": weight, "bias": (args.out_channels,)} if args.bias else {"weight": weight}
+
+
+def _fit(
+    call: Call, shape: Shape, steps: Route, weights: dict[str, tuple[int, ...]], macs: int
+) -> Fit:
+    rank = call.layer.rank
+    positions = elements(shape[-rank:]) + elements(call.shape[-rank:])
+    scratch = _CHANNEL_BLOCK * elements(shape[: -rank - 1]) * positions
+    return Fit(shape, (steps,), weights, macs, roles=call.channels_first(rank), scratch=scratch)
 
 
 def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
@@ -62,8 +72,21 @@ def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
     return total // 2, total - total // 2
 
 
+def _need_whole_tuples(call: Call, args: Args) -> None:
+    """Outside the zeros mode, torch pads only as many axes as a 1-tuple names."""
+    name = "dilation" if args.padding == "same" else "padding"
+    given = call.given.get(name)
+    if isinstance(given, tuple | list) and len(given) == 1:
+        raise Quirk(
+            f"with padding_mode {args.padding_mode}, a 1-tuple {name} does not reach every axis",
+            f"set {name}={given[0]}",
+        )
+
+
 def _conv(call: Call, args: Args) -> Fit:
     axes = call.spatial(call.layer.rank)
+    if args.padding_mode != "zeros" and len(axes) > 1:
+        _need_whole_tuples(call, args)
     steps, sizes = [_mix_channels(call, args, axes[0] - 1)], []
     for index, axis in enumerate(axes):
         size, (left, right) = call.size(axis), _pads(call, args, axes, index)
@@ -78,7 +101,7 @@ def _conv(call: Call, args: Args) -> Fit:
     shape = (*call.shape[: axes[0] - 1], args.out_channels, *sizes)
     weights = _weights(args, args.out_channels, args.in_channels)
     macs = elements(shape) * prod(weights["weight"][1:])
-    return Fit(shape, (steps,), weights, macs, roles=call.channels_first(len(axes)))
+    return _fit(call, shape, steps, weights, macs)
 
 
 def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
@@ -125,7 +148,7 @@ def _conv_transpose(call: Call, args: Args) -> Fit:
     shape = (*call.shape[: axes[0] - 1], args.out_channels, *sizes)
     weights = _weights(args, args.in_channels, args.out_channels)
     macs = elements(call.shape) * prod(weights["weight"][1:])
-    return Fit(shape, (steps,), weights, macs, roles=call.channels_first(len(axes)))
+    return _fit(call, shape, steps, weights, macs)
 
 
 def _with_lazy(name: str, summary: str, *params: Param, **options: Any) -> list[LayerType]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from convcalc.errors import SpecError
 from convcalc.indexing.steps import Route
 from convcalc.layers.kinds import Kind, Misfit
-from convcalc.shapes import Dim, Shape, shape_text
+from convcalc.shapes import Dim, N, Shape, shape_text
 
 Args = SimpleNamespace
 REQUIRED: Any = object()
@@ -50,13 +50,21 @@ class Call:
     """The inputs of one layer, with the checks that many rules share."""
 
     def __init__(
-        self, layer: LayerType, shapes: Sequence[Shape], train: bool, time_axis: int | None
+        self,
+        layer: LayerType,
+        shapes: Sequence[Shape],
+        train: bool,
+        time_axis: int | None,
+        channel_axis: int | None = None,
+        given: Mapping[str, Any] = {},
     ) -> None:
         self.layer = layer
+        self.given = given  # the arguments as written, where torch minds how
         self.shapes = shapes
         self.shape: Shape = shapes[0] if shapes else ()
         self.train = train
         self.time_axis = time_axis  # of the first input, where it has one
+        self.channel_axis = channel_axis  # where weights last put its channels; it words fixes
         self.inferred: dict[str, Any] = {}
 
     def infer(self, args: Args, name: str, value: Any) -> Any:
@@ -97,14 +105,28 @@ class Call:
         rank = len(self.shape)
         if any(rank == len(form) for form in forms):
             return
-        missing = min(map(len, forms)) - rank
-        if missing > 0:
-            example = ",".join(map(str, (1,) * missing + self.shape))
-            fix = f"add the missing batch or channel axis, as in {example}, or with unsqueeze"
-        else:
-            fix = "use a layer of higher rank, or flatten or squeeze an axis first"
         wanted = " or ".join(shape_text(form) for form in forms)
-        raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", fix)
+        raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", self._rank_fix(forms))
+
+    def _rank_fix(self, forms: Sequence[str]) -> str:
+        name, rank = self.layer.name, len(self.shape)
+        least, most = min(map(len, forms)), max(map(len, forms))
+        batched = self.shape[:1] == (N,) or self.channel_axis == 1
+        own_rank = 1 if rank == 2 and "BatchNorm" in name else rank - 2
+        if self.layer.ranked and own_rank in (1, 2, 3) and (batched or rank > most):
+            return f"use {name[:-2]}{own_rank}d"
+        if rank > most:
+            ones = [axis for axis in range(1, rank) if self.shape[axis] == 1]
+            spare = [axis for axis in ones if axis != self.channel_axis]
+            if spare and rank == most + 1:
+                return f"put squeeze({spare[-1]}) before it"
+            return f"put Flatten({most - 1}) before it"
+        if not batched:
+            steps = " ".join(["unsqueeze(0)"] * (least - rank))
+            return f"an axis is missing: put {steps} before it, or give the input a batch axis"
+        has_channels = self.channel_axis == 1 and forms[0].startswith("NC")
+        steps = " ".join([f"unsqueeze({rank if has_channels else 1})"] * (most - rank))
+        return f"an axis is missing: put {steps} before it"
 
     def need_axes(self, least: int) -> None:
         if len(self.shape) < least:
@@ -181,6 +203,7 @@ class LayerType(NamedTuple):
     hidden: tuple[str, ...] = ()  # what a Lazy type infers and takes no argument for
     integers: str = "no"  # token ids: "no" it needs floats, "pass" it keeps them, "need"
     variants: Mapping[int, LayerType] = {}  # of a type without 1d/2d/3d, by rank
+    ranked: bool = False  # it has siblings in 1d, 2d and 3d
 
     def complete(self, given: Mapping[str, Any]) -> Args:
         """The arguments as given, with the defaults."""
@@ -200,11 +223,8 @@ class LayerType(NamedTuple):
 POSITION_LETTERS = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 
-def needs_batch() -> SpecError:
-    return SpecError(
-        "this needs the batch size, which the input leaves free as N",
-        fix="give the input a number in place of N",
-    )
+def needs_batch(fix: str = "give the input a number in place of N") -> SpecError:
+    return SpecError("this needs the batch size, which the input leaves free as N", fix=fix)
 
 
 def in_ranks(
@@ -220,7 +240,9 @@ def in_ranks(
     def variant(rank: int, suffix: str) -> LayerType:
         own = params(rank) if callable(params) else params
         names = tuple(alias + suffix for alias in aliases)
-        return LayerType(name + suffix, summary, own, rule, rank=rank, aliases=names, **options)
+        return LayerType(
+            name + suffix, summary, own, rule, rank=rank, aliases=names, ranked=True, **options
+        )
 
     variants = {rank: variant(rank, f"{rank}d") for rank in (1, 2, 3)}
     return [variant(2, "")._replace(rank=0, variants=variants), *variants.values()]

@@ -37,7 +37,8 @@ class Kind(NamedTuple):
         listed = self.per_axis and isinstance(value, tuple | list)
         if not (all(map(self.accepts, value)) if listed else self.accepts(value)):
             fix = nearest(value, self.words) if isinstance(value, str) else None
-            raise Misfit(f"{name} must be {self.label}, not {quoted(value)}", fix)
+            # torch looks at some arguments only when it comes to use them.
+            raise Quirk(f"{name} must be {self.label}, not {quoted(value)}", fix)
         if not listed:
             return (value,) * rank if self.per_axis and value is not None else value
         if not value and self.may_be_empty:
@@ -45,7 +46,7 @@ class Kind(NamedTuple):
         if len(value) == 1 and self.broadcasts:
             return tuple(value) * rank
         if len(value) != rank:
-            raise Misfit(
+            raise Quirk(
                 f"{name} has {len(value)} values for {rank} position "
                 + ("axis" if rank == 1 else "axes"),
                 "give one value, or one for each axis",

@@ -23,8 +23,11 @@ def _conflict(call: Call, first: Shape, second: Shape, axis: int) -> Exception:
     front = max(len(first), len(second)) + axis
     if len(first) != len(second):
         fix = "shapes align at their last axis: unsqueeze the shorter one"
-    elif front == 1:
-        fix = "match the channels, for example with a kernel-1 convolution on the shortcut"
+    elif front == (1 if call.channel_axis is None else call.channel_axis):
+        mixer = "Linear" if axis == -1 else "kernel-1 convolution"
+        fix = f"match the channels, for example with a {mixer} on the shortcut"
+        if call.layer.name == "cat":
+            fix = f"set dim={front}, which is the channel axis"
     else:
         fix = "match the sizes by padding, crop_like, pad_like or resize_like"
     return Misfit(
@@ -112,7 +115,7 @@ TYPES = [
     _operator("add", "Add", operator.add, integers="pass"),
     _operator("sub", "Subtract", operator.sub, integers="pass"),
     _operator("mul", "Multiply", operator.mul, integers="pass", aliases=("multiply",)),
-    _operator("div", "Divide", operator.truediv, integers="pass"),
+    _operator("div", "Divide", operator.truediv),
     LayerType(
         "cat",
         "Concatenate the inputs along an axis.",

@@ -38,7 +38,7 @@ def _filled(sizes: Sequence[Dim], source: Shape) -> Shape:
     known, total = abs(prod(per_sample(sizes))), elements(source)
     if N in source and N not in sizes:
         if -1 not in sizes or known != total:
-            if sizes[:1] == (-1,) and source[0] == N:
+            if sizes[:1] == (-1,) and source[0] == N and total % known:
                 raise Misfit(
                     f"got {shape_text(source)}, which is {total} values a sample, not {known}",
                     f"make the sizes after the -1 multiply to {total}",

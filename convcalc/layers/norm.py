@@ -54,6 +54,8 @@ def _batch_norm(call: Call, args: Args) -> Fit:
     call.need_axes(2)
     weights = _channel_weights(call, args, "num_features", 1)
     axes = [0, *range(2, len(call.shape))] if call.train or not args.track_running_stats else []
+    if args.eps < 0 or (axes and args.eps == 0):
+        raise Misfit(f"eps must be above 0, not {args.eps}")
     if axes:
         fix = "use a batch of 2 or more, or another norm"
         _need_several(call, (call.shape[axis] for axis in axes), fix)
@@ -62,6 +64,12 @@ def _batch_norm(call: Call, args: Args) -> Fit:
 
 def _instance_norm(call: Call, args: Args) -> Fit:
     axes = call.spatial(call.layer.rank)
+    kept = args.affine or args.track_running_stats
+    if call.layer.hidden and kept and axes[0] == 1 and call.size(0) != call.size(1):
+        raise Misfit(
+            f"got {shape_text(call.shape)}, but the lazy form counts its channels on axis 1",
+            "give the input a batch axis",
+        )
     weights = _channel_weights(call, args, "num_features", axes[0] - 1)
     roles = call.channels_first(len(axes))
     if args.track_running_stats and not call.train:
@@ -92,7 +100,7 @@ def _layer_norm(call: Call, args: Args) -> Fit:
     if not sizes or call.shape[-len(sizes) :] != sizes:
         raise Misfit(
             f"got {shape_text(call.shape)}, needs it to end in {shape_text(sizes)}",
-            f"set normalized_shape={list(call.shape[-len(sizes) :])}",
+            f"set normalized_shape={[size for size in call.shape[-len(sizes) :] if size != N]}",
         )
     steps = _statistics(call, range(len(call.shape) - len(sizes), len(call.shape)))
     weights = _affine(sizes, args.elementwise_affine, getattr(args, "bias", False))

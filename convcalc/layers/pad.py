@@ -10,7 +10,7 @@ from convcalc.indexing.maps import Border, IndexMap, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
 from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, in_ranks
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
 
@@ -18,8 +18,10 @@ def padding_map(size: int, left: int, right: int, mode: str, axis: int) -> Index
     """Padding on one axis, within the limits that torch sets for its mode."""
     kept = size + min(left, 0) + min(right, 0)
     most = {"reflect": size - 1, "circular": max(kept, 0)}.get(mode)
+    # torch checks a circular pad against the whole axis, then copies from what the crop leaves.
+    refusal = Quirk if mode == "circular" and max(left, right) <= size else Misfit
     if most is not None and max(left, right) > most:
-        raise Misfit(
+        raise refusal(
             f"{mode} padding of {max(left, right)} on axis {axis} needs a longer axis than"
             f" {most + (mode == 'reflect')}",
             f"pad by at most {most}, use replicate or zeros, or use a larger input",
@@ -72,7 +74,8 @@ def _pad(call: Call, args: Args) -> Fit:
 
 
 def _pad_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    return torch.F.pad(x, args.pad, mode=args.mode, value=args.value)
+    mode = {} if args.mode == "constant" else {"mode": args.mode}
+    return torch.F.pad(x, args.pad, **mode, value=args.value)
 
 
 def _modules(name: str, mode: str, summary: str, *extra: Param) -> list[LayerType]:

@@ -10,7 +10,7 @@ from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
 from convcalc.layers.declare import Args, Call, Fit, Kit, Param, in_ranks
-from convcalc.layers.kinds import Kind, Misfit
+from convcalc.layers.kinds import Kind, Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
 _KERNEL = KERNEL._replace(kind=STRIDE.kind)
@@ -53,6 +53,9 @@ def _average_pool(call: Call, args: Args) -> Fit:
 
 
 def _power_pool(call: Call, args: Args) -> Fit:
+    listed = isinstance(call.given.get("kernel_size"), tuple | list)
+    if listed and call.layer.rank == 1 and not isinf(args.norm_type):
+        raise Misfit("LPPool1d takes kernel_size as a number, not a list", "remove the brackets")
     return _pool(call, args, whole_kernel=call.layer.rank == 3 and not isinf(args.norm_type))
 
 
@@ -62,7 +65,12 @@ def area_map(size_in: int, size_out: int) -> IndexMap:
 
 
 def _adaptive_pool(call: Call, args: Args) -> Fit:
-    axes = call.spatial(call.layer.rank)
+    try:
+        axes = call.spatial(call.layer.rank)
+    except Misfit as misfit:
+        if "Avg" in call.layer.name and call.layer.rank > 1:  # to size 1, torch takes a mean
+            raise Quirk(misfit.problem, misfit.fix) from None
+        raise
     if args.output_size is None or args.output_size == (None,):
         raise Misfit("output_size takes None only for one axis of a 2-D or 3-D pool")
     shape, steps = call.shape, []

@@ -45,8 +45,6 @@ def _weights(args: Args, gates: int, width: int) -> dict[str, tuple[int, ...]]:
 def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     roles = sequence_roles(call, args.batch_first)
     features = checks.channels(call, args, "input_size", -1)
-    if args.num_layers > limits.RECURRENT_LAYERS:
-        raise SpecError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
     if getattr(args, "proj_size", 0) >= args.hidden_size:
         raise Misfit(f"proj_size {args.proj_size} must be below hidden_size, {args.hidden_size}")
     args.bidirectional = bool(args.bidirectional)
@@ -71,7 +69,15 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
         elements(call.shape[:-1]) * per_step,
         states,
         roles,
+        elements(call.shape[:-1]) * (gates + 2) * args.hidden_size * directions,
     )
+
+
+def _is_depth(value: Any) -> bool:
+    """The limit comes before any misfit, as --verify would have torch build every layer."""
+    if kinds.is_integer(value) and value > limits.RECURRENT_LAYERS:
+        raise SpecError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
+    return kinds.COUNT.accepts(value)
 
 
 def _lstm_in_torch(torch: Kit, args: Args, x: Any) -> Any:
@@ -87,7 +93,7 @@ def _in_torch(torch: Kit, args: Args, x: Any) -> Any:
 _SIZES = (
     Param("input_size", kinds.COUNT, INFERRED, aliases=("in",)),
     Param("hidden_size", kinds.COUNT, aliases=("hidden", "units")),
-    Param("num_layers", kinds.COUNT, 1),
+    Param("num_layers", kinds.COUNT._replace(accepts=_is_depth), 1),
 )
 _OPTIONS = (
     Param("bias", kinds.FLAG, True),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from convcalc.indexing.maps import Dense
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
+from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
 from convcalc.shapes import per_sample, with_axis
 
 
@@ -21,6 +23,11 @@ def _reduce(call: Call, args: Args) -> Fit:
 
 
 def _reduction(name: str, method: str, summary: str, integers: str) -> LayerType:
+    def in_torch(torch: Kit, args: Args, x: Any) -> Any:
+        if args.dim is None and args.keepdim is False:
+            return getattr(x, method)()
+        return getattr(x, method)(() if args.dim is None else args.dim, keepdim=args.keepdim)
+
     return LayerType(
         name,
         f"{summary} over the given axes, or over all.",
@@ -29,9 +36,7 @@ def _reduction(name: str, method: str, summary: str, integers: str) -> LayerType
             Param("keepdim", kinds.FLAG, False),
         ),
         _reduce,
-        lambda torch, args, x: getattr(x, method)(
-            () if args.dim is None else args.dim, keepdim=args.keepdim
-        ),
+        in_torch,
         integers=integers,
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from math import isfinite
+from math import floor, isfinite
 from typing import Any
 
 from convcalc.indexing.maps import IndexMap, Pick, Repeat, Resample
@@ -72,6 +72,8 @@ def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
     scales = args.scale_factor if args.scale_factor != (0,) * len(axes) else None
     if (args.size is None) == (scales is None):
         raise Misfit("needs exactly one of size and scale_factor")
+    if isinstance(call.given.get("scale_factor"), list):
+        raise Misfit("scale_factor takes a tuple, not a list", "use round brackets")
     if None in (args.size or scales or ()):
         raise Misfit("size and scale_factor take None only in place of all their values")
     if scales is None:
@@ -79,7 +81,7 @@ def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
             raise Misfit("recompute_scale_factor has no use with a size", "remove it")
         return _resized(call, args, args.size, [None] * len(axes))
     # In floats, as torch does: 100 × 1.15 gives 114.
-    sizes = [int(call.size(axis) * float(scale)) for axis, scale in zip(axes, scales, strict=True)]
+    sizes = [floor(call.size(i) * float(scale)) for i, scale in zip(axes, scales, strict=True)]
     if 0 in sizes:
         raise Misfit(
             f"scale_factor shrinks {shape_text(call.shape)} to size 0",
@@ -96,8 +98,8 @@ def _resize_like(call: Call, args: Args) -> Fit:
 
 
 def _resize_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
-    size = like.shape[2:]
-    return torch.F.interpolate(x, size=size, mode=args.mode, align_corners=args.align_corners)
+    mode = {} if args.mode == "nearest" else {"mode": args.mode}
+    return torch.F.interpolate(x, size=like.shape[2:], **mode, align_corners=args.align_corners)
 
 
 def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:

@@ -13,24 +13,30 @@ from convcalc.layers.kinds import Misfit
 from convcalc.shapes import shape_text, with_axis
 
 
+def _end(index: int | None, size: int, default: int) -> int:
+    """As Python clamps it, but in arithmetic alone, which the solver can follow."""
+    return default if index is None else max(size + index, 0) if index < 0 else min(index, size)
+
+
 def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
     call.need_axes(1)
     axis = call.axis(dim)
     size = call.size(axis)
-    kept = range(size)[wanted]
-    if not kept:
+    start, stride = _end(wanted.start, size, 0), wanted.step or 1
+    count = (_end(wanted.stop, size, size) - start + stride - 1) // stride
+    if count < 1:
         raise Misfit(
             f"got {shape_text(call.shape)}: nothing is left of axis {axis}",
             "keep more, or use a larger input",
         )
-    window = Window(size, stride=kept.step, left=-kept.start, right=kept[-1] + 1 - size)
+    window = Window(size, stride=stride, left=-start, right=start + (count - 1) * stride + 1 - size)
     # x[..., -1:] is the last step with its axis kept, not a shift by the whole length.
-    last_step = len(kept) == 1 < size and wanted.start == -1
-    step = Along(axis, Pick(size, kept.start) if last_step else window)
-    return Fit(with_axis(call.shape, axis, len(kept)), ([step],))
+    last_step = wanted.start == -1 and size > 1
+    step = Along(axis, Pick(size, start) if last_step else window)
+    return Fit(with_axis(call.shape, axis, count), ([step],))
 
 
-def _index(x: Any, dim: int, wanted: slice) -> Any:
+def _index(x: Any, dim: int, wanted: slice | int) -> Any:
     if dim < 0:
         return x[(..., wanted, *[slice(None)] * (-dim - 1))]
     return x[(*[slice(None)] * dim, wanted)]
@@ -87,6 +93,7 @@ def _sizes_of_second(call: Call) -> list[int]:
 
 
 def _center_crop_in_torch(torch: Kit, x: Any, sizes: Any) -> Any:
+    # Unlike a slice, narrow refuses a size that the axis does not have.
     for axis in range(2, torch.rank):
         x = x.narrow(axis, (x.shape[axis] - sizes(axis)) // 2, sizes(axis))
     return x
@@ -137,7 +144,7 @@ TYPES = [
             "Take one index of an axis, by default the last step, and drop the axis.",
             (_DIM, Param("index", kinds.INTEGER, -1)),
             _select,
-            lambda torch, args, x: x.select(args.dim, args.index),
+            lambda torch, args, x: _index(x, args.dim, args.index),
         ),
         LayerType(
             "center_crop",

@@ -12,8 +12,8 @@ from convcalc.verify.results import Progress, Verification
 __all__ = ["Verification", "verify"]
 
 
-def verify(network: Network, progress: Progress | None = None) -> Verification:
-    """Build and run the real layers, and set what they give beside what was predicted."""
+def verify(network: Network, progress: Progress | None = None, field: bool = True) -> Verification:
+    """Run the real layers and, with `field`, measure what they read, beside the predictions."""
     memory.check(network)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -25,8 +25,11 @@ def verify(network: Network, progress: Progress | None = None) -> Verification:
                 fix="run `pip install torch`, or `pip install '.[torch]'` in a clone",
             ) from None
         from convcalc.verify.comparison import compare
+        from convcalc.verify.probe import measure
 
         # The caller's random state and default device are neither used nor disturbed.
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             verification = compare(network, progress)
+            if field and verification.agrees and not network.rejection:
+                return verification._replace(measurement=measure(network, progress))
             return verification
