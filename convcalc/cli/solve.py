@@ -1,0 +1,64 @@
+"""`convcalc solve`."""
+
+from typing import Annotated
+
+import typer
+
+from convcalc.cli import options
+from convcalc.errors import SpecError
+
+
+@options.takes_network
+def solve(
+    request: options.Request,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", metavar="SIZE", help="Only inputs that give it, such as 388x388."),
+    ] = None,
+    variable: Annotated[
+        str | None,
+        typer.Option("--for", metavar="VAR", help="Find its smallest value that meets --expect."),
+    ] = None,
+    within: Annotated[
+        str | None,
+        typer.Option("--range", metavar="FIRST..LAST", help="The values that --for or ? tries."),
+    ] = None,
+    expect: options.Expect = None,
+    layer: options.Layer = None,
+    get: Annotated[
+        list[str] | None,
+        typer.Option("--get", metavar="KEY", help="Print one bare value, such as min_size."),
+    ] = None,
+    form: Annotated[str, options.format_option("table", "json")] = "table",
+) -> None:
+    """Find the input sizes that work, a setting that meets a target, or how to tile.
+
+    \b
+      convcalc solve specs/unet_padded.yaml --size 350x525
+      convcalc solve specs/unet.yaml --output 388x388 --get min_size
+      convcalc solve --size 28 -l 'conv:k5,p?' --expect output=1,1,28
+    """
+    from convcalc import solver
+    from convcalc.output import solution as printing
+
+    if get and form != "table":
+        raise SpecError("--get prints bare values, so it takes no --format")
+    solution = solver.solve(
+        request.origin,
+        **request.overrides._asdict(),
+        output=output,
+        variable=variable,
+        expect=expect,
+        layer=layer,
+        within=within,
+    )
+    if form == "json":
+        from convcalc.output.formats import print_json
+
+        print_json(solution.to_dict())
+    if solution.error:
+        raise solution.error
+    if get:
+        printing.print_values(solution, get)
+    elif form == "table":
+        printing.print_solution(solution)

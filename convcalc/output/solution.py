@@ -1,0 +1,170 @@
+"""A solution in words."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+from convcalc.output import text
+from convcalc.report.values import bare
+from convcalc.shapes import shape_text
+from convcalc.solver.solution import Solution
+
+_LABEL_WIDTH = 12
+_ALTERNATIVES = 6
+Lines = Iterator[tuple[str, str]]
+
+
+def print_values(solution: Solution, keys: Sequence[str]) -> None:
+    """All of them or, if one is not known, none. Lists of lists print as JSON."""
+    for value in [solution.get(key) for key in keys]:
+        nested = isinstance(value, list) and any(isinstance(v, list | dict) for v in value)
+        print(text.printable(json.dumps(value) if nested else bare(value)))
+
+
+def print_solution(solution: Solution) -> None:
+    if solution.report and solution.range:
+        from convcalc.output.table import print_report
+
+        first, last = solution.range
+        tried = f"; every value from {first} to {last} was tried" if first < last else ""
+        smallest = "the smallest that works" if tried else "the first value tried"
+        text.say(f"{solution.variable} = {solution.value} is {smallest}{tried}")
+        text.say()
+        print_report(solution.report, layer=solution.layer)
+        return
+    previous = None
+    for part in (_sizes, _given, _formulas, _rounding, _tiles, _caveats):
+        for label, line in part(solution):
+            shown, previous = label if label != previous else "", label
+            text.say(f"{shown:<{_LABEL_WIDTH}}{line}", hanging=_LABEL_WIDTH)
+
+
+def _by_axis(solution: Solution, label: str, lines: Sequence[str | None]) -> Lines:
+    """One line if all axes agree."""
+    alike: dict[str, list[str]] = {}
+    for letter, line in zip(solution.axes, lines, strict=True):
+        if line:
+            alike.setdefault(line, []).append(letter)
+    for line, letters in alike.items():
+        yield label, f"{text.in_words(letters)}: {line}" if len(lines) > 1 else line
+
+
+def _sizes(solution: Solution) -> Lines:
+    if solution.wanted:
+        yield "Wanted", f"the output {shape_text(solution.wanted)}"
+    yield from _by_axis(solution, "Sizes", solution.rule)
+    if all(solution.min_size):
+        yield "Smallest", shape_text(solution.min_size)
+    if all(solution.max_size):
+        yield "Largest", shape_text(solution.max_size)
+    if solution.equal_sides and solution.coupled:
+        yield "Coupled", "the axes depend on each other; these figures are for equal sides only"
+    elif solution.alternatives:
+        where = f" at {solution.coupled_at}" if solution.coupled_at else ""
+        yield "Coupled", f"the axes depend on each other{where}; these sizes work too:"
+        for rules in solution.alternatives[:_ALTERNATIVES]:
+            sides = zip(solution.axes, rules, strict=True)
+            yield "Coupled", " with ".join(f"{letter} {rule}" for letter, rule in sides)
+        if (more := len(solution.alternatives) - _ALTERNATIVES) > 0:
+            yield "Coupled", f"and {more:,} more, which --format json lists"
+
+
+def _given(solution: Solution) -> Lines:
+    if solution.fits is None:
+        return
+    size = shape_text(solution.size)
+    if solution.nearest == solution.size or (solution.fits and not solution.wanted):
+        yield "Input", f"{size} {'gives it' if solution.wanted else 'works'}"
+        return
+    around = [(solution.below, " below"), (solution.above, " above")]
+    near = [f"{shape_text(point)}{side}" for point, side in around if all(point)]
+    near = near or [shape_text(solution.nearest)] * all(solution.nearest)
+    verdict = "gives another output" if solution.fits else "does not fit"
+    nearest = f"; the nearest {'are' if near[1:] else 'is'} {' and '.join(near)}" if near else ""
+    yield "Input", f"{size} {verdict}{nearest}"
+
+
+def _formulas(solution: Solution) -> Lines:
+    label, whole = "Output", solution.output_formula
+    of = f" at {solution.layer}" if solution.layer else ""
+    if whole is None:
+        return
+    if all(size.isdigit() or size == "N" for size in whole):
+        yield label, f"{shape_text(whole)}{of}, for every size that works"
+    else:
+        yield label, f"({', '.join(whole)}{',' * (len(whole) == 1)}){of}"
+
+
+def _padded(solution: Solution, size: Sequence[Any], padding: Sequence[Any]) -> str | None:
+    if not any(padding) or not all(size):
+        return None
+    amounts = text.in_words(map(str, padding))
+    return f"pad {shape_text(solution.size)} by {amounts} to {shape_text(size)}"
+
+
+def _subset(solution: Solution, rules: Sequence[str | None]) -> list[str | None]:
+    names = {"none": "no size"}
+    pairs = zip(rules, solution.rule, strict=True)
+    return [
+        "every size that works" if r and r == rule else names.get(r or "", r) for r, rule in pairs
+    ]
+
+
+def _ratio_line(ratio: float | None, rule: str | None) -> str | None:
+    if ratio is None or rule in (None, "no size"):
+        return None
+    short = Fraction(ratio).limit_denominator(max(10**6, round(1 / ratio)))
+    return f"{short} times the input's size, for {rule}"
+
+
+def _rounding(solution: Solution) -> Lines:
+    yield from _by_axis(solution, "Lossless", _subset(solution, solution.lossless))
+    if line := _padded(solution, solution.lossless_size, solution.lossless_padding):
+        yield "Lossless", line
+    keeps = all(ratio in (1, None) for ratio in solution.ratio)
+    label = "Keeps size" if keeps else "Exact ratio"
+    rules = _subset(solution, solution.proportional)
+    lines = rules if keeps else list(map(_ratio_line, solution.ratio, rules))
+    yield from _by_axis(solution, label, lines)
+    if line := _padded(solution, solution.proportional_size, solution.proportional_padding):
+        yield label, line
+
+
+def _tiles(solution: Solution) -> Lines:
+    yield from _by_axis(solution, "Tiling", [_tile(solution, a) for a in range(len(solution.axes))])
+    for history, align in zip(solution.history, solution.align, strict=True):
+        if history is not None and len(solution.axes) == 1:
+            chunks = f", in chunks that are multiples of {align}" if align > 1 else ""
+            yield "Streaming", f"causal: keep a history of {text.counted(history, 'input')}{chunks}"
+
+
+def _tile(solution: Solution, axis: int) -> str | None:
+    align, before, after = (
+        s[axis] for s in (solution.align, solution.halo_before, solution.halo_after)
+    )
+    if align is None:
+        reason: str | None = solution.no_halo[axis]
+        return reason if not reason or solution.global_from[axis] else f"no halo is given: {reason}"
+    halo = f"{before} on each side" if before == after else f"{before} before and {after} after"
+    line = f"a halo of {halo}" + (f", on tiles aligned to {align}" if align > 1 else "")
+    if after % align:
+        return f"{line}, for sizes {after % align} more than a multiple of {align}"
+    return line
+
+
+def _caveats(solution: Solution) -> Lines:
+    if solution.searched:
+        first, last = solution.searched
+        several = len(solution.axes) > 1
+        how = " with equal sides" if solution.equal_sides else " on each axis alone" * several
+        near = ", and those near the input" if solution.fits is False else ""
+        yield "Searched", f"sizes {first} to {last}{how}{near}, because {solution.why_searched}"
+    if solution.confirmed:
+        runs = text.counted(len(solution.confirmed), "size")
+        rest = (
+            "" if solution.searched else "; for other sizes the rule is that of its recorded layers"
+        )
+        yield "Confirmed", f"the model ran at {runs}, among them each one named here{rest}"

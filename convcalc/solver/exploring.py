@@ -1,0 +1,226 @@
+"""The shape pass for all input sizes at once: which of them fit, and every size as a formula."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from convcalc.analysis.fitting import Rejection, apply_rule
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Graph, Source
+from convcalc.shapes import Dim
+from convcalc.solver import algebra, branching, conditions, regions, rounding
+from convcalc.solver.algebra import Expression
+from convcalc.solver.conditions import Condition
+from convcalc.solver.effort import Budget, Undecided
+from convcalc.solver.regions import Box, Region
+from convcalc.solver.symbols import Path, Symbol
+
+Formulas = tuple[Dim | Expression, ...]  # a shape
+
+
+class Tensor(NamedTuple):
+    shape: Formulas
+    padding: rounding.Padding = ()
+
+
+class Outcome(NamedTuple):
+    """What a layer that fits makes."""
+
+    tensors: tuple[tuple[str, Tensor], ...]  # by the name of the state; "" is the output
+    weights: tuple[tuple[str, Formulas], ...]  # only if a later layer shares them
+    lossless: frozenset[Condition]
+
+
+class Branch:
+    """A region of input sizes in which every tensor has one formula."""
+
+    def __init__(
+        self, region: Region, lossless: Region | None, held: dict[Source | int, Any]
+    ) -> None:
+        self.region = region
+        self.lossless = lossless  # may reach outside the region; None where it is not known
+        self.held = held  # tensors by their source and weights by their layer, while needed
+        self.known: dict[Hashable, Outcome] = {}  # the region only shrinks, so these stay true
+
+    def shape(self, source: Source) -> Formulas:
+        tensor: Tensor = self.held[source]
+        return tensor.shape
+
+    def lossless_part(self) -> Region | None:
+        if self.lossless is None:
+            return None
+        return [part for box in self.region for part in regions.common(self.lossless, box)]
+
+
+class Narrowing(NamedTuple):
+    node: int
+    before: Region
+    after: Region
+
+
+class Exploration:
+    """`branches` hold the sizes that fit. If there are none, the last narrowing is the end."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        shape: Formulas,
+        box: Box,
+        time: int | None,
+        budget: Budget,
+        kept: Source | None = None,
+    ) -> None:
+        self.graph, self.box, self.budget = graph, box, budget
+        self.time = None if time is None else shape[time]
+        self.branches = [Branch([box], [box], {INPUT: Tensor(shape)})]
+        self.narrowings: list[Narrowing] = []
+        self.coupling: int | None = None  # the layer from which the axes depend on each other
+        self._stuck: list[Branch] = []
+        self._last_use: dict[Source | int, int] = {}
+        for index, node in enumerate(graph.nodes):
+            self._last_use |= dict.fromkeys(node.sources, index)
+            if node.shares is not None:
+                self._last_use[node.shares] = index
+        self._last_use[kept or graph.output] = len(graph.nodes)
+        for index in range(len(graph.nodes)):
+            self._visit(index)
+            if not self.branches:
+                break
+
+    @property
+    def region(self) -> Region:
+        return regions.simplified([box for branch in self.branches for box in branch.region])
+
+    def _visit(self, index: int) -> None:
+        before, after, narrowed = self.branches, [], False
+        for branch in before:
+            self.budget.spend()
+            outcomes = self._outcomes(index, branch)
+            narrowed |= len(outcomes) != 1 or outcomes[0][1] is not branch.region
+            if len(outcomes) == 1 and not narrowed:
+                after.append(self._advanced(index, branch, outcomes[0][0]))
+                continue
+            for outcome, region in outcomes:
+                new = Branch(region, branch.lossless, dict(branch.held))
+                new.known = branch.known if len(outcomes) == 1 else {}
+                after.append(self._advanced(index, new, outcome))
+        self.branches, self._stuck = _merged(after) if len(after) > 1 else after, before
+        if narrowed:
+            was = [box for branch in before for box in branch.region]
+            region = self.region
+            self.narrowings.append(Narrowing(index, was, region))
+            if len(region) < 2 or self.coupling is None:
+                self.coupling = index if len(region) > 1 else None
+
+    def _outcomes(self, index: int, branch: Branch) -> list[tuple[Outcome, Region]]:
+        node = self.graph.nodes[index]
+        if not all(source in branch.held for source in node.sources):
+            return []
+        inputs = tuple([branch.held[source] for source in node.sources])
+        shared = None if node.shares is None else branch.held[node.shares]
+        key = (id(node.layer), id(node.args), inputs, shared, index in self._last_use)
+        if known := branch.known.get(key):
+            return [(known, branch.region)]
+        run = partial(self._run, index, inputs, shared)
+        tree = branching.decisions(run, regions.hull(branch.region), self.budget)
+        found: dict[Outcome, Region] = {}
+        for outcome, part in branching.results(tree, branch.region):
+            found[outcome] = regions.joined(found[outcome] + part) if outcome in found else part
+        if len(found) == 1:
+            branch.known[key] = next(iter(found))
+        return list(found.items())
+
+    def _run(self, index: int, inputs: Sequence[Tensor], shared: Any, path: Path) -> Outcome | None:
+        shapes = [_symbols(tensor.shape, path) for tensor in inputs]
+        try:
+            *_, fit = apply_rule(self.graph, index, shapes, self._time_axis(inputs))
+        except (Rejection, SpecError):
+            return None
+        if shared is not None and fit.weights != {n: _symbols(s, path) for n, s in shared}:
+            return None
+        lossless: list[Condition] = []
+        padding: rounding.Padding = ()
+        for tensor, route in zip(inputs, fit.routes, strict=True):
+            if route:
+                found, padding = rounding.lossless(route, tensor.padding)
+                lossless += found
+        states = [(name, Tensor(_formulas(state.shape))) for name, state in fit.states.items()]
+        weights = fit.weights.items() if index in self._last_use else ()
+        return Outcome(
+            (("", Tensor(_formulas(fit.shape), padding)), *states),
+            tuple([(name, _formulas(shape)) for name, shape in weights]),
+            frozenset([c for c in lossless if not conditions.settled(c, path.box)]),
+        )
+
+    def _time_axis(self, inputs: Sequence[Tensor]) -> int | None:
+        if not inputs or not isinstance(self.time, Expression):
+            return None
+        axes = algebra.axes_of(self.time)
+        found = enumerate(inputs[0].shape)
+        return next((a for a, size in found if _axes(size) == axes), None)
+
+    def _advanced(self, index: int, branch: Branch, outcome: Outcome) -> Branch:
+        node, held = self.graph.nodes[index], branch.held
+        for used in (*node.sources, node.shares):
+            if used is not None and self._last_use[used] == index:
+                held.pop(used, None)
+        made = [(Source(index, name), tensor) for name, tensor in outcome.tensors]
+        for key, value in (*made, (index, outcome.weights)):
+            if key in self._last_use:
+                held[key] = value
+        if outcome.lossless and branch.lossless:
+            try:
+                branch.lossless = conditions.meeting(outcome.lossless, branch.lossless)
+            except Undecided:
+                branch.lossless = None
+        return branch
+
+    def conflict(self) -> list[int]:
+        """Where nothing fits: the last layer, after those that reject the sizes it would take."""
+        *earlier, last = self.narrowings
+        wanted: Region = []
+        try:
+            for branch in self._stuck:
+                anywhere = Branch([self.box], None, branch.held)
+                wanted += [box for _, part in self._outcomes(last.node, anywhere) for box in part]
+        except Undecided:
+            wanted = [self.box]
+        opposed = []
+        for node, before, after in earlier:
+            asked = [part for box in wanted for part in regions.common(before, box)]
+            if regions.without(asked, after):
+                opposed.append(node)
+        return [*opposed, last.node]
+
+
+def _axes(size: Dim | Expression) -> frozenset[int]:
+    return algebra.axes_of(size) if isinstance(size, Expression) else frozenset()
+
+
+def _symbols(shape: Formulas, path: Path) -> Any:
+    return tuple([Symbol(size, path) if isinstance(size, Expression) else size for size in shape])
+
+
+def _formulas(shape: Iterable[Any]) -> Formulas:
+    return tuple([conditions.shortest(s.expression) if type(s) is Symbol else s for s in shape])
+
+
+def _merged(branches: Sequence[Branch]) -> list[Branch]:
+    alike: dict[Hashable, list[Branch]] = {}
+    for branch in branches:
+        alike.setdefault(frozenset(branch.held.items()), []).append(branch)
+    return [some[0] if len(some) == 1 else _united(some) for some in alike.values()]
+
+
+def _united(branches: Sequence[Branch]) -> Branch:
+    region = regions.joined([box for branch in branches for box in branch.region])
+    return Branch(region, lossless_region(branches), branches[0].held)
+
+
+def lossless_region(branches: Iterable[Branch]) -> Region | None:
+    parts = [branch.lossless_part() for branch in branches]
+    if None in parts:
+        return None
+    return regions.joined([box for part in parts for box in part or ()])

@@ -1,0 +1,147 @@
+"""A tensor's sizes as functions of the input's, across all the sizes that work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+from operator import or_
+
+from convcalc.graph import Source
+from convcalc.shapes import Dim, N
+from convcalc.solver import algebra, conditions, regions, words
+from convcalc.solver.algebra import Expression, Variable
+from convcalc.solver.conditions import Condition
+from convcalc.solver.effort import Undecided
+from convcalc.solver.exploring import Branch, Formulas
+from convcalc.solver.regions import Box, Point, Region
+from convcalc.solver.sizes import Sizes
+
+Pieces = dict[Expression, Region]
+
+
+def _expression(size: Dim | Expression) -> Expression:
+    """A free batch counts as zero, which equals no size."""
+    return size if isinstance(size, Expression) else algebra.number(0 if size == N else size)
+
+
+def _variable(axis: int) -> Expression:
+    return algebra.alone(Variable(axis))
+
+
+class Output:
+    """The tensor at `source` in every branch. `shape` is its formula on the largest inputs."""
+
+    def __init__(self, branches: Sequence[Branch], source: Source) -> None:
+        self.shapes = [(branch.shape(source), branch.region) for branch in branches]
+        self.shape: Formulas = max(self.shapes, key=lambda pair: max(map(_extent, pair[1])))[0]
+        # With `squeeze`, small inputs lose axes.
+        self.same_rank = all(len(shape) == len(self.shape) for shape, _ in self.shapes)
+
+    def axes_following(self, variable: int) -> list[int]:
+        sizes = enumerate(map(_expression, self.shape))
+        return [axis for axis, size in sizes if algebra.axes_of(size) == {variable}]
+
+    def giving(self, wanted: dict[int, Dim]) -> Region:
+        """The inputs for which the given axes have the given sizes."""
+        found: Region = []
+        for shape, region in self.shapes:
+            if len(shape) == len(self.shape):
+                pairs = [(shape[axis], size) for axis, size in wanted.items()]
+                equal = [conditions.equal(*map(_expression, pair)) for pair in pairs]
+                found += conditions.meeting(equal, region)
+        return regions.simplified(found)
+
+    def nearest(self, wanted: dict[int, Dim], box: Box, step: int) -> tuple[Point, Point] | None:
+        """An input in the box with the next smaller or larger sizes on those axes, and those."""
+        found: list[tuple[Point, Point]] = []
+        for shape, region in self.shapes if self.same_rank else ():
+            sizes = [_expression(shape[axis]) for axis in wanted]
+            gaps = [
+                algebra.plus(a, _expression(b), -1)
+                for a, b in zip(sizes, wanted.values(), strict=True)
+            ]
+            if any(len(algebra.axes_of(gap)) > 1 for gap in gaps):
+                continue
+            beyond = [Condition(algebra.multiple(gap, step)) for gap in gaps]
+            for part in conditions.meeting(beyond, regions.common(region, box)):
+                point = tuple(side.least if step > 0 else side.most or side.least for side in part)
+                found.append((point, tuple(algebra.value_at(size, point) for size in sizes)))
+        return min(found, key=lambda pair: step * sum(pair[1]), default=None)
+
+    def _pieces(self, axis: int) -> Pieces:
+        """The formula for the largest inputs comes first."""
+        pieces: Pieces = {_expression(self.shape[axis]): []}
+        for shape, region in self.shapes:
+            pieces.setdefault(_expression(shape[axis]), []).extend(region)
+        return pieces
+
+    def text(self, axis: int, names: Sequence[str]) -> str | None:
+        """Python for one axis, right for every size that works."""
+        if not self.same_rank:
+            return None
+        if self.shape[axis] == N:
+            return N
+        pieces = self._pieces(axis)
+        for candidate in (*_straight(pieces), *pieces):
+            if all(_agree(candidate, other, region) for other, region in pieces.items()):
+                return words.python(candidate, names)
+        return _conditional(pieces, names)
+
+    def ratio(self, axis: int) -> Fraction | None:
+        """Outputs for each input, in the long run."""
+        size = _expression(self.shape[axis])
+        trend = algebra.trend(size) if len(algebra.axes_of(size)) == 1 else None
+        if not (trend and trend.slope > 0 and self.same_rank):
+            return None
+        return trend.slope if trend.period else trend.slope.limit_denominator(10**6)
+
+    def proportional(self, axis: int, variable: int, ratio: Fraction, box: Box) -> Sizes | None:
+        """The sizes for which the axis is exactly `ratio` times as long as the input's."""
+        wanted, missed = algebra.multiple(_variable(variable), ratio.numerator), list[Box]()
+        try:
+            for size, region in self._pieces(axis).items():
+                exact = conditions.equal(algebra.multiple(size, ratio.denominator), wanted)
+                missed += conditions.meeting([exact.negated()], regions.common(region, box))
+            return box[variable] - reduce(or_, (part[variable] for part in missed), Sizes())
+        except Undecided:
+            return None
+
+
+def _extent(box: Box) -> tuple[int, int]:
+    return sum(side.most is None for side in box), sum(side.most or 0 for side in box)
+
+
+def _agree(a: Expression, b: Expression, region: Region) -> bool:
+    return conditions.holds_throughout(conditions.equal(a, b), region)
+
+
+def _straight(pieces: Pieces) -> list[Expression]:
+    """The line through the largest sizes: a U-Net's 16 * (L // 16) is L wherever it works."""
+    expression, region = next(iter(pieces.items()))
+    axes, box = algebra.axes_of(expression), max(region, key=_extent)
+    trend = algebra.trend(expression) if len(axes) == 1 else None
+    if not (trend and trend.period) or box[min(axes)].most is not None:
+        return []
+    rise, run, point = trend.slope.numerator, trend.slope.denominator, regions.corner(box)
+    offset = run * algebra.value_at(expression, point) - rise * point[min(axes)]
+    line = algebra.shifted(algebra.multiple(_variable(min(axes)), rise), offset)
+    return [algebra.quotient(line, run)]
+
+
+def _conditional(pieces: Pieces, names: Sequence[str]) -> str:
+    (last, _), *others = pieces.items()
+    everywhere = regions.hull([box for region in pieces.values() for box in region])
+    text = words.python(last, names)
+    for expression, region in others:
+        tests = [_test(box, everywhere, names) for box in regions.joined(region)]
+        text = f"{words.python(expression, names)} if {' or '.join(tests)} else {text}"
+    return text
+
+
+def _test(box: Box, everywhere: Box, names: Sequence[str]) -> str:
+    sides = zip(box, everywhere, names, strict=False)
+    tests = [words.membership(side, name) for side, whole, name in sides if whole - side]
+    return " and ".join(
+        f"({test})" if len(tests) > 1 and " or " in test else test for test in tests
+    )

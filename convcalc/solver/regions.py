@@ -1,0 +1,102 @@
+"""Sets of sizes on all position axes at once, as unions of boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import and_, or_
+
+from convcalc.solver.sizes import Sizes
+
+Point = tuple[int, ...]
+Box = tuple[Sizes, ...]  # every combination of its sides; none is empty
+Region = list[Box]  # no two boxes overlap
+
+
+def with_side(box: Box, axis: int, side: Sizes) -> Region:
+    return [(*box[:axis], side, *box[axis + 1 :])] if side else []
+
+
+def hull(region: Region) -> Box:
+    return tuple(reduce(or_, sides) for sides in zip(*region, strict=True))
+
+
+def holds(box: Box, point: Sequence[int]) -> bool:
+    return all(size in side for size, side in zip(point, box, strict=True))
+
+
+def corner(box: Box) -> Point:
+    return tuple(side.least for side in box)
+
+
+def common(region: Iterable[Box], box: Box) -> Region:
+    return list(filter(all, (tuple(map(and_, other, box)) for other in region)))
+
+
+def without(region: Region, holes: Iterable[Box]) -> Region:
+    for hole in holes:
+        region = [piece for box in region for piece in _outside(box, hole)]
+    return region
+
+
+def _outside(box: Box, hole: Box) -> Region:
+    shared = tuple(map(and_, box, hole))
+    if not all(shared):
+        return [box]
+    pieces: Region = []
+    for axis, side in enumerate(box):
+        pieces += with_side((*shared[:axis], *box[axis:]), axis, side - hole[axis])
+    return pieces
+
+
+def joined(region: Region) -> Region:
+    """The same sizes, with boxes that differ on one axis alone put together."""
+    for axis in reversed(range(len(region[0]) if len(region) > 1 else 0)):
+        sides: dict[Box, Sizes] = {}
+        for box in region:
+            others = (*box[:axis], *box[axis + 1 :])
+            sides[others] = sides.get(others, box[axis]) | box[axis]
+        region = [(*others[:axis], side, *others[axis:]) for others, side in sides.items()]
+    return region
+
+
+def simplified(region: Region) -> Region:
+    """One box if the axes are independent."""
+    region = joined(region)
+    if len(region) > 1 and not without([whole := hull(region)], region):
+        return [whole]
+    return region
+
+
+def nearest_point(box: Box, point: Point) -> Point:
+    return tuple(side.nearest(size) for side, size in zip(box, point, strict=True))
+
+
+def main_box(region: Region, given: Point | None) -> Box:
+    """The box to speak of where axes are coupled: that around the input, or with equal sides."""
+    if len(region) == 1:
+        return region[0]
+    boxes = list(region)
+    equal = reduce(or_, (reduce(and_, box) for box in region))
+    square = (equal,) * len(region[0])
+    if equal and not without([square], region):
+        boxes.insert(0, square)
+    if given is None:
+        return min(boxes, key=lambda box: (box != square, sum(corner(box))))
+
+    def distance(box: Box) -> tuple[bool, float]:
+        ratios = [max(a / b, b / a) for a, b in zip(nearest_point(box, given), given, strict=True)]
+        return box != square and len(set(given)) == 1, sum(ratios)
+
+    return min(boxes, key=distance)
+
+
+def around(box: Box, given: Point) -> tuple[Point | None, Point | None]:
+    """The nearest sizes that are nowhere larger, and nowhere smaller, than `given`."""
+    below = [side.below(size) for side, size in zip(box, given, strict=True)]
+    above = [side.above(size) for side, size in zip(box, given, strict=True)]
+    return _complete(below), _complete(above)
+
+
+def _complete(sizes: Sequence[int | None]) -> Point | None:
+    return tuple(filter(None, sizes)) if all(sizes) else None

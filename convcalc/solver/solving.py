@@ -1,0 +1,172 @@
+"""From a source and a question to a solution."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from convcalc import limits
+from convcalc.analysis.layout import layout_of
+from convcalc.api import lower
+from convcalc.errors import Place, SpecError, quoted
+from convcalc.graph import Expectation, Graph
+from convcalc.report.rows import Values
+from convcalc.shapes import Shape
+from convcalc.solver import recorded
+from convcalc.solver.asking import Question, Unsolvable
+from convcalc.solver.conditions import Entangled
+from convcalc.solver.effort import Undecided
+from convcalc.solver.frame import Frame
+from convcalc.solver.proving import Proof
+from convcalc.solver.scanning import scanned
+from convcalc.solver.solution import Solution
+from convcalc.solver.trials import Trials
+from convcalc.sources.expectations import expectations_of
+from convcalc.sources.expression import UNKNOWN
+from convcalc.sources.opening import open_source
+from convcalc.sources.origin import Origin, Overrides
+from convcalc.sources.settings import shape_of
+
+_ANY_SIZE = 256  # stands in for a size while the layout is worked out
+
+
+def solve(
+    source: Any,
+    input: Any = None,
+    *,
+    size: Any = None,
+    layout: str | None = None,
+    vars: Mapping[str, Any] | None = None,
+    train: bool | None = None,
+    rate: float | str | None = None,
+    layers: Sequence[str] = (),
+    output: Any = None,
+    variable: str | None = None,
+    expect: Any = None,
+    layer: str | None = None,
+    within: str | range | None = None,
+) -> Solution:
+    """Which input sizes work, the output's formula, and how to tile.
+
+    The network is given as to `analyze`. `output` narrows the sizes to those that give it. With a
+    `variable`, or a `?` in a layer, this finds its smallest value `within` a range that meets
+    `expect`. `layer` is the layer or block that all these speak of. Where there is no answer,
+    `solved` is false and `error` says why.
+    """
+    origin = open_source(source)
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
+    wanted = None if output is None else shape_of(output, {}, "output")
+    expectations = expectations_of(expect, {}, layer, Place("--expect"))
+    if variable is None:
+        try:
+            graph, given = _lowered(origin, overrides)
+        except SpecError as error:
+            if "`?` has no value" not in error.problem:
+                raise
+        else:
+            if expectations or within is not None:
+                fix = "name a variable with --for, or write ? for a value in a layer"
+                raise SpecError("there is nothing to search for", fix=fix)
+            return _sizes(origin, overrides, graph, given, wanted, layer)
+    if wanted is not None:
+        line = "output=" + ",".join(map(str, ("...", *wanted)))
+        expectations += expectations_of(line, {}, layer, Place("--output"))
+    return _value(origin, overrides, variable or UNKNOWN, expectations, _range(within), layer)
+
+
+def _lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
+    """The graph, and whether its input is the user's."""
+    try:
+        graph = lower(origin, overrides)
+        if graph.input is not None:
+            return graph, True
+    except SpecError as error:
+        if "no input shape" not in error.problem:
+            raise
+    return lower(origin, overrides._replace(size=_ANY_SIZE)), False
+
+
+def _sizes(
+    origin: Origin,
+    overrides: Overrides,
+    graph: Graph,
+    given: bool,
+    wanted: Shape | None,
+    layer: str | None,
+) -> Solution:
+    assert graph.input is not None
+    frame = Frame(graph.input, layout_of(graph, graph.input))
+    if not frame.axes:
+        raise SpecError(
+            f"there is no size to solve for: layout {frame.layout or 'none'} has no position axis",
+            fix="if one axis is a position, say so with a layout such as NL",
+        )
+    trials = Trials(origin, overrides, graph, frame)
+    question = Question(trials, frame.size if given else None, wanted, layer)
+    return _of_model(question) if graph.frozen else _of_spec(question)
+
+
+def _of_spec(question: Question) -> Solution:
+    size = question.trials.frame.size
+    try:
+        with suppress(Entangled):
+            return Proof(question, size, equal_sides=False).solved()
+        return Proof(question, size, equal_sides=True).solved()
+    except Undecided as reason:
+        return scanned(question, None, str(reason))
+
+
+def _of_model(question: Question) -> Solution:
+    anchor = recorded.working_size(question.trials)
+    try:
+        if anchor is None:
+            raise Undecided("none of the usual sizes works")
+        solution = Proof(question, anchor, equal_sides=False).solved()
+    except Undecided as reason:
+        solution = scanned(question, anchor, str(reason))
+    solution.confirmed = Values(sorted(p for p, fits in question.trials.tried.items() if fits))
+    return solution
+
+
+def _range(within: str | range | None) -> range | None:
+    if isinstance(within, str):
+        ends = re.fullmatch(r"\s*(-?\d{1,18})\s*(?:\.\.|:)\s*(-?\d{1,18})\s*", within)
+        if ends is None:
+            raise SpecError(f"cannot read the range {quoted(within)}", fix="write it as 1..64")
+        within = range(int(ends[1]), int(ends[2]) + 1)
+    if within is not None and not (isinstance(within, range) and within and within.step == 1):
+        raise SpecError("the range must rise in steps of one", fix="write it as 1..64")
+    if within and within.stop - within.start > limits.SOLVE_RANGE + 1:
+        raise SpecError(f"the range is past the limit of {limits.SOLVE_RANGE:,} values")
+    return within
+
+
+def _value(
+    origin: Origin,
+    overrides: Overrides,
+    name: str,
+    expectations: Sequence[Expectation],
+    values: range | None,
+    layer: str | None,
+) -> Solution:
+    from convcalc.solver.variables import smallest
+
+    shown = "?" if name == UNKNOWN else name
+    if name in overrides.vars:
+        raise SpecError(f"{shown} is both set and searched for", fix="leave it out of --set")
+    tried, report, miss, known = smallest(origin, overrides, name, expectations, values)
+    ends = Values((tried.start, tried.stop - 1))
+    if report is None:
+        problem = f"no value of {shown} from {ends[0]} to {ends[1]} works: {miss}"
+        fix = f"{known} works: search on with --range {tried.stop}..{known}" if known else None
+        return Solution(variable=shown, range=ends, layer=layer, error=Unsolvable(problem, fix=fix))
+    solution = Solution(name=report.name, layout=report.layout, layer=layer)
+    report.row(layer)
+    # The value stands even if the network has no position axis to solve for.
+    with suppress(SpecError):
+        found = overrides._replace(vars={**overrides.vars, name: ends[1]})
+        solution = _sizes(origin, found, report.network.graph, True, None, layer)
+    return replace(solution, variable=shown, value=ends[1], range=ends, report=report, error=None)

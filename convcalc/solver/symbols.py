@@ -1,0 +1,199 @@
+"""Sizes that stand for many values, for the layers' own rules to compute with.
+
+A rule takes a `Symbol` for an int. Its arithmetic builds an expression, and each comparison that
+it branches on is put to the `Path`, which follows one side and remembers to come back.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import ceil, floor
+from typing import Any
+
+from convcalc.solver import algebra, conditions
+from convcalc.solver.algebra import Expression
+from convcalc.solver.conditions import Condition
+from convcalc.solver.effort import Budget, Undecided
+from convcalc.solver.regions import Box
+
+OPAQUE = "a layer uses a size in a way that has no formula"
+
+
+class Path:
+    """One run of a rule. At the forks it takes the `planned` sides, and then the true ones."""
+
+    def __init__(self, box: Box, planned: Sequence[bool], budget: Budget) -> None:
+        self.box, self.planned, self.budget = box, planned, budget
+        self.forks: list[Condition] = []
+        self.assumed: dict[Condition, bool] = {}  # these may contradict each other
+
+    def symbol(self, expression: Expression) -> Any:
+        return Symbol(expression, self) if expression.terms else expression.constant
+
+    def decide(self, condition: Condition) -> bool:
+        if not condition.wanted:
+            return not self.decide(condition.negated())
+        known = self.assumed.get(condition, conditions.settled(condition, self.box))
+        if known is not None:
+            return known
+        sides = self._sides(condition)
+        if sides and not all(sides):
+            return bool(sides[0])
+        self.budget.spend()
+        taken = len(self.forks) >= len(self.planned) or self.planned[len(self.forks)]
+        self.forks.append(condition)
+        if sides:
+            (self.box,) = sides[not taken]
+        else:
+            self.assumed[condition] = taken
+        return taken
+
+    def _sides(self, condition: Condition) -> list[list[Box]] | None:
+        """None for a hard condition, which is solved only if it turns out to matter."""
+        expression = condition.expression
+        if len(algebra.axes_of(expression)) > 1 or algebra.multiplies(expression):
+            return None
+        try:
+            return [conditions.narrowed(c, self.box) for c in (condition, condition.negated())]
+        except Undecided:
+            return None
+
+
+def expression_of(value: Any) -> Expression:
+    if type(value) is Symbol:
+        return value.expression
+    return value.as_number() if type(value) is Truth else algebra.number(value)
+
+
+class Truth:
+    """A comparison. It forks the path only when a rule branches on it."""
+
+    __slots__ = ("condition", "path")
+
+    def __init__(self, condition: Condition, path: Path) -> None:
+        self.condition, self.path = condition, path
+
+    def __bool__(self) -> bool:
+        return self.path.decide(self.condition)
+
+    def __index__(self) -> int:
+        return int(bool(self))
+
+    def __hash__(self) -> int:
+        return hash(bool(self))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other
+
+    def as_number(self) -> Expression:
+        """1 or 0. For the sign of a bounded expression that is a floor, and needs no fork."""
+        expression, equality, wanted = self.condition
+        trend = algebra.trend(expression) if len(algebra.axes_of(expression)) == 1 else None
+        if equality or not wanted or not trend or trend.slope or trend.high < 0:
+            return algebra.number(int(self))
+        reach = max(ceil(-trend.low), floor(trend.high) + 1)
+        return algebra.quotient(algebra.shifted(expression, reach), reach)
+
+
+class _Scaling:
+    """A size times a float, on its way to being rounded down."""
+
+    def __init__(self, size: Symbol, scale: float) -> None:
+        self.size, self.scale = size, scale
+
+    def __floor__(self) -> Any:
+        return self.size.path.symbol(algebra.scaled(self.size.expression, self.scale))
+
+
+class Symbol:
+    """No subclass of int, so that built-ins such as `range` cannot quietly take one value."""
+
+    __slots__ = ("expression", "path")
+    # A fraction of two sizes is a resize's ratio, which says what is read and never what fits.
+    numerator = denominator = 1
+
+    def __init__(self, expression: Expression, path: Path) -> None:
+        self.expression, self.path = expression, path
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Rules tell a size from the free batch N with isinstance."""
+        return int
+
+    def __hash__(self) -> int:
+        """Any two may be equal, so a set or a dict has to compare them."""
+        return 0
+
+    def __format__(self, spec: str) -> str:
+        return "?"
+
+    def __index__(self) -> int:
+        low, high = algebra.bounds(self.expression, conditions.intervals(self.path.box))
+        if low != high:
+            raise Undecided(OPAQUE)
+        return low
+
+    def __add__(self, other: Any) -> Any:
+        return self.path.symbol(algebra.plus(self.expression, expression_of(other)))
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self.path.symbol(algebra.plus(self.expression, expression_of(other), -1))
+
+    def __rsub__(self, other: Any) -> Any:
+        return self.path.symbol(algebra.plus(expression_of(other), self.expression, -1))
+
+    def __neg__(self) -> Any:
+        return 0 - self
+
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def __mul__(self, other: Any) -> Any:
+        if type(other) is float:
+            return _Scaling(self, other)
+        return self.path.symbol(algebra.product(self.expression, expression_of(other)))
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self.path.symbol(algebra.quotient(self.expression, other.__index__()))
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rfloordiv__(self, other: int) -> int:
+        return other // self.__index__()
+
+    def __rmod__(self, other: int) -> int:
+        return other % self.__index__()
+
+    def _truth(self, difference: Any, equality: bool = False, wanted: bool = True) -> Any:
+        if type(difference) is Symbol:
+            return Truth(Condition(difference.expression, equality, wanted), self.path)
+        return (difference == 0 if equality else difference >= 0) == wanted
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __eq__(self, other: object) -> Any:
+        return isinstance(other, int) and self._truth(self - other, True)
+
+    def __ne__(self, other: object) -> Any:
+        return not isinstance(other, int) or self._truth(self - other, True, False)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._truth(self - other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._truth(self - other - 1)
+
+    def __le__(self, other: Any) -> Any:
+        return self._truth(other - self)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._truth(other - self - 1)
