@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from math import isfinite
 from typing import Any
 
-from convcalc import layers
 from convcalc.errors import SpecError
 from convcalc.graph import Node
-from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
+from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param, cannot_rebuild
 
 
 class Code(str):
@@ -31,7 +30,7 @@ def literal(value: Any) -> str:
 
 
 def need_expressible(node: Node, target: str) -> None:
-    if layers.BY_NAME.get(layers.folded(node.layer.name)) is not node.layer:
+    if node.layer.torch_form is cannot_rebuild:
         raise SpecError(
             f"{node.name}: {target} cannot express {node.layer.name}",
             node.place,

@@ -35,7 +35,9 @@ class Forward:
         self.parameters = list(self._variables.values())
         self.statements: list[Statement] = []
         for at, (step, attribute) in enumerate(zip(custom.steps, attributes, strict=True)):
-            self._run(at, step, attribute)
+            # A weight that nothing reads only has to exist.
+            if step.inputs or any(source in self._last_read for source in step.outputs):
+                self._run(at, step, attribute)
         returned = ", ".join(self._variables[source] for source in custom.outputs)
         if self.statements and self.statements[-1].lead == f"{returned} = ":
             returned = self.statements.pop().expression

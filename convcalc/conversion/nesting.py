@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from typing import NamedTuple
 
 from convcalc.graph import Block, Graph
-from convcalc.layers.declare import LayerType
+from convcalc.sources.naming import numbered
 
 
 class Group(NamedTuple):
@@ -36,14 +35,6 @@ def nested(graph: Graph, dissolved: Collection[int] = ()) -> Group:
 
 def name_within(group: Group, name: str) -> str:
     return name.removeprefix(f"{group.block.name}.") if group.block.name else name
-
-
-def stem_of(layer: LayerType) -> str:
-    return re.sub(r"^lazy|[123]d$", "", layer.name.lower())
-
-
-def numbered(stem: str, count: int) -> str:
-    return f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
 
 
 def automatic_number(name: str, stem: str) -> int | None:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convcalc.analysis.network import Network
 from convcalc.conversion.calls import need_expressible
-from convcalc.conversion.nesting import Group, automatic_number, name_within, nested, stem_of
+from convcalc.conversion.nesting import Group, automatic_number, name_within, nested
 from convcalc.conversion.recorder import Layer, Snippet, Weight, snippet_of
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.shapes import N
+from convcalc.sources.naming import stem_of
 
 
 class Sequential(NamedTuple):
@@ -43,7 +44,7 @@ class Step:
     nodes: range
     batch: Source | None = None  # a tensor to read the batch size from
     shares: int | None = None  # the node that owns its weights
-    weights: Sequence[str] = field(default=())
+    weights: Sequence[str] = ()
 
     def reads(self) -> Sequence[Source]:
         return self.inputs if self.batch is None else [*self.inputs, self.batch]
@@ -60,17 +61,18 @@ _MODULE_CALL = _call(1, 1)
 class Arranger:
     def __init__(self, network: Network) -> None:
         self.network, self.graph = network, network.graph
+        pairs = ((index, node.shares) for index, node in enumerate(self.graph.nodes))
+        self.sharing = {
+            node
+            for index, owner in pairs
+            if owner is not None and network.fitted[index].fit.weights
+            for node in (index, owner)
+        }
         self.layers = list(self._layer_steps())
         self.last_read = {
             source: index for index, step in enumerate(self.layers) for source in step.reads()
         }
         self.last_read[self.graph.output] = len(self.layers)
-        self.sharing = {
-            node
-            for index, step in enumerate(self.layers)
-            if step.shares is not None
-            for node in (index, step.shares)
-        }
 
     def whole(self) -> Custom:
         top = nested(self.graph, _crossed_by_sharing(self.graph, self.layers))
@@ -82,19 +84,25 @@ class Arranger:
         for index, (node, fitted) in enumerate(
             zip(self.graph.nodes, self.network.fitted, strict=True)
         ):
-            if id(fitted) not in snippets:
+            key = id(fitted), index in self.sharing
+            if key not in snippets:
                 need_expressible(node, "written code")
-                snippet = snippet_of(node, fitted)
-                snippets[id(fitted)] = snippet, snippet.uses("batch"), stem_of(fitted.layer)
-            snippet, needs_batch, stem = snippets[id(fitted)]
+                snippet = snippet_of(node, fitted, index in self.sharing)
+                snippets[key] = snippet, snippet.uses("batch"), stem_of(fitted.layer)
+            snippet, needs_batch, stem = snippets[key]
             outputs = [Source(index, state) for state in ("", *fitted.states)]
             anonymous = self._is_anonymous(node.name, stem)
             nodes = range(index, index + 1)
-            step = Step(node.name, anonymous, snippet.part, snippet, node.sources, outputs, nodes)
+            part = (
+                Sequential([snippet.pad, snippet.part])
+                if snippet.pad and snippet.part
+                else snippet.part
+            )
+            step = Step(node.name, anonymous, part, snippet, node.sources, outputs, nodes)
             if needs_batch:
                 holders = (s for s in node.sources if N in self.network.tensor(s).shape)
                 step.batch = next(holders, batched)
-            if node.shares is not None and fitted.fit.weights:
+            if index in self.sharing and node.shares is not None:
                 step.shares, step.weights = node.shares, list(fitted.fit.weights)
             if N in fitted.output.shape:
                 batched = Source(index)
@@ -166,7 +174,9 @@ class Arranger:
 
 
 def _sequential(steps: Sequence[Step]) -> Sequential:
-    parts: list[Any] = [step.part for step in steps]
+    parts: list[Any] = []
+    for step in steps:
+        parts += [step.snippet.pad, step.snippet.part] if step.snippet.pad else [step.part]
     return Sequential(parts)
 
 

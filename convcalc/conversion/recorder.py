@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from ast import literal_eval
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +19,13 @@ from convcalc.shapes import Dim, N, per_sample
 _COMPARISON, _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(6)
 # Python's compiler recurses, so a long sum is cut into statements.
 _DEEPEST = 50
+_PADDED_CALL = re.compile(r'\{own\}\(F\.pad\(\{0\}, (\([\d, ]+\))(?:, mode="(\w+)")?\)\)')
+_PAD_MODULES = {
+    None: "ZeroPad",
+    "reflect": "ReflectionPad",
+    "replicate": "ReplicationPad",
+    "circular": "CircularPad",
+}
 _TAKE_SIZES_UNPACKED = (".reshape", ".permute", ".expand", ".repeat")
 
 
@@ -40,6 +49,7 @@ class Snippet(NamedTuple):
     results: Sequence[str]  # the output, then each state
     unpacked: str  # if one call gives all results, its targets, as in {0}, ({1}, {2})
     imports: frozenset[str]
+    pad: Layer | None = None  # a module that comes before the part
 
     def is_module_call(self) -> bool:
         return not self.steps and not self.unpacked and list(self.results) == ["{own}({0})"]
@@ -155,7 +165,19 @@ class Recorder:
         return self.own
 
 
-def snippet_of(node: Node, fitted: Fitted) -> Snippet:
+def snippet_of(node: Node, fitted: Fitted, shared: bool) -> Snippet:
+    snippet = _recorded(node, fitted)
+    padded = _PADDED_CALL.fullmatch(snippet.results[0])
+    if shared or not padded or len(amounts := literal_eval(padded[1])) != 2 * fitted.layer.rank:
+        return snippet
+    # As a module the padding can stand in a Sequential, and vary between instances of a class.
+    layer = layers.find(f"{_PAD_MODULES[padded[2]]}{fitted.layer.rank}d")
+    return Snippet(
+        snippet.part, (), ["{own}({0})"], "", frozenset(), Layer(layer, {"padding": amounts})
+    )
+
+
+def _recorded(node: Node, fitted: Fitted) -> Snippet:
     kit = Recorder(node.args, fitted)
     inputs = [kit.named(f"{{{index}}}") for index in range(len(node.sources))]
     made = fitted.layer.torch_form(kit, fitted.layer.complete(node.args), *inputs)

@@ -8,20 +8,13 @@ from typing import Any
 
 from convcalc.conversion.calls import Code, argument_text, arguments_of, need_expressible
 from convcalc.conversion.flow import flow
-from convcalc.conversion.nesting import (
-    Group,
-    automatic_number,
-    name_within,
-    nested,
-    numbered,
-    stem_of,
-)
+from convcalc.conversion.nesting import Group, automatic_number, name_within, nested
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.layers.declare import LayerType
 from convcalc.output.text import visible
 from convcalc.shapes import N
 from convcalc.sources import document
-from convcalc.sources.naming import Names
+from convcalc.sources.naming import Names, numbered, stem_of
 from convcalc.sources.settings import entries
 
 
@@ -79,7 +72,8 @@ class Layers:
             need_expressible(node, "a spec")
             arguments = {k: _bare_batch(v) for k, v in arguments_of(layer, node.args).items()}
             text = argument_text(layer, arguments).replace('"', "'")
-            self._calls[key] = f"{layer.name}({text})", stem_of(layer)
+            bare = not text and layer.name.islower()  # add, not add()
+            self._calls[key] = layer.name if bare else f"{layer.name}({text})", stem_of(layer)
         entry.call, entry.stem = self._calls[key]
         if len(node.sources) > 1:
             entry.options["from"] = [self._reference(source, names) for source in node.sources]
@@ -157,7 +151,7 @@ def layer_lines(listed: Sequence[Entry], indent: str = "  ") -> Iterator[str]:
             yield f"{indent}  layers:"
             yield from layer_lines(entry.members, indent + "    ")
         elif name or entry.options:
-            body = {"type": entry.call} if entry.call else {"layers": []}
+            body: dict[str, Any] = {"type": entry.call} if entry.call else {"layers": []}
             yield f"{indent}- {flow({**name, **body, **entry.options})}"
         else:
             yield f"{indent}- {entry.call}"

@@ -11,7 +11,8 @@ from convcalc.conversion.flow import flow
 from convcalc.conversion.spec_expect import expect_lines, todays_figures
 from convcalc.conversion.spec_layers import Layers, layer_lines
 from convcalc.errors import SpecError
-from convcalc.graph import Expectation, Graph
+from convcalc.graph import Expectation, Graph, Node
+from convcalc.layers import BY_NAME
 from convcalc.output.text import counted
 from convcalc.report.report import Report
 from convcalc.sources import document
@@ -22,6 +23,7 @@ _FROZEN = (
     "# Captured from a model. The sizes that its forward computed are frozen at this input,",
     "# so for another input convert the model again.",
 )
+_GUARDED = ("# From a printed model, which omits settings that matter at other inputs than this.",)
 
 
 def spec_text(
@@ -34,12 +36,18 @@ def spec_text(
     kept_cases = [] if changed else [case for case in cases if not case.overrides.vars]
     kept = [] if changed else list(graph.expectations)
 
-    lines = list(_FROZEN) if graph.frozen else []
+    doubt = _first_guarded(graph)
+    if doubt and report is None:
+        problem = f"{doubt.name}: what this text omits matters at some input sizes"
+        raise SpecError(problem, doubt.place, "give -i or --size")
+    lines = list(_FROZEN if graph.frozen else _GUARDED if doubt else ())
     if changed and (graph.expectations or cases):
         lines.append("# The source's expectations were for other settings, and are left out.")
     elif len(kept_cases) < len(cases):
         lines.append(f"# Left out: {counted(len(cases) - len(kept_cases), 'case')} with `vars`.")
-    lines += _key_lines({"name": graph.name, **_settings(graph)})
+    lines += _key_lines(
+        {"name": graph.name, **_settings(graph), "frozen": graph.frozen or bool(doubt) or None}
+    )
 
     if report and expect:
         stated = {one.key for one in kept if one.layer is None and one.condition.operator == "="}
@@ -56,6 +64,12 @@ def spec_text(
     text = "\n".join([*lines, "layers:", *layer_lines(layers.entries), *ending, ""])
     _need_readable(text, graph)
     return text
+
+
+def _first_guarded(graph: Graph) -> Node | None:
+    """A layer whose source added a check on its input, which a spec cannot carry."""
+    known = set(map(id, BY_NAME.values()))
+    return next((node for node in graph.nodes if id(node.layer) not in known), None)
 
 
 def _settings(graph: Graph) -> dict[str, Any]:

@@ -28,6 +28,11 @@ _IMPORTS = {
     "F": "import torch.nn.functional as F",
     "nn": "from torch import nn",
 }
+# Arguments that may be one quantity, by their last word. Others agree only by chance.
+_MEANINGS = {
+    **dict.fromkeys(("channels", "features", "groups", "dim", "model", "shape"), "width"),
+    **dict.fromkeys(("padding", "dilation"), "reach"),
+}
 _FROZEN = "Sizes that the captured forward computed are frozen at that input."
 
 
@@ -147,11 +152,12 @@ def _choose_parameters(written: Class) -> None:
     names = Namespace(CODE_NAMES)
     by_column: dict[Hashable, Code] = {}
     for index, column in enumerate(zip(*written.instances, strict=True)):
-        texts = tuple([literal(slot.value) for slot in column])
-        if len(set(texts)) > 1 and texts not in by_column:
-            by_column[texts] = Code(names.fresh(column[0].name))
-            written.parameters[by_column[texts]] = index
-        written.values.append(by_column.get(texts, column[0].value))
+        texts, name = tuple([literal(slot.value) for slot in column]), column[0].name
+        key = _MEANINGS.get(name.rpartition("_")[2], name), texts
+        if len(set(texts)) > 1 and key not in by_column:
+            by_column[key] = Code(names.fresh(name))
+            written.parameters[by_column[key]] = index
+        written.values.append(by_column.get(key, column[0].value))
 
 
 def _definition(name: str, parameters: Sequence[str]) -> list[str]:

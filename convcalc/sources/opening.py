@@ -34,7 +34,16 @@ def open_source(source: Any) -> Origin:
 
 def open_file(path: str) -> Spec:
     name = STDIN if path == "-" else path
-    return Spec(document.load(_read(path, name), name), name)
+    data = _read(path, name)
+    try:
+        return Spec(document.load(data, name), name)
+    except SpecError:
+        # Only what is no spec can be pasted code, so a spec is never misread or slowed.
+        from convcalc.sources.pasted import open_pasted
+
+        if pasted := open_pasted(data, name):
+            return pasted
+        raise
 
 
 def _read(path: str, name: str) -> bytes:

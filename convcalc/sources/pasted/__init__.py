@@ -1,0 +1,54 @@
+"""Pasted text: the source of an nn.Sequential, or what printing one shows. Nothing in it is run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from convcalc.errors import SpecError
+from convcalc.graph import Graph
+from convcalc.sources.origin import Overrides
+from convcalc.sources.pasted.cleaning import Row, rows_of
+from convcalc.sources.pasted.code import read_code
+from convcalc.sources.pasted.modules import lowered
+from convcalc.sources.pasted.printed import CHILD, read_printed
+from convcalc.sources.spec import Spec
+
+
+class Pasted(Spec):
+    """A spec that has only layers, and takes all else from the request."""
+
+    def __init__(self, rows: Sequence[Row], file: str) -> None:
+        super().__init__({}, file)
+        self.rows, self.file = rows, file
+        self.fields["layers"] = rows
+
+    def graph(self, overrides: Overrides) -> Graph:
+        """Read anew each time, because `--set` replaces the constants of the code."""
+        if any(CHILD.match(row.text) for row in self.rows):
+            top, left = read_printed(self.rows, self.file), overrides.vars
+        else:
+            top, left = read_code(self.rows, self.file, overrides.vars)
+        scope = self.variables(overrides._replace(vars=left))
+        graph = lowered(top, self.around(overrides, scope))
+        if overrides.layers:
+            from convcalc.sources.capture.model import _extended
+
+            graph = _extended(graph, overrides, scope)
+        if not graph.nodes:
+            raise SpecError("there are no layers in this Sequential", top.place)
+        return graph
+
+
+# How Python and a printed module begin, and a spec never does.
+_CODE = re.compile(
+    r"""(?:import|from|class|def|return|for|if|with)\s+[^\s:]|@\w|r?(?:\"\"\"|''')"""
+    r"|[\w.]+\s*(?:\(|(?::\s*[\w.\[\]]+\s*)?=)|\w+(?:\s*,\s*\w+)+\s*=|\([^()]+\): "
+)
+
+
+def open_pasted(data: bytes, file: str) -> Pasted | None:
+    """None if the text does not begin as code does."""
+    rows = rows_of(data)
+    first = next((row.text for row in rows if not row.text.startswith("#")), "")
+    return Pasted(rows, file) if _CODE.match(first) else None
