@@ -82,7 +82,9 @@ class Fields:
             return Field(None, None, None, track.global_from, None, None, None, track.doubt)
         local, placed = self.spans(track.local), self.spans(timing.local)
         ahead = timing.full and self.spans(timing.full)
-        bounded = track.global_from is None
+        bounded, doubt = track.global_from is None, track.doubt
+        if not (bounded or local.widest or doubt):
+            doubt = Doubt(track.local.node, "it may keep only outputs that read nothing")
         return Field(
             local.widest if bounded else None,
             local.narrowest if bounded else None,
@@ -91,7 +93,7 @@ class Fields:
             timing.local.jump,
             placed.start,
             ahead.lookahead if ahead and ahead.lookahead != NO_LAST else None,
-            track.doubt or local.doubt or placed.doubt or (ahead.doubt if ahead else None),
+            doubt or local.doubt or placed.doubt or (ahead.doubt if ahead else None),
         )
 
     def spans(self, strand: Strand) -> Spans:

@@ -40,6 +40,7 @@ class Part(NamedTuple):
 class Flow(NamedTuple):
     roles: tuple[Role, ...]
     parts: tuple[Part, ...]  # none for a constant
+    flattened: bool = False  # Flatten has just made features of one channel's positions
 
     def with_roles(self, axis: int, count: int, *roles: Role) -> Flow:
         """With `count` axes from `axis` on replaced by `roles`."""

@@ -44,9 +44,9 @@ class Joiner:
     def _united(self, all_tracks: Sequence[Tracks], roles: Sequence[Role]) -> Tracks:
         if len(all_tracks) == 1:
             return all_tracks[0]
-        apart = [p for role in roles if type(role) is Scrambled for p in role.positions]
+        aligned = {p: type(role) is not Scrambled for role in roles for p in positions_in(role)}
         by_axis = enumerate(zip(*all_tracks, strict=True))
-        tracks = tuple([united(some, self.strands, p not in apart) for p, some in by_axis])
+        tracks = tuple([united(some, self.strands, aligned.get(p)) for p, some in by_axis])
         if len(tracks) > 1 and not _separable(all_tracks, tracks):
             doubt = self.doubt("its inputs have gaps that differ on several axes")
             return tuple(track.doubted(doubt) for track in tracks)
@@ -79,6 +79,8 @@ class Joiner:
     def merged(self, flows: Sequence[Flow]) -> Flow:
         """Flows of one shape, read together."""
         flows = [flow for flow in flows if flow.parts] or flows[:1]
+        if len(flows) == 1 and len(flows[0].parts) < 2:
+            return flows[0]
         roles = flows[0].roles
         if any(flow.roles != roles for flow in flows):
             roles, clashing = self._agreed(flows)

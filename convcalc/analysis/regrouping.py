@@ -98,7 +98,9 @@ def merge(joiner: Joiner, flow: Flow, step: Merge) -> Flow:
     if isinstance(role, Packed):
         flow = joiner.blurred(flow, axes)
         role = _role_of(_factors(flow.roles[axis : axes.stop], sizes))
-    return moved(flow, step).with_roles(axis, len(sizes), role).settled()
+    flattened = PLAIN in old and not flow.has_features(outside=axes)
+    flow = moved(flow, step).with_roles(axis, len(sizes), role).settled()
+    return flow._replace(flattened=flattened)
 
 
 def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
@@ -121,11 +123,15 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     groups, cuts = grouped
     for position, frames in cuts:
         flow = _slid(joiner, flow, position, frames)
-    return moved(flow, step).with_roles(axis, 1, *map(_role_of, groups)).settled()
+    flow = moved(flow, step).with_roles(axis, 1, *map(_role_of, groups)).settled()
+    for new in range(axis, axis + len(sizes)):
+        if finer(flow.roles[new]) and flow.has_features(outside=range(new, new + 1)):
+            flow = fused(joiner, flow, new)
+    return flow
 
 
 def _slid(joiner: Joiner, flow: Flow, position: int, window: Window) -> Flow:
-    return flow.changed([position], lambda track: track.slid(window, joiner.strands))
+    return flow.changed([position], lambda track: track.framed(window, joiner.strands))
 
 
 def _phases(joiner: Joiner, flow: Flow, axis: int, position: int, sizes: Sequence[int]) -> Flow:

@@ -147,7 +147,7 @@ class Router(Joiner):
             flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
         elif isinstance(index_map, Repeat):
             flow = flow.changed([position], lambda track: track.collapsed().untimed())
-        elif isinstance(index_map, Dense) and size == 1:
+        elif isinstance(index_map, Dense) and (size == 1 or flow.flattened):
             flow = flow.changed([position], lambda track: track.collapsed().mixed(strands.node))
         else:
             return flow.changed(

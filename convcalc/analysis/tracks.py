@@ -59,6 +59,11 @@ class Track(NamedTuple):
         full = moved if full is local else full and strands.along(full, index_map)
         return Track(moved, full, global_from, kept, doubt)
 
+    def framed(self, frames: Window, strands: Strands) -> Track:
+        """Cut into frames, whose timing counts even if the axis lies flattened among others."""
+        kept = self.kept and Track(*self.kept).slid(frames, strands).timing()
+        return self.slid(frames, strands)._replace(kept=kept)
+
     def stretched(self, size: int, strands: Strands) -> Track:
         """On an axis that an axis-wide layer has given another length."""
         if self.local is None or self.local.size == size:
@@ -86,8 +91,11 @@ class Track(NamedTuple):
         return strand.map.taps(0)[-1] + strand.map.stride >= strand.map.size_in
 
 
-def united(tracks: Sequence[Track], strands: Strands, aligned: bool = True) -> Track:
-    """The track of a tensor that reads what any of `tracks` reads."""
+def united(tracks: Sequence[Track], strands: Strands, aligned: bool | None) -> Track:
+    """The track of a tensor that reads what any of `tracks` reads.
+
+    `aligned` says whether their outputs line up; None where the tensor no longer holds the axis.
+    """
     first = tracks[0]
     if tracks.count(first) == len(tracks):
         return first
@@ -96,15 +104,23 @@ def united(tracks: Sequence[Track], strands: Strands, aligned: bool = True) -> T
     current = [Timing(track.local, track.full) for track in tracks if track.local]
     if len(current) < len(tracks):
         return Track(None, None, global_from, None, doubt)
+    if global_from is not None and not doubt and _patchy(tracks):
+        doubt = Doubt(strands.node, "only some of its positions have a global field")
     kept = [track.kept for track in tracks if track.kept]
-    if not kept:
-        return Track(*_joined(current, strands, aligned), global_from, None, doubt)
-    # Collapsed axes line up if they are single positions, or were stepping alike.
-    single = all(local.size == 1 for local, _ in current)
-    alike = len({(local.jump, local.size == 1) for local, _ in current}) == 1
-    timing = _joined(kept, strands, aligned and len({local.jump for local, _ in kept}) == 1)
-    local, full = _joined(current, strands, aligned and (single or alike))
-    return Track(local, full, global_from, timing, doubt)
+    kept_aligned = aligned
+    if aligned is None:
+        # Collapsed axes line up if they are single positions, or were stepping alike.
+        aligned = len({local.size > 1 and local.jump for local, _ in current}) == 1
+        kept_aligned = len({local.jump for local, _ in kept}) == 1
+    timing = _joined(kept, strands, bool(kept_aligned)) if kept else None
+    return Track(*_joined(current, strands, aligned), global_from, timing, doubt)
+
+
+def _patchy(tracks: Sequence[Track]) -> bool:
+    """Whether a later stride or crop could keep only outputs that are less global than the rest."""
+    widest = max((track.full is None, track.global_from is not None) for track in tracks)
+    alike = [t for t in tracks if (t.full is None, t.global_from is not None) == widest]
+    return len(alike) < len(tracks) and all(t.local and t.local.gaps and not t.kept for t in alike)
 
 
 def _joined(timings: Sequence[Timing], strands: Strands, aligned: bool) -> Timing:

@@ -88,9 +88,8 @@ def _rows(y: Tensor, axis: int) -> Tensor:
     return y.movedim(axis, 0).reshape(y.shape[axis], -1)
 
 
-def _ever_wider(shape: Sequence[int], axis: int) -> Iterator[list[int]]:
+def _ever_wider(shape: Sequence[int], axis: int, most: int) -> Iterator[list[int]]:
     """Shapes with `axis` whole and the others short, up to `shape` itself."""
-    most = 1
     while True:
         narrow = [size if index == axis else min(size, most) for index, size in enumerate(shape)]
         afford(torch.Size(narrow).numel())
@@ -105,7 +104,10 @@ def window_taps(copy: Copy, shape: Sequence[int], axis: int) -> Tensor:
 
     Switches on every n-th input, with n raised until no output sees two of them.
     """
-    for narrow in _ever_wider(shape, axis):
+    # torch returns garbage where circular padding wraps around more than a crop has left.
+    amounts = getattr(copy.args, "pad", getattr(copy.args, "padding", ()))
+    crops = -sum(min(n, 0) for n in amounts) if isinstance(amounts, tuple | list) else 0
+    for narrow in _ever_wider(shape, axis, crops + max(amounts) + 1 if crops else 1):
         try:
             lit = _rows(copy.along(axis, torch.ones(narrow, dtype=torch.float64)), axis)
         except _REFUSALS:

@@ -122,15 +122,16 @@ class Run:
         return rows.reshape(4, rows.shape[1], -1).amax(2) if rows.shape[1] == size else None
 
     def _compare(self, source: Source, position: int, planes: Tensor) -> None:
-        tracks, field = self.network.router.tracks[source], self.network.fields(source)[position]
+        tracks, fields = self.network.router.tracks[source], self.network.fields(source)
+        field = fields[position]
         mixed, local = int(planes[MIXED].max()), tracks[position].local if tracks else None
         seen = Seen(mixed > 0, None if planes[FULL].any() else 0)
         rows = local and self._by_output(source, position, planes, local.size)
         faults: list[str] = []
-        if local and rows is not None and rows[FULL].any():
+        if local and rows is not None and field.rf != 0:
             # Each output is held to its prediction only where no padding can have hidden a read.
-            clear = all(track.local and self._settled(track.local) for track in tracks)
-            strict = clear and mixed != SUMMARY and not field.doubt
+            clear = all(t.local and self._settled(t.local) for t in tracks)
+            strict = clear and mixed != SUMMARY and not any(f.doubt for f in fields)
             seen = self._seen(rows.double(), source, position, strict, faults)
         faults += _excesses(seen, field, bool(planes[FULL].any()))
         self.seen[source, position] = seen
@@ -165,7 +166,7 @@ class Run:
             if len(steps) and steps.min() == steps.max():
                 jump = Fraction(int(steps[0]), int(period))
         lookahead: Figure | None = None
-        if not track.kept:
+        if not track.kept and rows[FULL].any():
             lookahead = _lookahead(rows[FULL], Fraction(local.jump))
         seen = Seen(bool(rows[MIXED].any()), span, None if track.kept else jump, lookahead)
         if strict and table:
