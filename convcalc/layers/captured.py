@@ -14,7 +14,9 @@ from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, cann
 from convcalc.layers.kinds import Kind, Misfit
 from convcalc.shapes import Shape, elements, per_sample, shape_text
 
-_KNOWN = {layer.name: layer for family in (conv, merge, reduce) for layer in family.TYPES}
+_KNOWN: dict[str, LayerType] = {
+    layer.name: layer for family in (conv, merge, reduce) for layer in family.TYPES
+}
 
 # Functions of torch, by how many operands each takes.
 _OPERANDS = {

@@ -37,10 +37,15 @@ def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph
     return first.graph._replace(nodes=nodes, input=shape)
 
 
-def _at(value: Any, batch: int) -> Any:
-    if isinstance(value, tuple):
-        return tuple(batch if size == N else size for size in value)
-    return value
+def _at(shape: Shape, batch: int) -> Shape:
+    return tuple(batch if size == N else size for size in shape)
+
+
+def _outline(node: Node) -> tuple[Any, ...]:
+    """All but its sizes, which show in its shape."""
+    sizes = [param.name for param in node.layer.params if param.kind is kinds.SIZES]
+    args = {name: value for name, value in node.args.items() if name not in sizes}
+    return node.layer.name, node.sources, args
 
 
 def _refusal(node: Node) -> SpecError:
@@ -79,12 +84,7 @@ def _compare(
     for index, (node, other) in enumerate(zip_longest(nodes, run.graph.nodes)):
         if node is None or other is None:
             raise _refusal(node or other)
-        args = {name: _at(value, batch) for name, value in node.args.items()}
-        same = (node.layer.name, args, node.sources) == (
-            other.layer.name,
-            other.args,
-            other.sources,
-        )
+        same = _outline(node) == _outline(other)
         fits = [_at(shape, batch) for shape in shapes[index : index + 1]]
         if not same or fits != run.shapes[index : index + 1]:
             raise _refusal(node)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from itertools import zip_longest
 from math import prod
-from types import SimpleNamespace as Call
 from typing import Any
 
 import torch
@@ -13,75 +12,74 @@ from torch import Tensor
 from convcalc import limits
 from convcalc.sources.capture.ghosts import Ghost, mapped, tensors_in
 from convcalc.sources.capture.memory import Value
+from convcalc.sources.capture.operations import COPIES
 from convcalc.sources.capture.results import Results
-from convcalc.sources.capture.signatures import Signature
+from convcalc.sources.capture.signatures import Call, Signature
 from convcalc.sources.capture.views import View
 
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
 _NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 _SIZED = ("empty", "zeros", "ones", "full", "rand", "randn", "empty_strided")
-_ABOUT_TYPES = (
-    "result_type",
-    "is_same_size",
-    "_has_compatible_shallow_copy_type",
-    "size",
-    "sym_size",
-)
-# Torch does not declare that these update their running statistics.
-STATISTICS = ("running_mean", "running_var")
+_ABOUT_TYPES = ("result_type", "is_same_size", "_has_compatible_shallow_copy_type")
+# Torch does not declare that it writes to these.
+_STATISTICS = ("running_mean", "running_var")
+_RANDOM = torch.Tag.nondeterministic_seeded
 
 
 def reads_only_shapes(sig: Signature) -> bool:
     return sig.name in _LIKE or sig.name in _NEW or sig.name in _ABOUT_TYPES
 
 
-def computed(
-    results: Results, op: Any, sig: Signature, call: Call, args: Any, kwargs: dict[str, Any]
-) -> Any:
-    memory, tensors = results.memory, list(tensors_in(vars(call)))
-    targets = list(tensors_in([getattr(call, name) for name in sig.written]))
-    for target in (*targets, *tensors_in([getattr(call, name, None) for name in STATISTICS])):
+def computed(results: Results, call: Call) -> Any:
+    memory, sig = results.memory, call.sig
+    statistics = tensors_in([getattr(call.named, name, None) for name in _STATISTICS])
+    for target in (*call.targets, *statistics):
         results.back_up(target)
-    shape = _shape(sig, call, tensors)
-    results.afford(shape)
-    huge = prod(shape) > limits.CONSTANT_ELEMENTS and not results.compute
     if reads_only_shapes(sig):
-        args, tensors = mapped(_stand_in, args), []
-    if huge or (any(isinstance(tensor, Ghost) for tensor in tensors) and not results.compute):
-        if not all(isinstance(target, Ghost) for target in targets):
-            raise results.retry("values")
-        device = {"device": None} if "device" in sig.arguments else {}
-        made = mapped(results.ghost, results.by_torch(op, args, kwargs | device))
-    else:
-        made = op(*mapped(_real, args), **mapped(_real, kwargs))
-    roots = [memory.value(tensor).root for tensor in tensors]
+        call = call._replace(args=mapped(_stand_in, call.args), tensors=[])
+    made = _result(results, call)
+    roots = [memory.value(tensor).root for tensor in call.tensors]
     learned = {key: parameter for root in roots for key, parameter in root.learned.items()}
-    for target in targets:
-        memory.write_constant(memory.value(target), learned)
-    if targets and sig.results == 1:
-        return targets[0]
+    keeps_freedom = sig.pointwise or sig.name in (*COPIES, "_weight_norm")
+    free = keeps_freedom and all(root.free for root in roots)
+    free |= _RANDOM in call.op.tags and not sig.composite and (not roots or bool(call.targets))
+    for target in call.targets:
+        memory.write_constant(target, learned, free)
+    if call.targets and sig.results == 1:
+        return call.targets[0]
     for tensor in tensors_in(made):
-        if not any(tensor is operand for operand in tensors):
-            base = memory.value(tensors[0]) if sig.aliases else None
+        if not any(tensor is operand for operand in (*call.tensors, *call.targets)):
+            base = memory.value(call.tensors[0]) if sig.aliases else None
             value = memory.bind(tensor, Value(tensor.shape, base))
-            value.learned = learned
-            value.free = sig.name in ("clone", "_to_copy") and roots[0].free
+            value.learned, value.free = learned, free
+            if sig.name in COPIES:
+                value.parameter = memory.value(call.tensors[0]).parameter
     return made
 
 
-def viewed(results: Results, op: Any, views: list[View], args: Any, kwargs: dict[str, Any]) -> Any:
-    memory, base = results.memory, args[0]
-    hollow = isinstance(base, Ghost)
-    made = (
-        mapped(results.ghost, results.by_torch(op, args, kwargs)) if hollow else op(*args, **kwargs)
-    )
-    if op is torch.ops.aten.lift_fresh.default:
-        memory.bind(made, Value(made.shape))
+def _result(results: Results, call: Call) -> Any:
+    shape = _large_shape(call)
+    results.afford(shape)
+    hollow = any(isinstance(tensor, Ghost) for tensor in (*call.tensors, *call.targets))
+    if results.compute or not (hollow or prod(shape) > limits.CONSTANT_ELEMENTS):
+        return call.op(*mapped(_real, call.args), **mapped(_real, call.kwargs))
+    if not all(isinstance(target, Ghost) for target in call.targets):
+        raise results.retry("values")
+    device = {"device": None} if "device" in call.sig.arguments else {}
+    return mapped(results.ghost, results.by_torch(call.op, call.args, call.kwargs | device))
+
+
+def viewed(results: Results, call: Call, views: list[View]) -> Any:
+    memory, base = results.memory, call.args[0]
+    made = _result(results, call)
+    if call.sig.name == "lift_fresh":  # a new tensor from a list, or numpy's own memory
+        memory.value(made).foreign = not made.untyped_storage().resizable()
         return made
     source = memory.value(base)
-    for view, tensor in zip(views, tensors_in(made), strict=True):
+    for view, tensor in zip(views, tensors_in(made), strict=False):
         if tensor is not base:
-            shared = _real(tensor).untyped_storage() is _real(base).untyped_storage()
+            dense = base.layout == torch.strided
+            shared = dense and _real(tensor).untyped_storage() is _real(base).untyped_storage()
             value = memory.bind(tensor, Value(tensor.shape, source if shared else None, view))
             value.learned, value.free = source.root.learned, source.root.free
     return made
@@ -95,13 +93,25 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
-def _shape(sig: Signature, call: Call, tensors: list[Tensor]) -> tuple[int, ...]:
+def _large_shape(call: Call) -> tuple[int, ...]:
     """The result's shape, where it may be much larger than what the operation is given."""
-    if sig.name in _SIZED or sig.name in _NEW:
-        return tuple(call.self if sig.name in _SIZED else call.size)
-    if sig.name in _LIKE:
-        return tuple(call.self.shape)
-    if sig.pointwise and len(tensors) > 1:
+    name, tensors = call.sig.name, call.tensors
+    if name in _SIZED or name in _NEW:
+        return tuple(call.named.self if name in _SIZED else call.named.size)
+    if name in _LIKE:
+        return tuple(call.named.self.shape)
+    if name == "repeat":
+        return (tensors[0].numel(), *call.named.repeats)
+    if name.startswith("upsample") and call.named.output_size:
+        return (*tensors[0].shape[:2], *call.named.output_size)
+    if tensors and (call.sig.pointwise or name in (*COPIES, "stack")):
         shape = tuple(map(max, zip_longest(*(t.shape[::-1] for t in tensors), fillvalue=1)))[::-1]
-        return shape if prod(shape) > max(tensor.numel() for tensor in tensors) else ()
+        return shape if prod(shape) > max(map(_stored, tensors)) else ()
     return ()
+
+
+def _stored(tensor: Tensor) -> int:
+    """Its elements, less those that `expand` only repeats."""
+    if tensor.layout != torch.strided:
+        return tensor.numel()
+    return prod(size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from convcalc.sources.capture.ghosts import Ghost, tensors_in
-from convcalc.sources.capture.recorder import Recorder
+from convcalc.sources.capture.results import Results
 
 _VALUES = {
     Tensor.numpy: "numpy",
@@ -31,29 +31,29 @@ _WATCHED = {*_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__rep
 class Escapes(TorchFunctionMode):
     """While a function mode is on, torch also leaves out its fused transformer kernels."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, results: Results) -> None:
         super().__init__()
-        self.recorder = recorder
+        self.results = results
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        recorder, kwargs = self.recorder, kwargs or {}
-        if func not in _WATCHED or torch.nn.parameter.is_lazy(args[0] if args else None):
+        results, kwargs = self.results, kwargs or {}
+        if func not in _WATCHED:
             return func(*args, **kwargs)
         if func == _SET_DATA:
-            return recorder.rebind(*args)
-        given = (
-            [arg for arg in args if not isinstance(arg, Tensor)] if func in _FROM_LISTS else args
-        )
-        tensors = list(tensors_in(given))
-        if not any(isinstance(t, Ghost) or recorder.low.is_live(t) for t in tensors):
-            if func in _VALUES:
-                with torch._C._DisableTorchDispatch():
-                    recorder.results.back_up(args[0])
-                    return func(*args, **kwargs)
-            return func(*args, **kwargs)
+            return results.rebind(*args)
+        given = [*args, *kwargs.values()]
+        if func in _FROM_LISTS:
+            given = [arg for arg in given if not isinstance(arg, Tensor)]
+        live = any(map(results.low.is_live, tensors_in(given)))
+        if not live and not any(isinstance(tensor, Ghost) for tensor in tensors_in(given)):
+            if func not in _VALUES:
+                return func(*args, **kwargs)
+            with torch._C._DisableTorchDispatch():
+                results.back_up(args[0])
+                return func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             return args[0].clone()
         if func is Tensor.__repr__:
             return Ghost.__repr__(args[0])
         with torch._C._DisableTorchDispatch():
-            return recorder.escaped(_VALUES.get(func, "tensor"), func, args, kwargs)
+            return results.escaped(_VALUES.get(func, "tensor"), func, args, kwargs)

@@ -28,7 +28,7 @@ class Ghost(Tensor):
         return ghost
 
     @classmethod
-    def __torch_dispatch__(cls, *call: Any, **more: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *call: Any, **more: Any) -> Any:
         raise Unrecorded(
             "this tensor is convcalc's stand-in for an activation, and has no values outside the"
             " thread and the call that convcalc records"
@@ -40,6 +40,10 @@ class Ghost(Tensor):
 
 class Unrecorded(RuntimeError):
     """The model did something that a recording cannot follow."""
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not isinstance(tensor, Ghost) and not tensor.is_meta
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -72,20 +76,3 @@ def hollow(
     if strides is None:
         return torch.empty(shape, dtype=dtype, device="meta")
     return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-
-
-def hollow_in_order(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """With its axes in the same order in memory as those of `like`, as pointwise results are."""
-    if like.is_contiguous() or len(shape) != like.dim() or 0 in like.stride():
-        return hollow(shape, dtype)
-    strides, step = [0] * len(shape), 1
-    for axis in sorted(range(len(shape))[::-1], key=lambda a: (like.stride(a), like.size(a))):
-        strides[axis], step = step, step * shape[axis]
-    return hollow(shape, dtype, strides)
-
-
-def hollow_image(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """Channels last if `like` is, as the results of convolutions and pools are."""
-    strides = like.stride()
-    last = like.dim() in (4, 5) and strides[1] < strides[-1] and strides[-1] <= strides[-2]
-    return hollow_in_order(shape, dtype, like) if last else hollow(shape, dtype)

@@ -6,29 +6,30 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from convcalc.graph import INPUT, Source
 from convcalc.layers.declare import LayerType
-from convcalc.sources.capture.ghosts import Ghost
+from convcalc.sources.capture.ghosts import has_values
 from convcalc.sources.capture.memory import Memory, Value
 from convcalc.sources.capture.tape import Tape
+from convcalc.sources.capture.views import viewed
 
-# Added before a softmax, a value this low hides an entry as surely as -inf does.
-_HIDING = -1e4
+# Added or subtracted before a softmax, a value this large hides entries as infinity does.
+_HIDING = 1e4
+# Among this many weights, one may be zero by chance.
+_CHANCE = 10_000
 
 
 class Lowering:
     def __init__(self, tape: Tape, model: nn.Module) -> None:
-        self.tape, self.model = tape, model
-        self.memory = Memory(tape, self._constant)
+        self.tape = tape
+        self.memory = Memory(tape, model, self._constant)
         self.escape: str | None = None  # how values of the input first left torch
         self.counted: set[int] = set()  # parameters, each on one layer
         self._escaped: dict[Source, Source] = {}
         self._users: dict[tuple[Any, ...], int] = {}
         self._parameters: dict[int, Source] = {}
-        self._names: dict[int, str] = {}
 
     def is_live(self, tensor: Any) -> bool:
         return isinstance(tensor, Tensor) and self.memory.is_live(tensor)
@@ -79,50 +80,48 @@ class Lowering:
             if key not in self.counted and parameter.numel():
                 self.counted.add(key)
                 entry, fit = self.tape.draft("Parameter", {"shape": parameter.shape})
-                self._parameters[key] = self.tape.keep(entry._replace(name=self._name(key)), fit)
-
-    def _name(self, key: int) -> str | None:
-        if key not in self._names:
-            self._names = {id(tensor): name for name, tensor in self.model.named_parameters()}
-        return self._names.get(key)
+                name, _ = self.memory.parameters[key]
+                self._parameters[key] = self.tape.keep(entry._replace(name=name), fit)
 
     def _constant(self, value: Value) -> Source:
         self.count(value)
-        rows = [self._parameters.get(key) for key in value.root.learned]
-        if value.root.free and len(rows) == 1 and rows[0]:
-            if self.tape.shapes[rows[0]] == value.shape:
-                return rows[0]
-            if prod(value.shape) == prod(value.root.shape):
-                return self.tape.add("reshape", {"shape": value.shape}, rows[0])
+        if row := self._parameters.get(id(value.parameter)):
+            return row
+        if value.base and value.view and id(value.root.parameter) in self._parameters:
+            return viewed(self.tape, value.view, self.memory.content(value.base)())
         return self.tape.add("constant", {"shape": value.shape})
 
-    def zeros(self, tensor: Tensor) -> Tensor | None:
-        """Where a constant is zero by design, as a mask is; None if nowhere.
-
-        A parameter may come to hold any values, also one that starts as zero.
-        """
+    def _is_fixed(self, tensor: Tensor) -> bool:
         root = self.memory.value(tensor).root
-        if root.live or root.free:
-            return None
+        return not root.live and not root.free
+
+    def has_zeros(self, tensor: Tensor) -> bool:
+        """Whether a constant is zero in places by design, as a mask is.
+
+        One made from parameters that is zero throughout has only been initialised so.
+        """
+        if not self._is_fixed(tensor):
+            return False
         if not has_values(tensor):
-            return torch.ones(()).bool().expand(tensor.shape)
-        zeros = tensor == 0
-        return zeros if zeros.any() and not (root.learned and zeros.all()) else None
+            return True
+        zeros, size = int((tensor == 0).sum()), tensor.numel()
+        return (
+            size // _CHANCE < zeros < size if self.memory.value(tensor).root.learned else zeros > 0
+        )
 
     def hides(self, tensor: Tensor) -> bool:
         """Whether a constant is an additive mask."""
-        root = self.memory.value(tensor).root
-        if root.live or root.free or not tensor.is_floating_point():
+        if not self._is_fixed(tensor) or not tensor.is_floating_point():
             return False
-        return not has_values(tensor) or bool((tensor <= _HIDING).any())
+        return not has_values(tensor) or bool(hiding(tensor).any())
 
 
-def has_values(tensor: Tensor) -> bool:
-    return not isinstance(tensor, Ghost) and not tensor.is_meta
+def hiding(mask: Tensor) -> Tensor:
+    return mask.abs() >= _HIDING
 
 
-def _parameter_behind(value: Value) -> nn.Parameter | None:
+def _parameter_behind(value: Value) -> Tensor | None:
     """As a weight-normed kernel stands for its direction, which has as many entries."""
-    size = prod(value.shape)
-    candidates = () if value.root.live else value.root.learned.values()
-    return next((parameter for parameter in candidates if parameter.numel() == size), None)
+    if value.root.live or value.parameter is not None:
+        return None if value.root.live else value.parameter
+    return next((p for p in value.root.learned.values() if p.numel() == prod(value.shape)), None)

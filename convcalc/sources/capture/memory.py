@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage, nn, strided
@@ -11,13 +12,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from convcalc.graph import Source
 from convcalc.sources.capture import views
-from convcalc.sources.capture.ghosts import Ghost
+from convcalc.sources.capture.ghosts import Ghost, has_values
 from convcalc.sources.capture.tape import Tape
 from convcalc.sources.capture.views import View
 
 # Layers are put on the tape only if something reads them.
 Content = Callable[[], Source]
-Learned = dict[int, nn.Parameter]
+Learned = dict[int, Tensor]
 
 
 class Value:
@@ -30,20 +31,21 @@ class Value:
         self.base, self.view = base, view  # a view of None is one that has no rule
         self.root: Value = base.root if base else self
         self.content: Content | None = None
-        self.version = self.root.version if base else 0  # behind the root's, it is stale
+        self.version: int = base.root.version if base else 0  # behind the root's, it is stale
+        self.parameter: Tensor | None = None  # the one that it is, or is a copy of
         # The rest is kept on roots.
         self.live = False  # it depends on the input
         self.learned: Learned = {}  # the parameters that a constant was made from
-        self.free = False  # it is a parameter, untouched, so it might hold any values
+        self.free = False  # like a parameter or noise, it might have held any values
         self.foreign = False  # it was there before the run, and has not been backed up
-
-    version: int
 
 
 class Memory:
-    def __init__(self, tape: Tape, constant: Callable[[Value], Source]) -> None:
-        self.tape, self.constant = tape, constant
-        self._values = WeakIdKeyDictionary()
+    def __init__(self, tape: Tape, model: nn.Module, constant: Callable[[Value], Source]) -> None:
+        self.tape, self.model, self.constant = tape, model, constant
+        self.parameters = {id(tensor): (name, tensor) for name, tensor in model.named_parameters()}
+        self._masks = {key for key, (_, tensor) in self.parameters.items() if _is_mask(tensor)}
+        self._values: Any = WeakIdKeyDictionary()
         self._roots: WeakKeyDictionary[UntypedStorage, Value] = WeakKeyDictionary()
 
     def value(self, tensor: Tensor) -> Value:
@@ -52,12 +54,20 @@ class Memory:
             return value
         storage = _storage(tensor)
         root = None if storage is None else self._roots.get(storage)
-        value = self.bind(tensor, Value(tensor.shape, root))
+        value = self.bind(tensor, Value(tensor.size(), root))  # a lazy one has no `shape`
         value.foreign = True
-        if isinstance(tensor, nn.Parameter):
-            value.root.learned = value.root.learned | {id(tensor): tensor}
-            value.free = True
+        if learned := self.registered(tensor):
+            value.root.learned, value.parameter = value.root.learned | learned, tensor
+        value.free = (
+            bool(learned or isinstance(tensor, nn.Parameter)) and id(tensor) not in self._masks
+        )
         return value
+
+    def registered(self, tensor: Tensor) -> Learned:
+        """The tensor, if torch counts it among the model's parameters, which may grow."""
+        if isinstance(tensor, nn.Parameter) and id(tensor) not in self.parameters:
+            self.parameters |= {id(p): (name, p) for name, p in self.model.named_parameters()}
+        return {id(tensor): tensor} if id(tensor) in self.parameters else {}
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
         self._values[tensor] = value
@@ -106,10 +116,20 @@ class Memory:
         assert value.view and value.base
         return views.unviewed(self.tape, value.view, new(), value.base.shape)
 
-    def write_constant(self, value: Value, learned: Learned) -> None:
-        root = value.root
-        root.learned, root.free, root.content = root.learned | learned, False, None
+    def write_constant(self, target: Tensor, learned: Learned, free: bool) -> None:
+        value = self.value(target)
+        root, value.shape = value.root, tuple(target.shape)
+        root.free = free and (root.free or not views.is_partial(value.view) or value is root)
+        root.learned, root.content = root.learned | learned, None
         root.version += 1
+
+
+def _is_mask(parameter: Tensor) -> bool:
+    """A frozen parameter that holds only a mask's values is a buffer in all but name."""
+    if parameter.requires_grad or nn.parameter.is_lazy(parameter) or not has_values(parameter):
+        return False
+    flat = parameter.detach().flatten()
+    return all(((some == 0) | (some == 1) | some.isinf()).all() for some in (flat[:64], flat))
 
 
 def _storage(tensor: Tensor) -> UntypedStorage | None:

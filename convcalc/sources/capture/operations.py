@@ -5,23 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from types import SimpleNamespace as Call
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convcalc.graph import Source
 from convcalc.sources.capture.lowering import Lowering
+from convcalc.sources.capture.signatures import Named
 
 # A rule gives None where it does not apply; torch's own parts of the operation are tried next.
-Rule = Callable[[Lowering, Call], Source | None]
+Rule = Callable[[Lowering, Named], Source | None]
 
 
-def _plain(layer: str, low: Lowering, call: Call, **changed: Any) -> Source:
+def _plain(layer: str, low: Lowering, call: Named, **changed: Any) -> Source:
     return low.add(layer, vars(call) | changed, call.self)
 
 
-def _convolution(transposed: bool, low: Lowering, call: Call) -> Source | None:
+def _convolution(transposed: bool, low: Lowering, call: Named) -> Source | None:
     x, weight, bias = call.self, call.weight, call.bias
     transposed, rank = getattr(call, "transposed", transposed), weight.dim() - 2
     if low.is_live(weight) or low.is_live(bias) or not low.is_live(x) or rank not in (1, 2, 3):
@@ -32,26 +33,21 @@ def _convolution(transposed: bool, low: Lowering, call: Call) -> Source | None:
     source = low.weighted(f"Conv{'Transpose' * transposed}{rank}d", args, x, (weight, bias))
     if source is None and x.dim() == weight.dim():
         source = low.add("convolve", args, x, weight, *[bias] * (bias is not None))
-    if source and has_masked_taps(low, weight):
-        return low.tape.masked(source, range(-rank, 0))
+    if source and low.has_zeros(weight):
+        return low.tape.masked(source, range(-rank - 1, 0))
     return source
 
 
-def has_masked_taps(low: Lowering, weight: Tensor) -> bool:
-    zeros = low.zeros(weight)
-    return zeros is not None and bool(zeros.all(0).all(0).any())
-
-
-def _linear(low: Lowering, call: Call) -> Source | None:
+def _linear(low: Lowering, call: Named) -> Source | None:
     x, weight, bias = call.self, call.weight, call.bias
     if weight.dim() != 2 or not low.is_live(x):
         return None
     args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
     source = low.weighted("Linear", args, x, (weight, bias))
-    return low.tape.masked(source, [-1]) if source and low.zeros(weight) is not None else source
+    return low.tape.masked(source, [-1]) if source and low.has_zeros(weight) else source
 
 
-def _embedding(low: Lowering, call: Call) -> Source | None:
+def _embedding(low: Lowering, call: Named) -> Source | None:
     if low.is_live(call.self) or low.source(call.indices) not in low.tape.raw:
         return None
     count, width = call.self.shape
@@ -60,12 +56,32 @@ def _embedding(low: Lowering, call: Call) -> Source | None:
         return source
     # A fixed or shared table reads each id just as an Embedding does.
     low.count(low.memory.value(call.self))
-    ids = low.add("unsqueeze", {"dim": -1}, call.indices)
-    return low.tape.add("mul", {}, ids, low.tape.add("constant", {"shape": [width]}))
+    return _looked_up(low, call.indices, width, "mul")
+
+
+def _one_hot(low: Lowering, call: Named) -> Source | None:
+    return _looked_up(low, call.self, call.num_classes, "eq") if call.num_classes > 0 else None
+
+
+def _looked_up(low: Lowering, ids: Tensor, width: int, function: str) -> Source:
+    operands = low.add("unsqueeze", {"dim": -1}, ids), low.tape.add("constant", {"shape": [width]})
+    return low.tape.add("pointwise", {"function": function}, *operands, stem="lookup")
+
+
+def _overwritten(low: Lowering, call: Named) -> Source:
+    """By copy_, fill_ or zero_."""
+    target, new = call.self, getattr(call, "src", getattr(call, "value", 0))
+    if not isinstance(new, Tensor):
+        return low.source(torch.zeros(()).expand(target.shape))
+    source, extra = low.source(new), new.dim() - target.dim()
+    if extra > 0:
+        source = low.tape.add("squeeze", {"dim": tuple(range(extra))}, source)
+    same = low.tape.shapes[source] == target.shape
+    return source if same else low.tape.add("expand", {"sizes": target.shape}, source)
 
 
 def _normalised(
-    low: Lowering, call: Call, layer: str | None, args: dict[str, Any], affine: str = "affine"
+    low: Lowering, call: Named, layer: str | None, args: dict[str, Any], affine: str = "affine"
 ) -> Source | None:
     """A norm; or if its weights are not its own, a bare one and then a scale and a shift."""
     x, weight, bias = call.self, call.weight, getattr(call, "bias", None)
@@ -88,7 +104,7 @@ def _normalised(
     return source
 
 
-def _running_norm(kind: str, flag: str, low: Lowering, call: Call) -> Source | None:
+def _running_norm(kind: str, flag: str, low: Lowering, call: Named) -> Source | None:
     """The layer takes statistics when the call does, whatever mode the rest is in."""
     x, measures, tracked = call.self, getattr(call, flag), call.running_mean is not None
     if x.dim() not in (2, 3, 4, 5):
@@ -102,24 +118,24 @@ def _running_norm(kind: str, flag: str, low: Lowering, call: Call) -> Source | N
     return _normalised(low, call, None if frozen else f"{kind}{max(x.dim() - 2, 1)}d", args)
 
 
-def _group_norm(low: Lowering, call: Call) -> Source | None:
+def _group_norm(low: Lowering, call: Named) -> Source | None:
     channels = prod(call.self.shape[1:2] if call.weight is None else call.weight.shape)
     return _normalised(low, call, "GroupNorm", {"num_channels": channels})
 
 
-def _layer_norm(layer: str, low: Lowering, call: Call) -> Source | None:
+def _layer_norm(layer: str, low: Lowering, call: Named) -> Source | None:
     return _normalised(low, call, layer, {}, "elementwise_affine")
 
 
-def _prelu(low: Lowering, call: Call) -> Source | None:
+def _prelu(low: Lowering, call: Named) -> Source | None:
     return low.weighted("PReLU", {"num_parameters": call.weight.numel()}, call.self, [call.weight])
 
 
-def _pool(layer: str, low: Lowering, call: Call) -> Source:
+def _pool(layer: str, low: Lowering, call: Named) -> Source:
     return _plain(layer, low, call, stride=call.stride or None)
 
 
-def _resize(mode: str, low: Lowering, call: Call) -> Source | None:
+def _resize(mode: str, low: Lowering, call: Named) -> Source | None:
     if not hasattr(call, "scale_factors"):
         return None
     return _plain(
@@ -127,21 +143,21 @@ def _resize(mode: str, low: Lowering, call: Call) -> Source | None:
     )
 
 
-def _pad(low: Lowering, call: Call) -> Source:
+def _pad(low: Lowering, call: Named) -> Source:
     return _plain("pad", low, call, value=call.value or None)
 
 
-def _cat(low: Lowering, call: Call) -> Source:
+def _cat(low: Lowering, call: Named) -> Source:
     tensors = [tensor for tensor in call.self if tensor.numel()]
     return low.add("cat", vars(call), *tensors) if len(tensors) > 1 else low.source(tensors[0])
 
 
-def _stack(low: Lowering, call: Call) -> Source:
+def _stack(low: Lowering, call: Named) -> Source:
     pieces = [low.add("unsqueeze", vars(call), tensor) for tensor in call.self]
     return low.tape.add("cat", vars(call), *pieces, stem="stack") if pieces[1:] else pieces[0]
 
 
-def _roll(low: Lowering, call: Call) -> Source | None:
+def _roll(low: Lowering, call: Named) -> Source | None:
     if len(call.dims) != len(call.shifts):
         return None
     source = low.source(call.self)
@@ -153,18 +169,23 @@ def _roll(low: Lowering, call: Call) -> Source | None:
     return source
 
 
-def _repeat_interleave(low: Lowering, call: Call) -> Source | None:
+def _repeat_interleave(low: Lowering, call: Named) -> Source | None:
     if not isinstance(getattr(call, "repeats", None), int) or call.dim is None or call.repeats < 1:
         return None
-    axis = call.dim % call.self.dim()
-    sizes = [call.repeats if index == axis + 1 else -1 for index in range(call.self.dim() + 1)]
-    copies = low.tape.add(
-        "expand", {"sizes": sizes}, low.add("unsqueeze", {"dim": axis + 1}, call.self)
-    )
+    return repeated(low, low.source(call.self), call.dim, call.repeats)
+
+
+def repeated(low: Lowering, source: Source, dim: int, times: int) -> Source:
+    """Each entry of an axis, several times in a row."""
+    source = low.tape.add("unsqueeze", {"dim": dim + (dim >= 0)}, source)
+    rank = len(low.tape.shapes[source])
+    axis = dim % (rank - 1)
+    sizes = [times if index == axis + 1 else -1 for index in range(rank)]
+    copies = low.tape.add("expand", {"sizes": sizes}, source)
     return low.tape.add("Flatten", {"start_dim": axis, "end_dim": axis + 1}, copies)
 
 
-def _repeat(low: Lowering, call: Call) -> Source | None:
+def _repeat(low: Lowering, call: Named) -> Source | None:
     if len(call.repeats) < call.self.dim() or min(call.repeats, default=1) < 1:
         return None
     source = low.source(call.self)
@@ -179,6 +200,7 @@ def _repeat(low: Lowering, call: Call) -> Source | None:
     return source
 
 
+COPIES = ("clone", "_to_copy")
 _RESIZES = {
     "nearest": ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
     "nearest-exact": tuple(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
@@ -228,6 +250,9 @@ IMAGE_RULES: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **{name: partial(_plain, layer) for name, layer in _PLAIN.items()},
     **IMAGE_RULES,
+    **dict.fromkeys(COPIES, lambda low, call: low.source(call.self)),
+    **dict.fromkeys(("copy", "fill", "zero"), _overwritten),
+    "one_hot": _one_hot,
     "linear": _linear,
     "embedding": _embedding,
     "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),

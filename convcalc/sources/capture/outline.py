@@ -88,7 +88,8 @@ class Outline:
             # A ModuleList whose items run one after another is a block too.
             if key and stretches[key] == 1:
                 frames = [item for item, _ in run]
-                assert isinstance(last := frames[-1], Frame)
+                last = frames[-1]
+                assert isinstance(last, Frame)
                 whole = Frame(self.modules[inner], last.place, frames, last.output)
                 self._block(whole, inner, self._unique(prefix + key), block)
                 continue

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from convcalc.graph import Source
 from convcalc.shapes import shape_text
 from convcalc.sources.capture.ghosts import Ghost, Unrecorded, hollow, mapped, tensors_in
 from convcalc.sources.capture.lowering import Lowering
+from convcalc.sources.capture.memory import Value
+from convcalc.sources.capture.views import View
 
 
 class Retry(BaseException):
@@ -29,17 +31,23 @@ class Results:
     ) -> None:
         self.low, self.memory, self.undo = low, low.memory, undo
         self.device, self.compute, self.ids = device, "values" in needs, "ids" in needs
+        # These are kept as well as raised, since TorchScript or the model may swallow them.
         self.wanted: str | None = None  # what the next run needs: "values" or "ids"
         self.refusal: SpecError | None = None
 
     def retry(self, wanted: str) -> Retry:
-        """It is noted too, since TorchScript or the model may swallow the exception."""
         self.wanted = self.wanted or wanted
         return Retry()
 
     def refuse(self, problem: str, fix: str | None = None) -> Unrecorded:
         self.refusal = self.refusal or SpecError(problem, self.low.tape.place(), fix)
         return Unrecorded(problem)
+
+    def need_ids(self, indices: Tensor) -> None:
+        if indices.is_floating_point() and self.low.is_live(indices):
+            if not self.ids:
+                raise self.retry("ids")
+            raise TypeError(f"indices must be integers, not {indices.dtype}")
 
     def afford(self, shape: Sequence[Any]) -> None:
         if self.compute and prod(shape) > limits.COMPUTED_ELEMENTS:
@@ -52,10 +60,14 @@ class Results:
     def twin(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Ghost):
             return tensor.twin
-        return tensor if self.compute else hollow(tensor.shape, tensor.dtype, tensor.stride())
+        if self.compute:
+            return tensor
+        return hollow(tensor.shape, tensor.dtype, tensor.stride())
 
     def ghost(self, twin: Tensor) -> Tensor:
         """An empty tensor holds nothing of the input, so it is simply real."""
+        if twin.layout != torch.strided or twin.is_quantized or twin.is_nested:
+            raise self.refuse("sparse, nested and quantised activations cannot be recorded")
         if not twin.numel():
             return torch.empty(twin.shape, dtype=twin.dtype, device=self.device)
         return Ghost(twin, self.device)
@@ -71,14 +83,46 @@ class Results:
                 raise
             raise self.retry("values") from None
 
+    def escape(self, how: str) -> None:
+        """Values of the input leave torch, where nothing can follow them."""
+        if not self.compute:
+            raise self.retry("values")
+        self.low.escape = self.low.escape or how
+
+    def escaped(self, how: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.escape(how)
+        return self.by_torch(op, args, kwargs)
+
     def back_up(self, tensor: Tensor) -> None:
-        """Before a write, if the tensor belongs to the caller."""
+        """Before it is changed, if the tensor belongs to the caller."""
         root = self.memory.value(tensor).root
         if root.foreign and not isinstance(tensor, Ghost) and not tensor.is_meta:
-            root.foreign, storage = False, tensor.untyped_storage()
+            root.foreign, storage = False, cast(Any, tensor.untyped_storage())
             self.undo.callback(storage.copy_, storage.clone())
 
-    def agree(self, name: str, source: Source, twin: Tensor) -> None:
+    def before_write(self, target: Tensor) -> None:
+        """Something that depends on the input is about to go there."""
+        if not isinstance(target, Ghost):
+            # Memory that numpy shares is fixed in size.
+            if not target.untyped_storage().resizable():
+                self.escape("numpy")
+            if self.compute:
+                self.back_up(target)
+
+    def live(self, name: str, source: Source, twin: Tensor) -> Tensor:
+        ghost = self._checked(name, source, twin)
+        self.memory.made(ghost, lambda: source)
+        return ghost
+
+    def alias(
+        self, name: str, source: Source, twin: Tensor, base: Tensor, view: View | None
+    ) -> Tensor:
+        ghost = self._checked(name, source, twin)
+        value = self.memory.bind(ghost, Value(ghost.shape, self.memory.value(base), view))
+        value.content = lambda: source
+        return ghost
+
+    def _checked(self, name: str, source: Source, twin: Tensor) -> Tensor:
         shape = self.low.tape.shapes[source]
         if shape != twin.shape:
             raise self.refuse(
@@ -86,21 +130,30 @@ class Results:
                 f" {shape_text(twin.shape)}",
                 "please report this as a fault of convcalc",
             )
+        return self.ghost(twin)
 
-    def live(self, name: str, source: Source, twin: Tensor) -> Tensor:
-        self.agree(name, source, twin)
-        ghost = self.ghost(twin)
-        self.memory.made(ghost, lambda: source)
-        return ghost
-
-    def unknown(self, name: str, twins: Any, tensors: Sequence[Tensor]) -> Any:
-        """The results of an operation with no rule. Those after the first get a row if read."""
-        sources = [self.low.source(tensor) for tensor in tensors if tensor.numel()]
+    def unknown(self, name: str, twins: Any, read: Sequence[Source], shown: int = 1) -> Any:
+        """The results of an operation with no rule. Past `shown`, each gets a row only if read."""
         ghosts = mapped(self.ghost, twins)
-        for index, ghost in enumerate(g for g in tensors_in(ghosts) if g.numel()):
-            self.memory.made(
-                ghost, cache(partial(self.low.tape.opaque, name, ghost.shape, *sources))
-            )
-            if index == 0:
+        for index, ghost in enumerate(some for some in tensors_in(ghosts) if some.numel()):
+            self.memory.made(ghost, cache(partial(self.low.tape.opaque, name, ghost.shape, *read)))
+            if index < shown:
                 self.low.source(ghost)
         return ghosts
+
+    def rebind(self, tensor: Tensor, new: Tensor) -> None:
+        """`tensor` becomes another name for `new`, as after `tensor.data = new`."""
+        value = self.memory.value(new)
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            if isinstance(tensor, Ghost):
+                tensor.twin = self.twin(new)
+                tensor.data = Ghost(tensor.twin, tensor.device)
+            else:
+                self.undo.callback(setattr, tensor, "data", tensor.data)
+                has_values = self.compute or not isinstance(new, Ghost)
+                tensor.data = (
+                    getattr(new, "twin", new) if has_values else tensor.new_empty(new.shape)
+                )
+        if not value.root.live:
+            value.root.learned = self.memory.registered(tensor) | value.root.learned
+        self.memory.bind(tensor, value)

@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Collection
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,16 +19,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.layers import captured
-from convcalc.layers.declare import LayerType
 from convcalc.shapes import per_sample
 from convcalc.sources.capture import stock, usercode
 from convcalc.sources.capture.escapes import Escapes
 from convcalc.sources.capture.ghosts import (
     Unrecorded,
     hollow,
-    hollow_image,
-    hollow_in_order,
-    mapped,
     tensors_in,
 )
 from convcalc.sources.capture.lowering import Lowering
@@ -37,7 +33,6 @@ from convcalc.sources.capture.recorder import Recorder
 from convcalc.sources.capture.results import Results, Retry
 from convcalc.sources.capture.state import preserved
 from convcalc.sources.capture.tape import Entry, Rejected, Tape
-from convcalc.sources.capture.views import SAME
 
 
 def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
@@ -45,9 +40,13 @@ def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
     _check_forward(model)
     needs = {"values"} if compute else set()
     while True:
-        with preserved(model) as undo, usercode.prints_to_stderr(), warnings.catch_warnings():
+        with (
+            preserved(model) as (running, undo),
+            usercode.prints_to_stderr(),
+            warnings.catch_warnings(),
+        ):
             warnings.simplefilter("ignore")
-            run = Run(model, settings, undo, needs)
+            run = Run(running, settings, undo, needs)
             if recording := run.recording():
                 return recording
         needs.add(str(run.results.wanted))
@@ -81,7 +80,6 @@ class Run:
         first = next((t for t in own if t.is_floating_point()), torch.empty(0))
         self.dtype = torch.long if "ids" in needs else first.dtype
         self.results = Results(self.low, undo, first.device, needs)
-        self.recorder = Recorder(self.results)
         self.thread = threading.get_ident()
 
     def recording(self) -> Recording | None:
@@ -109,14 +107,14 @@ class Run:
         x = self.results.live("input", INPUT, self._input())
         for module in self.model.modules():
             if "forward" not in vars(module) and (layer := stock.layer_of(type(module))):
-                vars(module)["forward"] = partial(self._stock_forward, layer, module)
+                vars(module)["forward"] = partial(stock.forward, self.results, layer, module)
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave),
             torch.no_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
         ):
-            with Escapes(self.recorder), self.recorder:
+            with Escapes(self.results), Recorder(self.results):
                 self.model.train(self.settings.train)
                 returned = self.model(x)
             return self._output(returned)
@@ -163,76 +161,3 @@ class Run:
         if threading.get_ident() == self.thread:
             output = next(filter(self.low.is_live, tensors_in(returned)), None)
             self.tape.leave(module, None if output is None else self.low.source(output))
-
-    def _stock_forward(self, layer: LayerType, module: nn.Module, *inputs: Any, **more: Any) -> Any:
-        forward = partial(type(module).forward, module)
-        if not inputs or not self.low.is_live(inputs[0]) or threading.get_ident() != self.thread:
-            return forward(*inputs, **more)
-        x, results = inputs[0], self.results
-        if layer.integers == "need" and x.is_floating_point():
-            self.recorder.ask_for_ids(x)
-        with torch._C.DisableTorchFunction():
-            source = stock.lowered(self.low, layer, module, inputs, more)
-            if source is not None:
-                results.afford(self.tape.shapes[source])
-                if results.compute:
-                    twins = forward(*mapped(results.twin, inputs), **mapped(results.twin, more))
-                with torch._C._DisableTorchDispatch():
-                    twins = (
-                        twins if results.compute else self._hollow(layer, module, x, source, more)
-                    )
-                    return self._stock_results(layer, module, x, source, twins)
-        return forward(*inputs, **more)
-
-    def _hollow(
-        self, layer: LayerType, module: nn.Module, x: Tensor, source: Source, more: dict[str, Any]
-    ) -> Any:
-        shape = per_sample(self.tape.shapes[source])
-        dtype = module.weight.dtype if isinstance(module, nn.Embedding) else x.dtype
-        if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
-            # They compute with time outermost, and batch_first only transposes the result.
-            swapped = module.batch_first and len(shape) == 3
-            first = (
-                hollow((shape[1], shape[0], shape[2]), dtype).transpose(0, 1)
-                if swapped
-                else hollow(shape, dtype)
-            )
-            if isinstance(module, nn.RNNBase):
-                states = [self.tape.shapes.get(Source(source.node, name)) for name in "hc"]
-                h, *c = (hollow(per_sample(state), dtype) for state in states if state)
-                return first, (h, *c) if c else h
-            length, *batch, _ = (shape[1], shape[0], 0) if swapped else shape
-            heads = [] if more.get("average_attn_weights", True) else [module.num_heads]
-            keys = length + (module.bias_k is not None) + module.add_zero_attn
-            weights = hollow((*batch, *heads, length, keys), dtype)
-            return first, weights if more.get("need_weights", True) else None
-        if layer.summary == "Pointwise.":
-            return hollow_in_order(shape, dtype, x)
-        image = layer.rank or isinstance(module, nn.Upsample | nn.GroupNorm | nn.PReLU)
-        return hollow_image(shape, dtype, x) if image else hollow(shape, dtype)
-
-    def _stock_results(
-        self, layer: LayerType, module: nn.Module, x: Tensor, source: Source, twins: Any
-    ) -> Any:
-        results, memory = self.results, self.low.memory
-        if isinstance(module, nn.MultiheadAttention):
-            weights = twins[1] if twins[1] is None else results.ghost(twins[1])
-            if weights is not None:
-                unknown = partial(
-                    self.tape.opaque, "attention_weights", weights.shape, self.low.source(x)
-                )
-                memory.made(weights, cache(unknown))
-            return results.live(layer.name, source, twins[0]), weights
-        if isinstance(module, nn.RNNBase):
-            states = iter([source, *(Source(source.node, name) for name in "hc")])
-            return mapped(lambda twin: results.live(layer.name, next(states), twin), twins)
-        idle = "Dropout" in layer.name and not (module.training and getattr(module, "p", 0))
-        if idle or isinstance(module, nn.Identity):
-            # Torch returns the input itself, so a later write to either changes both.
-            ghost = results.ghost(results.twin(x))
-            self.recorder.alias(ghost, x, SAME, source)
-            return ghost
-        if getattr(module, "inplace", False):
-            memory.write(memory.value(x), source)
-            return x
-        return results.live(layer.name, source, twins)

@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,8 +20,8 @@ _ATOMS = frozenset({int, float, bool, str, type(None)})
 
 
 @contextmanager
-def preserved(model: nn.Module) -> Iterator[ExitStack]:
-    """Yields the stack of undo steps, to which the run adds the tensors that it writes."""
+def preserved(model: nn.Module) -> Iterator[tuple[nn.Module, ExitStack]]:
+    """Yields the module to run, and the undo steps, to which the run adds what it writes."""
     with ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng(devices=[]))
         undo.callback(random.setstate, random.getstate())
@@ -31,7 +32,16 @@ def preserved(model: nn.Module) -> Iterator[ExitStack]:
         undo.callback(snapshot.restore)
         _replace_lazy_tensors(model)
         torch.default_generator.manual_seed(0)
-        yield undo
+        yield _with_scripts_copied(model), undo
+
+
+def _with_scripts_copied(module: nn.Module) -> nn.Module:
+    """TorchScript keeps a module's state out of Python's reach, so a copy runs instead."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return deepcopy(module)
+    for name, child in module._modules.items():
+        module._modules[name] = None if child is None else _with_scripts_copied(child)
+    return module
 
 
 def _replace_lazy_tensors(model: nn.Module) -> None:
@@ -42,9 +52,8 @@ def _replace_lazy_tensors(model: nn.Module) -> None:
             for table in tables:
                 for name, tensor in table.items():
                     if nn.parameter.is_lazy(tensor):
-                        table[name] = type(tensor)(
-                            tensor.requires_grad, tensor.device, tensor.dtype
-                        )
+                        kind: Any = type(tensor)
+                        table[name] = kind(tensor.requires_grad, tensor.device, tensor.dtype)
 
 
 class _Snapshot:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from types import SimpleNamespace as Call
 from typing import Any, NamedTuple
 
 from convcalc.graph import Source
+from convcalc.sources.capture.signatures import Named
 from convcalc.sources.capture.tape import Tape
 
 
@@ -24,7 +24,7 @@ def _sliced(dim: int, start: int | None, stop: int | None, step: int = 1) -> Vie
     return View("slice", {"dim": dim, "start": start or None, "stop": stop, "step": step})
 
 
-def _slice(call: Call) -> list[View]:
+def _slice(call: Named) -> list[View]:
     stop = None if call.end is None or call.end >= 2**62 else call.end
     whole = not call.start and stop is None and call.step == 1
     return [SAME if whole else _sliced(call.dim, call.start, stop, call.step)]
@@ -34,15 +34,15 @@ def _pieces(dim: int, sizes: Sequence[int]) -> list[View]:
     return [_sliced(dim, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def _split(call: Call) -> list[View]:
+def _split(call: Named) -> list[View]:
     if isinstance(call.split_size, list):
         return _pieces(call.dim, call.split_size)
     whole, rest = divmod(call.self.size(call.dim), max(call.split_size, 1))
     return _pieces(call.dim, [call.split_size] * whole + [rest] * bool(rest))
 
 
-def _one(layer: str, **renamed: str) -> Callable[[Call], list[View]]:
-    def rule(call: Call) -> list[View]:
+def _one(layer: str, **renamed: str) -> Callable[[Named], list[View]]:
+    def rule(call: Named) -> list[View]:
         args = {name: value for name, value in vars(call).items() if name != "self"}
         return [View(layer, args | {name: args[torch] for name, torch in renamed.items()})]
 
@@ -50,7 +50,7 @@ def _one(layer: str, **renamed: str) -> Callable[[Call], list[View]]:
 
 
 # Each gives one view for each result. Others are either made of these, or unknown.
-VIEWS: dict[str, Callable[[Call], list[View]]] = {
+VIEWS: dict[str, Callable[[Named], list[View]]] = {
     **dict.fromkeys(("alias", "detach", "lift_fresh"), lambda call: [SAME]),
     "view.default": _one("reshape", shape="size"),
     "_unsafe_view": _one("reshape", shape="size"),

@@ -1,0 +1,119 @@
+"""Checks `--model` on public models: shapes, parameters, fields and round trips.
+
+make zoo                          everything
+make zoo ARGS='resnet50 vgg*'     the models whose names match
+make zoo ARGS='--log zoo.jsonl'   keep each result, and skip the models that already passed
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import zoo_checks as checks
+from zoo_models import Entry, QuickInit, entries
+
+import convcalc
+
+SPECS = Path(__file__).parent.parent / "specs"
+Result = dict[str, Any]
+FAILED = "FAILED"
+COLUMNS = {
+    "Shapes and parameters equal": ("shapes", "equal"),
+    "Field exact and measured": ("field", "measured"),
+    "Global, confirmed": ("field", "global"),
+    "Marked as a bound": ("field", "bound"),
+    "Round trips keep every figure": ("trips", "kept"),
+    "Refused by name": ("trips", "refused"),
+}
+
+
+def outcome(check: Callable[[], str]) -> str:
+    try:
+        return check()
+    except Exception as error:
+        return f"{FAILED}: {type(error).__name__}: {error}"
+
+
+def check_model(entry: Entry) -> Result:
+    with QuickInit():
+        model = entry.build().eval()
+    try:
+        report = convcalc.analyze(model, entry.input or (1, *model.default_cfg["input_size"]))
+    except convcalc.Error as error:
+        return {"shapes": f"{FAILED}: {error}"}
+    model.requires_grad_(False)
+    return {
+        "local_rf": list(report.local_rf),
+        "shapes": outcome(partial(checks.shapes, model, report)),
+        "field": outcome(partial(checks.field, entry, model, report)),
+        "trips": outcome(partial(checks.round_trips, model, report)),
+    }
+
+
+def check_spec(path: Path) -> Result:
+    return {"trips": outcome(partial(checks.through_torch, path))}
+
+
+def failed(result: Result) -> bool:
+    return any(str(value).startswith(FAILED) for value in result.values())
+
+
+def summary(results: list[Result]) -> str:
+    lines = [["Group", "Networks", *COLUMNS, "Wrong"], ["---", *["---:"] * (len(COLUMNS) + 2)]]
+    for group, count in Counter(result["group"] for result in results).items():
+        own = [result for result in results if result["group"] == group]
+        counts = [
+            sum(result.get(key, "").startswith(word) for result in own)
+            for key, word in COLUMNS.values()
+        ]
+        lines.append([group, *map(str, (count, *counts, sum(map(failed, own))))])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", default=["*"], help="patterns of model names")
+    parser.add_argument("--log", type=Path, help="a file of results, one JSON object a line")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_flush_denormal(True)
+    jobs = [(entry.name, entry.group, partial(check_model, entry)) for entry in entries()]
+    for path in sorted(SPECS.glob("*.yaml")):
+        jobs.append((f"specs/{path.name}", "example specs", partial(check_spec, path)))
+    jobs = [job for job in jobs if any(fnmatch(job[0], name) for name in options.names)]
+    if not jobs:
+        parser.error("no model has such a name")
+    logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
+    earlier = {result["name"]: result for result in map(json.loads, logged)}
+    results = []
+    for name, group, check in jobs:
+        result = earlier.get(name)
+        if result is None or failed(result):
+            start = time.process_time()
+            found = check()
+            seconds = round(time.process_time() - start, 1)
+            print(f"{name:30} {seconds:5} s ", *found.values(), sep="  ", flush=True)
+            result = {"name": name, "group": group, **found}
+            if options.log:
+                with options.log.open("a") as log:
+                    print(json.dumps(result), file=log)
+        results.append(result)
+    print(f"\n{summary(results)}")
+    return any(map(failed, results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
