@@ -26,6 +26,12 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     return graph._replace(input=input_of_size(graph, shape_of(overrides.size, {}, "size")))
 
 
+def with_real_values(origin: Origin | None) -> None:
+    """Have a model run on real tensors, so that torch confirms the shape of each operation."""
+    if origin is not None and hasattr(origin, "compute"):
+        origin.compute = True
+
+
 def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
     if graph.input is None:

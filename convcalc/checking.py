@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convcalc.api import lower, report_of
+from convcalc.api import lower, report_of, with_real_values
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
 from convcalc.report.report import Report
@@ -66,6 +66,8 @@ class Checker(NamedTuple):
 
     def run(self, paths: Sequence[str]) -> Result:
         """With no paths, the network is the model or the appended layers."""
+        if self.verify:
+            with_real_values(self.model)
         networks = [checked for path in _files(paths) for checked in self._file(path)]
         if not paths:
             networks += self._spec(Spec({}), "the command line")
@@ -150,7 +152,9 @@ def _files(paths: Iterable[str]) -> Iterator[str]:
 
 def _specs_under(path: str) -> Iterator[str]:
     unreadable: list[OSError] = []
-    for folder, inner, files in os.walk(path, onerror=unreadable.append) if os.path.isdir(path) else ():
+    for folder, inner, files in (
+        os.walk(path, onerror=unreadable.append) if os.path.isdir(path) else ()
+    ):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         specs = (name for name in files if name.lower().endswith(_SUFFIXES) and name[0] != ".")
         yield from (os.path.join(folder, name) for name in sorted(specs))

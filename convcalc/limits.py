@@ -1,9 +1,10 @@
 """Every limit on input and on work. docs/limits.md states them for users."""
 
 FILE_BYTES = 16 * 2**20
-YAML_VALUES = 1_500_000
+YAML_SEPARATORS = 2_000_000
 NESTING = 64
 LAYERS = 200_000
+BLOCKS = 125_000
 LAYER_INPUTS = 2_000_000
 EXPRESSION_LENGTH = 2_000
 NUMBER = 2**63 - 1
@@ -27,8 +28,8 @@ CONSTANT_ELEMENTS = 2**22
 COMPUTED_ELEMENTS = 2**28
 
 # Past these, a trace is refused: separate stretches followed, then additions for path counts.
-TRACE_WORK = 4_000_000
-TRACE_WORK_PER_LAYER = 64
+TRACE_WORK = 1_500_000
+TRACE_WORK_PER_LAYER = 16
 COUNT_WORK = 60_000_000
 COUNT_BITS = 1_000
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import io
 import os
 import signal
@@ -66,6 +67,8 @@ def _app(commands: tuple[str, ...]) -> typer.Typer:
 
 
 def main() -> None:
+    # Nearly all that a run makes lives to its end, so frequent collections only cost time.
+    gc.set_threshold(200_000, 50, 50)
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):

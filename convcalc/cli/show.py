@@ -38,7 +38,7 @@ def show(
       convcalc -i 1x3x224x224 -l 'conv:64,k7,s2,p3 relu maxpool:3,s2,p1'
       convcalc --size 47 -l conv:k3,d1/2/4,causal --expect causal --get rf
     """
-    from convcalc.api import lower, report_of
+    from convcalc.api import lower, report_of, with_real_values
     from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
     from convcalc.output.text import diagnose
@@ -49,6 +49,8 @@ def show(
     if explain and (get or form != "table"):
         raise SpecError("--explain goes with the table")
     expectations = options.expectations(expect, layer)
+    if verify:
+        with_real_values(request.origin)
     graph = lower(request.origin, request.overrides)
     skipped = bool(graph.expectations) and request.overrides.change_the_network()
     expectations += [] if skipped else graph.expectations

@@ -10,7 +10,7 @@ from typing import Any
 from convcalc.analysis.fields import Field
 from convcalc.analysis.fitting import Fitted
 from convcalc.layers import kinds
-from convcalc.layers.declare import INFERRED, Param
+from convcalc.layers.declare import INFERRED, REQUIRED, Param
 from convcalc.report.values import bare, field_value
 
 _WIDTHS_IN = ("in_channels", "in_features", "input_size")
@@ -21,7 +21,8 @@ _MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentu
 
 def across(texts: Sequence[str], shorten: bool = True) -> str:
     """One figure for each axis, or a single one where they agree."""
-    return texts[0] if shorten and len(set(texts)) == 1 else "×".join(texts) or "–"
+    sign = " × " if any("–" in text or "/" in text for text in texts) else "×"
+    return texts[0] if shorten and len(set(texts)) == 1 else sign.join(texts)
 
 
 def _number(field: Field, key: str) -> str:
@@ -36,12 +37,21 @@ def span_text(field: Field) -> str:
     return f"{field.rf_min}–{field.rf}" if varies else _number(field, "rf")
 
 
-def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
+def spans_text(fields: Sequence[Field], shorten: bool = True) -> str:
     spans = [span_text(field) for field in fields]
-    text = across(spans, shorten or all(field.rf is None for field in fields))
+    return across(spans, shorten or all(field.rf is None for field in fields))
+
+
+def local_text(fields: Sequence[Field], shorten: bool = True) -> str:
+    """Empty unless it says more than the field does."""
     if all(field.rf == field.local_rf for field in fields):
-        return text
-    return f"{text} (local {across([_number(field, 'local_rf') for field in fields], shorten)})"
+        return ""
+    return across([_number(field, "local_rf") for field in fields], shorten)
+
+
+def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
+    local = local_text(fields, shorten)
+    return spans_text(fields, shorten) + (local and f" (local {local})")
 
 
 def jump_text(fields: Sequence[Field], shorten: bool = True) -> str:
@@ -91,6 +101,7 @@ def _setting(param: Param, value: Any, fitted: Fitted) -> str:
     )
     if param.letter:
         return param.letter + text
-    return (
-        text if param is fitted.layer.params[0] and value is not False else f"{param.name}={text}"
-    )
+    if param.name in ("output_size", "size") and param.kind.per_axis:
+        return f"to {text}"
+    leading = param.default is REQUIRED or (param is fitted.layer.params[0] and value is not False)
+    return text if leading else f"{param.name}={text}"

@@ -25,7 +25,9 @@ def problem_dict(problem: Problem) -> dict[str, Any]:
     content = {
         "level": problem.level,
         "code": problem.code,
-        "file": file, "line": line or None, "column": column or None,
+        "file": file,
+        "line": line or None,
+        "column": column or None,
         "layer": problem.layer,
         "message": problem.message,
         "details": list(problem.details),

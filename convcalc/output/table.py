@@ -69,7 +69,7 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
     columns = [
         Column("Layer", names, styles={0: "dim", **blocks}, least=16),
         Column(
-            "Settings", [report.layout, *_settings(report, lines, brief)], style="dim", least=14
+            "Settings", [report.layout, *_settings(report, lines, brief)], style="dim", least=13
         ),
         Column(
             "Output",
@@ -78,11 +78,10 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
         ),
     ]
     if network.position_axes:
-        spans = field_cells("local_rf", figures.rf_text)
-        longest = max(
-            len(part) for span in set(spans) for part in span.replace(" (", "\n(").split("\n")
-        )
-        columns.append(Column("RF", spans, True, "magenta", least=max(longest, 2)))
+        spans = field_cells("local_rf", figures.spans_text if brief else figures.rf_text)
+        columns.append(Column("RF", spans, True, "magenta"))
+        if brief and any(local := field_cells("local_rf", figures.local_text)):
+            columns.append(Column("Local", local, True, "magenta"))
         columns.append(Column("Jump", field_cells("jump", figures.jump_text), True))
     if shows_time(report):
         ahead = field_cells("lookahead", lambda fields: figures.lookahead_text(fields[time]))
@@ -105,9 +104,7 @@ def _settings(report: Report, lines: Sequence[Line], brief: bool) -> Iterator[st
             fitted = report.network.fitted[line.row.source.node]
             if id(fitted) not in known:
                 known[id(fitted)] = figures.settings_text(fitted, brief)
-            named_after_type = fitted.layer.name.lower().startswith(
-                line.name.rstrip("0123456789_") or "?"
-            )
+            named_after_type = (line.name.rstrip("0123456789_") or "?") in fitted.layer.name.lower()
             words = ["" if brief and named_after_type else fitted.layer.name, known[id(fitted)]]
         yield " ".join(filter(None, [*words, line.origin]))
 
@@ -129,7 +126,7 @@ def _summary(row: Row) -> Iterator[tuple[str, str]]:
 
 def _timing(field: Field, rate: float | None) -> Iterator[tuple[str, str]]:
     answer = {True: "yes", False: "no", None: "not proven"}[field.causal()]
-    ahead = figures.lookahead_text(field).removesuffix(" causal")
+    ahead = figures.lookahead_text(field).removesuffix(" causal").replace("global", "unbounded")
     stamped = "; an output is stamped at its frame's last input" if (field.jump or 0) > 1 else ""
     yield "Causal", f"{answer}, lookahead {ahead}{stamped}"
     if rate and not field.doubt:

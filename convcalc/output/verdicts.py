@@ -51,7 +51,6 @@ def print_verdict(
     if verdict.verification:
         from convcalc.output.verification import print_verification
 
-        say()
         print_verification(verdict.verification)
     if verdict.problems:
         say()

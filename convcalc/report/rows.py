@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.fields import Field
@@ -54,13 +54,16 @@ class Row:
         self.network: Network = report.network
         self.name, self.type, self.place = name, type, place
         self.source, self.nodes, self.is_layer = source, nodes, is_layer
+        self._fields: tuple[Field, ...] | None = None
 
     def __repr__(self) -> str:
         return f"<{self.type or 'network'} {self.name}: output={self.output}, rf={self.rf}>"
 
     @property
     def fields(self) -> tuple[Field, ...]:
-        return self.network.fields(self.source)
+        if self._fields is None:
+            self._fields = self.network.fields(self.source)
+        return self._fields
 
     @property
     def sources(self) -> list[Source]:
@@ -110,8 +113,8 @@ class Row:
 
     @property
     def global_from(self) -> str | None:
-        first = min((f.global_from for f in self.fields if f.global_from is not None), default=None)
-        return None if first is None else self.network.graph.nodes[first].name
+        mixing = [field.global_from for field in self.fields if field.global_from is not None]
+        return self.network.graph.nodes[min(mixing)].name if mixing else None
 
     @property
     def causal(self) -> bool | None:
@@ -120,7 +123,8 @@ class Row:
 
     @property
     def doubt(self) -> Doubt | None:
-        return min((field.doubt for field in self.fields if field.doubt), default=None)
+        doubts = [field.doubt for field in self.fields if field.doubt]
+        return min(doubts) if doubts else None
 
     @property
     def exact(self) -> bool:
@@ -198,14 +202,20 @@ class Row:
         positions = None if time is None else getattr(self.fields[time], key)
         return None if positions is None or not rate else float(positions * 1000 / rate)
 
-    def field_figures(self) -> Mapping[str, Any]:
+    def _field_figures(self) -> dict[str, Any]:
+        fields, time, doubt = self.fields, self.network.time, self.doubt
         figures: dict[str, Any] = {
-            key: list(getattr(self, key)) for key in ("rf", "rf_min", "local_rf")
+            "rf": [field.rf for field in fields],
+            "rf_min": [field.rf_min for field in fields],
+            "local_rf": [field.local_rf for field in fields],
+            "global_from": self.global_from,
+            "jump": [plain(field.jump) for field in fields],
+            "start": [field.start for field in fields],
+            "lookahead": [field.lookahead for field in fields],
+            "causal": None if time is None else fields[time].causal(),
+            "exact": doubt is None,
         }
-        figures["global_from"] = self.global_from
-        figures |= {key: list(getattr(self, key)) for key in ("jump", "start", "lookahead")}
-        figures |= {"causal": self.causal, "exact": self.exact}
-        if doubt := self.doubt:
+        if doubt:
             layer = self.network.graph.nodes[doubt.node].name
             figures["bound"] = {"layer": layer, "reason": doubt.reason}
         if self.network.graph.rate:
@@ -218,15 +228,16 @@ class Row:
             "type": self.type,
             "from": [self.report.name_of(source) for source in self.sources],
             "output": list(self.network.tensor(self.source).shape),
-            **self.field_figures(),
+            **self._field_figures(),
             "params": self.params,
             "macs": self.macs,
             "activations": self.activations,
         }
         if self.is_layer:
-            figures["weights"] = {name: list(shape) for name, shape in self.weights.items()}
-        if state := self.state:
-            figures["state"] = {name: list(shape) for name, shape in state.items()}
+            fitted = self.network.fitted[self.source.node]
+            figures["weights"] = {name: list(shape) for name, shape in fitted.fit.weights.items()}
+        if self.source.node >= 0 and self.network.fitted[self.source.node].states:
+            figures["state"] = {name: list(shape) for name, shape in self.state.items()}
         return figures
 
 

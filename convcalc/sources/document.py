@@ -12,8 +12,11 @@ from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted, unknown
 from convcalc.layers import folded
 
+_NOTHING = ("", "~", "null", "none")
+
 
 class Text(str):
+    __slots__ = ("place",)
     place: Place
 
 
@@ -31,7 +34,7 @@ def place_of(value: object, otherwise: Place | None = None) -> Place | None:
 
 
 def is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, str) and value in ("", "~", "null", "None"))
+    return value is None or (isinstance(value, str) and value.lower() in _NOTHING)
 
 
 def mapping(value: Any, what: str, place: Place | None = None) -> Mapping[Any, Any]:
@@ -71,6 +74,10 @@ def load(data: bytes, file: str) -> Any:
     """The file's one document; None if it is empty."""
     import yaml
 
+    # Every value needs one of these, and counting them is far quicker than parsing.
+    if sum(map(data.count, b",:-[{\n")) > limits.YAML_SEPARATORS:
+        limit = f"{limits.YAML_SEPARATORS:,} commas, colons, dashes, brackets and line ends"
+        raise SpecError(f"past the limit of {limit}", Place(file))
     try:
         return _Builder(file).build(yaml.parse(data, yaml.CBaseLoader))
     except yaml.reader.ReaderError as error:
@@ -85,6 +92,8 @@ def _malformed(error: Any, data: bytes, file: str) -> SpecError:
     mark, problem = error.problem_mark, " ".join(filter(None, [error.context, error.problem]))
     place = Place(file, mark.line + 1, mark.column + 1)
     line = b"".join(data.replace(b"\0", b"").splitlines()[mark.line : mark.line + 1])
+    if "nesting depth" in problem:
+        return _too_deep(place)
     if b"\t" in line or " tab " in problem:
         return SpecError("a tab, which YAML does not allow here", place, "indent with spaces")
     fix = (
@@ -109,10 +118,11 @@ class _Builder:
 
     def build(self, events: Iterable[Any]) -> Any:
         values = Items()
+        values.place = Place(self.file)
         open_ones: list[tuple[Items, Any]] = []
         inline = False
         comma_at = -1
-        for count, event in enumerate(events):
+        for event in events:
             kind, mark = type(event).__name__, event.start_mark
             value: Any
             if kind == "ScalarEvent":
@@ -133,7 +143,7 @@ class _Builder:
                     values, inline, comma_at = Items(), event.flow_style, -2
                     values.place = place
                     if len(open_ones) > limits.NESTING:
-                        raise SpecError(f"nested past the limit of {limits.NESTING} levels", place)
+                        raise _too_deep(place)
                 elif kind == "AliasEvent":
                     if event.anchor not in self.anchors:
                         raise SpecError(f"*{event.anchor} names no finished anchor above it", place)
@@ -141,8 +151,8 @@ class _Builder:
                 elif kind == "DocumentStartEvent" and values and is_empty(values[0]):
                     values.clear()
                 continue
-            if count + self.merged > limits.YAML_VALUES:
-                raise SpecError(f"past the limit of {limits.YAML_VALUES:,} values", value.place)
+            if len(values) > limits.LAYERS:
+                raise SpecError(f"past the limit of {limits.LAYERS:,} entries", values.place)
             if event.tag and event.tag not in self.TAGS:
                 fix = "remove it, or quote a value that starts with !"
                 raise SpecError(f"a spec takes no YAML tag: {quoted(event.tag)}", value.place, fix)
@@ -166,11 +176,17 @@ class _Builder:
             fields[key] = value
         for defaults in listed(fields.pop("<<", None)):
             self.merged += len(mapping(defaults, "what << merges"))
+            if self.merged > limits.YAML_SEPARATORS:
+                raise SpecError(
+                    f"past the limit of {limits.YAML_SEPARATORS:,} merged keys", flat.place
+                )
             for key, value in mapping(defaults, "what << merges").items():
                 fields.setdefault(key, value)
-            if self.merged > limits.YAML_VALUES:
-                break
         return fields
+
+
+def _too_deep(place: Place) -> SpecError:
+    return SpecError(f"nested past the limit of {limits.NESTING} levels", place)
 
 
 def _split_call(start: Text) -> SpecError:

@@ -7,6 +7,7 @@ import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from keyword import iskeyword
 from math import ceil, floor, isnan
 from numbers import Integral
 from typing import Any
@@ -75,6 +76,8 @@ def parse(text: str) -> Expression:
     if text.isascii() and text.isdigit():
         return ast.Constant(int(text))
     text = text.strip()
+    if text.isascii() and text.isidentifier() and not iskeyword(text):
+        return ast.Name(text)
     if text.lower() in WORDS and not text.isidentifier():
         return ast.Constant(text.lower())
     if text in ("", "~"):
@@ -106,12 +109,16 @@ def expression_of(value: Any, depth: int = 0) -> Expression:
 def names_in(expression: Expression) -> list[str]:
     if type(expression) is ast.Constant:
         return []
+    if type(expression) is ast.Name:
+        return [expression.id]
     return [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
 
 
 def evaluate(expression: Expression, scope: Scope, words: Sequence[str] = ()) -> Any:
     """The value. A bare name is a variable, else one of `words` or of any layer's words."""
     try:
+        if type(expression) is ast.Name and expression.id in scope:
+            return scope[expression.id]
         return _value(expression, scope, words)
     except (ArithmeticError, TypeError, ValueError, IndexError) as error:
         raise SpecError(f"cannot work out {quoted(ast.unparse(expression))}: {error}") from None

@@ -8,8 +8,18 @@ from typing import Any
 
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.graph import Source
+from convcalc.layers.declare import LayerType
 from convcalc.sources import document
 from convcalc.sources.document import place_of
+
+
+def stem_of(layer: LayerType) -> str:
+    """What the automatic names of a type's layers start with."""
+    return re.sub(r"^lazy|[123]d$", "", layer.name.lower())
+
+
+def numbered(stem: str, count: int) -> str:
+    return f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
 
 
 class Names:
@@ -37,7 +47,7 @@ class Names:
     def automatic(self, stem: str) -> str:
         while True:
             count = self._counts[stem] = self._counts.get(stem, 0) + 1
-            name = f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
+            name = numbered(stem, count)
             if name not in self.spoken_for and self.prefix + name not in self.everywhere:
                 return name
 

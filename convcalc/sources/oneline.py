@@ -11,7 +11,7 @@ from convcalc import limits
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.layers import folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
-from convcalc.sources.document import place_of
+from convcalc.sources.document import keyed, place_of
 from convcalc.sources.expression import Expression, expression_of, parse
 from convcalc.sources.settings import at, split_outside_brackets
 
@@ -35,17 +35,16 @@ class Line(NamedTuple):
     sources: Sequence[str] | None = None
 
 
-def lines_of(text: str) -> list[Line]:
-    """Every layer in `text`, with slash lists expanded."""
+def lines_of(text: str, known: dict[str, list[Line]]) -> list[Line]:
+    """Every layer in `text`, with slash lists expanded. `known` keeps what has been read."""
     pieces = split_outside_brackets(text.strip(), _BETWEEN_LAYERS)
-    if len(pieces) > limits.LAYERS:
-        raise SpecError(f"past the limit of {limits.LAYERS:,} layers")
-    known: dict[str, list[Line]] = {}
     lines = []
     for piece in filter(None, pieces):
         if piece not in known:
             known[piece] = _read(piece)
         lines += known[piece]
+        if len(lines) > limits.LAYERS:
+            raise SpecError(f"past the limit of {limits.LAYERS:,} layers")
     if not lines:
         raise SpecError("a layer is empty")
     return lines
@@ -66,7 +65,29 @@ def _read(text: str) -> list[Line]:
     node = parse("layer" + call)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
-    return [Line(name, node.args, [(str(word.arg), word.value) for word in node.keywords])]
+    keywords = [(str(word.arg), word.value) for word in node.keywords]
+    if folded(name.rpartition(".")[2]) == "transformerencoder":
+        return _stacked(node.args, dict(keywords))
+    return [Line(name, node.args, keywords)]
+
+
+def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) -> list[Line]:
+    """TransformerEncoder(layer, count, norm) is that many copies of the layer, then the norm."""
+    names = ("encoder_layer", "num_layers", "norm", "enable_nested_tensor", "mask_check")
+    given = keyed(dict(zip(names, positional, strict=False)) | keywords, names, "argument")
+    layer, count, norm = map(given.get, names[:3])
+    copies = count.value if isinstance(count, ast.Constant) else None
+    if (
+        not isinstance(layer, ast.Call)
+        or type(copies) is not int
+        or not 0 < copies <= limits.LAYERS
+    ):
+        raise SpecError(
+            "TransformerEncoder needs a layer and a plain number of copies",
+            fix="write TransformerEncoder(TransformerEncoderLayer(512, 8), 6), or use `repeat`",
+        )
+    last = _read(ast.unparse(norm)) if norm and ast.unparse(norm) != "None" else []
+    return _read(ast.unparse(layer)) * copies + last
 
 
 def short_lines(type_name: str, arguments: str) -> list[Line]:
@@ -163,8 +184,8 @@ def _in_order(
     if len(values) > len(order):
         names = ", ".join(param.name for param in order)
         raise SpecError(
-            f"{layer.name} takes {len(order)} values without names, not {len(values)}",
-            fix=f"they are {names}" if names else None,
+            f"{layer.name} is given too many values without names: {len(values)}",
+            fix=f"it takes {names}; name any other" if names else "it takes none",
         )
     return list(zip(order, values, strict=False))
 
@@ -201,14 +222,15 @@ def _short_piece(
                 fix="write key=value, or rename the variable",
             )
         return param, parse(abbreviated[2])
-    if piece in variables or not re.fullmatch(r"[A-Za-z][\w-]+", piece) or "-" in piece[:2]:
+    if not re.fullmatch(r"[A-Za-z][\w-]+", piece) or "-" in piece[:2]:
         return None, parse(piece)
     for param in layer.params:
         if piece.lower() in param.kind.words:
             return param, ast.Constant(piece.lower())
     flags = [param for param in layer.params if param.kind.label.startswith("true or false")]
     if (param := _find(layer, piece)) in flags:
-        return param, ast.Constant(True)
+        # A variable named after the flag sets it.
+        return param, parse(piece) if piece in variables else ast.Constant(True)
     if piece.lower() in ("none", "inf") or piece.partition("-")[0] in variables:
         return None, parse(piece)
     words = [word for param in layer.params for word in param.kind.words]

@@ -20,6 +20,7 @@ _DESCRIPTIONS = {
     "$schema": "Where an editor finds this schema.",
     "name": "A name, for tables, `from` and expectations.",
     "description": "Free text for people.",
+    "frozen": "The layers' sizes were recorded from a model, and hold for this input alone.",
     "input": "The input shape, such as [N, 3, 224, 224].",
     "size": "The input's position axes alone, such as 224x224.",
     "layout": "A letter for each input axis: N batch, C channels, T time, others positions.",
@@ -53,7 +54,7 @@ def _object(properties: Schema) -> Schema:
 
 
 def _keys(*names: str) -> Schema:
-    layers = {"anyOf": [{"type": "array", "items": _ref("entry")}, _ref("entry")]}
+    layers = _ref("entry")
     block = _object({"args": {}, "inputs": {}, "layers": layers})
     shapes: dict[str, Schema] = {
         **dict.fromkeys(("layers", "residual", "shortcut", "branches"), layers),
@@ -109,14 +110,17 @@ def _entry(layers: list[LayerType]) -> Schema:
         *OPTIONS, "layers", "residual", "branches"
     )
     mapping = {"type": "object", "properties": by_key | own, "allOf": by_type}
-    return {"anyOf": [{"type": "string", "examples": names}, {"type": "array"}, mapping]}
+    group = {"type": "array", "items": _ref("entry")}
+    return {"anyOf": [{"type": "string", "examples": names}, group, mapping]}
 
 
 def schema() -> Schema:
     layers = [layer for family in FAMILIES.values() for layer in family]
     keys: Schema = {name: {"description": key.summary} for name, key in KEYS.items()}
     named = {"layers": {"type": "object", "additionalProperties": _ref("expect")}}
-    conditions: Schema = _object(keys | _keys("rejected") | named) | {"patternProperties": {r"\.": {}}}
+    conditions: Schema = _object(keys | _keys("rejected") | named) | {
+        "patternProperties": {r"\.": {}}
+    }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "convcalc spec",

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted, unknown
-from convcalc.graph import Expectation, Graph
+from convcalc.graph import Expectation, Graph, Source
 from convcalc.sources import document, settings
 from convcalc.sources.blocks import definitions_of, identifier
 from convcalc.sources.document import Text, place_of
-from convcalc.sources.expansion import Expander, silences_of
+from convcalc.sources.entries import silences_of
+from convcalc.sources.expansion import Expander
 from convcalc.sources.expectations import expectations_of
 from convcalc.sources.expression import UNKNOWN, Scope, value_of
 from convcalc.sources.origin import Overrides
@@ -20,7 +21,7 @@ from convcalc.sources.origin import Overrides
 VERSION = 1
 SETTINGS = ("input", "layout", "rate", "train", "vars")
 SPEC_KEYS = (
-    *("version", "$schema", "name", "description"),
+    *("version", "$schema", "name", "description", "frozen"),
     *SETTINGS,
     *("blocks", "layers", "expect", "ignore", "cases"),
 )
@@ -74,10 +75,18 @@ class Spec:
                 "there are no layers", self.place, "list some under `layers:`, or with -l"
             )
         graph = self.around(overrides, scope)
+        frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
+        if frozen and (overrides.size or graph.input != self.around(Overrides(), scope).input):
+            raise SpecError(
+                "this spec is frozen: its sizes were recorded from a model, for its own input",
+                place_of(self.fields["frozen"]),
+                "convert the model again at this size, or remove `frozen` if no size depends on it",
+            )
         return graph._replace(
             nodes=expander.nodes,
             blocks=expander.blocks,
             output=expander.top.last,
+            frozen=frozen,
             expectations=[*expander.expectations, *graph.expectations],
             silences=[*expander.silences, *graph.silences],
         )
@@ -122,3 +131,16 @@ def flagged(lines: Sequence[str]) -> list[Text]:
     for number, text in enumerate(texts, 1):
         text.place = Place(f"-l #{number}")
     return texts
+
+
+def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
+    """A graph that no spec made, with the request's one-line layers appended."""
+    expander = Expander({}, scope)
+    expander.nodes, expander.blocks = list(graph.nodes), list(graph.blocks)
+    names = expander.top
+    for index, node in enumerate(graph.nodes):
+        names.made(node.name, Source(index))
+    names.everywhere.update({block.name: block.output for block in graph.blocks})
+    names.last = graph.output
+    expander.sequence(flagged(overrides.layers), names, scope, None)
+    return graph._replace(nodes=expander.nodes, blocks=expander.blocks, output=names.last)
