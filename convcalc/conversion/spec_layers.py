@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from convcalc.conversion.calls import Code, argument_text, arguments_of, need_expressible
 from convcalc.conversion.flow import flow
+from convcalc.conversion.identifiers import Namespace
 from convcalc.conversion.nesting import Group, automatic_number, name_within, nested
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.layers.declare import LayerType
@@ -35,10 +38,8 @@ class Layers:
         self.by_name: dict[str, tuple[str, Entry]] = {}  # with the full name that it is written as
         self._calls: dict[Hashable, tuple[str, str]] = {}
         self._known_as: dict[int, list[tuple[str, Entry]]] = {}
-        self._top = Names(INPUT)
-        self._aliases: list[Entry] = []
-        self._alias_count = 0
-        self.entries = self._members(nested(graph), self._top)
+        self._aliases: dict[str, list[Entry]] = {}  # waiting to enter the group of each prefix
+        self.entries = self._members(nested(graph), Names(INPUT))
 
     def _members(self, group: Group, names: Names) -> list[Entry]:
         listed = []
@@ -47,14 +48,11 @@ class Layers:
                 entry = self._group(member, group, names)
             else:
                 entry = self._layer(member, group, names)
-            if names is self._top:
-                listed += self._aliases
-                self._aliases = []
-            listed.append(entry)
+            listed += [*self._aliases.pop(names.prefix, ()), entry]
         if names.last != group.block.output:
             # A group gives what its last entry gives, and an empty one passes its `from` on.
-            options = {"from": _one(self._reference(group.block.output, names))}
-            listed.append(self._alias("output", group.block.output, names, options))
+            reference = self._reference(group.block.output, names)
+            listed.append(self._alias("output", group.block.output, reference, names))
         return listed
 
     def _entry(self, name: str, group: Group, names: Names) -> tuple[str, Entry]:
@@ -103,28 +101,37 @@ class Layers:
             return "input"
         if source == names.last and not by_name:
             return "-1"
-        known = self._known_as.get(source.node, [])
+        known, state = self._known_as.get(source.node, []), f".{source.state}" * bool(source.state)
         for full, entry in known[-1:] if by_name else known:
-            scope: Names | None = names
-            while scope:
-                name = full.removeprefix(scope.prefix) + f".{source.state}" * bool(source.state)
-                visible_here = full.startswith(scope.prefix) and not name.startswith("-")
-                if visible_here and names.resolve(name) == source:
+            for scope in _scopes_holding(full, names):
+                name = full.removeprefix(scope.prefix) + state
+                if not re.fullmatch(r"-\d+", name) and names.resolve(name) == source:
                     entry.mentioned = True
                     return name
-                scope = scope.outer
-        # A nearer name hides it, as a group's `input` hides the network's: it needs another.
-        outside = known[-1][0] + f".{source.state}" * bool(source.state) if known else "input"
-        self._alias_count += 1
-        alias = self._alias(f"skip{self._alias_count}", source, self._top, {"from": _one(outside)})
-        self._aliases.append(alias)
+        # A nearer name hides it, as a group's `input` hides the network's. An empty group gives
+        # it a second name, in the list where its own still holds.
+        full = known[-1][0] if known else "input"
+        scope = next(_scopes_holding(full, names))
+        alias = self._alias("skip", source, full.removeprefix(scope.prefix) + state, scope)
+        self._aliases.setdefault(scope.prefix, []).append(alias)
         return alias.name
 
-    def _alias(self, name: str, source: Source, names: Names, options: dict[str, Any]) -> Entry:
-        while names.prefix + name in names.everywhere:
-            name += "_"
+    def _alias(self, wanted: str, source: Source, reference: str, names: Names) -> Entry:
+        name = self._spare_names.fresh(wanted)
         names.made(names.claim(name), source)
-        return Entry(name, options=options)
+        return Entry(name, options={"from": _one(reference)})
+
+    @cached_property
+    def _spare_names(self) -> Namespace:
+        names = (one.name for some in (self.graph.nodes, self.graph.blocks) for one in some)
+        return Namespace(part for name in names for part in name.split("."))
+
+
+def _scopes_holding(full_name: str, names: Names | None) -> Iterator[Names]:
+    while names:
+        if full_name.startswith(names.prefix):
+            yield names
+        names = names.outer
 
 
 def _one(reference: str) -> str | list[str]:

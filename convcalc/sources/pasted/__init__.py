@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
 from convcalc.sources.origin import Overrides
-from convcalc.sources.pasted.cleaning import Row, rows_of
+from convcalc.sources.pasted.cleaning import Row, code_among, rows_of
 from convcalc.sources.pasted.code import read_code
 from convcalc.sources.pasted.modules import lowered
 from convcalc.sources.pasted.printed import CHILD, read_printed
-from convcalc.sources.spec import Spec
+from convcalc.sources.spec import SPEC_KEYS, Spec
 
 
 class Pasted(Spec):
@@ -50,5 +50,11 @@ _CODE = re.compile(
 def open_pasted(data: bytes, file: str) -> Pasted | None:
     """None if the text does not begin as code does."""
     rows = rows_of(data)
-    first = next((row.text for row in rows if not row.text.startswith("#")), "")
-    return Pasted(rows, file) if _CODE.match(first) else None
+    if _first(rows).partition(":")[0] in SPEC_KEYS:
+        return None
+    rows = code_among(rows)
+    return Pasted(rows, file) if _CODE.match(_first(rows)) else None
+
+
+def _first(rows: Sequence[Row]) -> str:
+    return next((row.text for row in rows if row.text and not row.text.startswith("#")), "")

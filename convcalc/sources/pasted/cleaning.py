@@ -15,7 +15,7 @@ _OUTPUT = re.compile(r"Out ?\[\d*\]:\s*")
 
 
 class Row(NamedTuple):
-    """A line that is not blank, from its first visible character."""
+    """A line, from its first visible character."""
 
     text: str
     line: int
@@ -32,10 +32,13 @@ class Row(NamedTuple):
 def rows_of(data: bytes) -> list[Row]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\xa0", " ")
-    rows = [
+    return [
         Row(line.strip(), number, len(line) - len(line.lstrip()) + 1)
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
     ]
+
+
+def code_among(rows: list[Row]) -> list[Row]:
     return [row for row in _typed(_fenced(rows)) if row.text]
 
 

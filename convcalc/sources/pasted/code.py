@@ -20,6 +20,7 @@ from convcalc.sources.settings import at
 _COMPOUND = re.compile(r"(class|def) \w|(for|while|if|with|try)\b[^#]*:\s*(?:#|$)")
 _RETURN_SELF = ("to", "cuda", "cpu", "eval", "float", "double", "half")
 _ONLY_LOOK = (*_RETURN_SELF, "parameters", "named_parameters", "state_dict", "load_state_dict")
+_OWN_NAMES = "give each layer its own: torch silently keeps only one of them"
 _OBSERVERS = ("print", "summary", "len")
 
 
@@ -96,10 +97,30 @@ class _Reader:
                 self._assign([target], value)
             case ast.AugAssign(target, operation, value) if dotted(target) not in self.held:
                 self._assign([target], ast.copy_location(ast.BinOp(target, operation, value), node))
-            case ast.Expr(ast.Call(function, [value])) if _last(function) in _OBSERVERS:
+            case ast.AugAssign(target, ast.Add(), value) if type(self._built(target)) is list:
+                self._built(target).extend(self._spent(self._list(value)))
+            case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "add_module"), values, [])) if (
+                dotted(owner) in self.held
+            ):
+                self._append(self._built(owner), values)
+            case ast.Expr(ast.Call(ast.Name("print"), [value])):
                 self._assign([], value)
             case ast.Expr(value) | ast.Return(ast.expr() as value):
                 self._assign([], value)
+            case _:
+                raise SpecError("this statement would have to run", fix=USE_MODEL)
+
+    def _append(self, owner: Any, values: Sequence[ast.expr]) -> None:
+        match owner, values:
+            case list(), [value]:
+                owner.append(self._built(value))
+            case Sequential(children), [*key, value] if len(key) < 2:
+                name = self.constants.value(key[0]) if key else str(len(children))
+                child = self._module(value)
+                if _named([(name, child)]).keys() & children.keys():
+                    raise SpecError(f"the name {quoted(name)} is taken", fix=_OWN_NAMES)
+                children[name] = child
+                self.loose.pop(child, None)
             case _:
                 raise SpecError("this statement would have to run", fix=USE_MODEL)
 
@@ -137,7 +158,8 @@ class _Reader:
         inner = list(ast.iter_child_nodes(node))
         match node:
             case ast.Call(function) if _last(function) in _OBSERVERS:
-                inner = []
+                shown = (one.value if isinstance(one, ast.Subscript) else one for one in inner)
+                inner = [one for one in shown if dotted(one) not in self.held]
             case ast.Call(function) if dotted(function) in self.held:
                 inner.remove(function)
             case ast.Call(ast.Attribute(owner, method) as function) if method in _ONLY_LOOK:
@@ -216,6 +238,8 @@ class _Reader:
         head, dot, rest = (dotted(node.func) or ast.unparse(node.func)).partition(".")
         full = self.imported.get(head, head) + dot + rest
         name = re.sub(r"^(?:(?:torch\.)?nn\.(?:modules\.(?:\w+\.)?)?|collections\.)", "", full)
+        if self.constants.is_assigned(head):
+            raise self._unusable(node, "a layer")
         module: Module
         if name == "OrderedDict":
             pairs = [(word.arg, self._module(word.value)) for word in node.keywords]
@@ -266,6 +290,5 @@ def _named(pairs: Sequence[Any]) -> dict[str, Module]:
         if not pair[0] or "." in pair[0]:
             raise SpecError(f"torch takes no name that is empty or has a dot: {quoted(pair[0])}")
     if len(named := dict(pairs)) < len(pairs):
-        fix = "give each layer its own: Python silently keeps only one of them"
-        raise SpecError("two layers of an OrderedDict have the same name", fix=fix)
+        raise SpecError("two layers of an OrderedDict have the same name", fix=_OWN_NAMES)
     return named

@@ -21,6 +21,13 @@ def dotted(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
+def _names_in(target: ast.AST) -> list[str]:
+    if name := dotted(target):
+        return [name]
+    inner = [target.value] if isinstance(target, ast.Subscript) else ast.iter_child_nodes(target)
+    return [name for node in inner for name in _names_in(node)]
+
+
 class Constants(ast.NodeTransformer):
     """A setting from the request takes the place of a name's first value, or gives it one."""
 
@@ -37,9 +44,12 @@ class Constants(ast.NodeTransformer):
         used = self._assigned | self._read
         return {name: value for name, value in self.settings.items() if name not in used}
 
+    def is_assigned(self, name: str) -> bool:
+        return name in self._assigned
+
     def assign(self, targets: Sequence[ast.expr], node: ast.expr, has_run: bool) -> None:
         """A name whose value cannot be worked out has none, which matters only if it is used."""
-        names = [name for one in targets for inner in ast.walk(one) if (name := dotted(inner))]
+        names = [name for target in targets for name in _names_in(target)]
         kept = {n: self.scope[n] for n in names if n in self.settings and n not in self._assigned}
         try:
             value = self.value(node)
