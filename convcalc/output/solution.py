@@ -122,7 +122,8 @@ def _ratio_line(ratio: float | None, rule: str | None) -> str | None:
 
 def _rounding(solution: Solution) -> Lines:
     yield from _by_axis(solution, "Lossless", _subset(solution, solution.lossless))
-    if line := _padded(solution, solution.lossless_size, solution.lossless_padding):
+    line = _padded(solution, solution.lossless_size, solution.lossless_padding)
+    if line and solution.lossless != solution.rule:
         yield "Lossless", line
     keeps = all(ratio in (1, None) for ratio in solution.ratio)
     label = "Keeps size" if keeps else "Exact ratio"

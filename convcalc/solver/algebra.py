@@ -97,6 +97,9 @@ def quotient(a: Expression, divisor: int) -> Expression:
     rest = [(atom, n) for atom, n in a.terms if n % divisor]
     if not rest:
         return whole
+    if all(n < 0 for _, n in rest):
+        opposite = Expression(frozenset([(atom, -n) for atom, n in rest]), -(a.constant % divisor))
+        return plus(whole, quotient(shifted(opposite, divisor - 1), divisor), -1)
     common = gcd(divisor, *(n for _, n in rest))
     offset, divisor = a.constant % divisor // common, divisor // common
     rest = [(atom, n // common) for atom, n in rest]
@@ -107,10 +110,19 @@ def quotient(a: Expression, divisor: int) -> Expression:
     return plus(whole, alone(Floor(Expression(frozenset(rest), offset), divisor)))
 
 
+def remainder(a: Expression, divisor: int) -> Expression:
+    return plus(a, quotient(a, divisor), -divisor)
+
+
+def is_exact(scale: float) -> bool:
+    """Floats multiply exactly by a short binary fraction, such as 1.5, but not by 1.15."""
+    return float(scale).as_integer_ratio()[0].bit_length() <= 16
+
+
 def scaled(a: Expression, scale: float) -> Expression:
-    """int(a * scale). Floats multiply exactly by a short binary fraction, such as 1.5."""
-    numerator, denominator = scale.as_integer_ratio()
-    if numerator.bit_length() <= 16:
+    """int(a * scale)"""
+    if is_exact(scale):
+        numerator, denominator = scale.as_integer_ratio()
         return quotient(multiple(a, numerator), denominator)
     return alone(Scaled(a, scale)) if a.terms else number(floor(a.constant * scale))
 

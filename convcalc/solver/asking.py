@@ -40,7 +40,7 @@ class Question(NamedTuple):
             axes=Values(frame.letters),
             layer=self.layer,
             size=Values(self.given or ()),
-            wanted=self.wanted and Values(self.wanted),
+            wanted=None if self.wanted is None else Values(self.wanted),
         )
 
     def source(self, network: Network) -> Source:

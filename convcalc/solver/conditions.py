@@ -16,7 +16,7 @@ from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
 from convcalc.solver.sizes import END, Sizes, Stretch
 
-_IRREGULAR = "a size follows no repeating pattern, as after a float scale factor"
+_IRREGULAR = "a float scale factor or a product of sizes leaves no pattern to prove"
 
 
 class Entangled(Undecided):
@@ -132,6 +132,9 @@ def _coupled(condition: Condition, box: Box) -> Region:
     if condition.equality and condition.wanted and not others and isinstance(atom, Product):
         total, rest = divmod(-expression.constant, times)
         return [] if rest else _factored(atom, total, box)
+    if condition.equality and (found_modulus := _modulus(expression)):
+        dividing = _divisible(*found_modulus, box)
+        return dividing if condition.wanted else regions.without([box], dividing)
     # Take the values of one axis in turn, until the bounds settle all that is left.
     atom, found = _atom_of_one_axis(expression), list[Box]()
     for _ in range(limits.SOLVE_COUPLED):
@@ -154,15 +157,42 @@ def _atom_of_one_axis(expression: Expression) -> Atom:
     return _atom_of_one_axis(algebra.parts(atom)[0])
 
 
-def _factored(atom: Product, total: int, box: Box) -> Region:
-    """Each way to write `total` as the product of the factors."""
+def _divisors(total: int) -> list[int]:
     if total > limits.SOLVE_PRODUCT:
         raise Entangled("the axes must multiply to a very large number")
     small = [value for value in range(1, isqrt(max(total, 0)) + 1) if total % value == 0]
+    return sorted({*small, *(total // value for value in small)})
+
+
+def _modulus(expression: Expression) -> tuple[Product, int] | None:
+    """(P, d) if the expression is zero just where d divides the product P, as for a reshape."""
+    floors = [atom for atom, _ in expression.terms if isinstance(atom, Floor)]
+    if len(floors) != 1 or len(floors[0].inner.terms) != 1 or floors[0].inner.constant:
+        return None
+    (inner, divisor), ((atom, _),) = floors[0], floors[0].inner.terms
+    times = dict(expression.terms)[floors[0]]
+    remainder = algebra.multiple(algebra.remainder(inner, divisor), -times)
+    alike = algebra.multiple(expression, divisor) == remainder
+    return (atom, divisor) if alike and isinstance(atom, Product) else None
+
+
+def _divisible(atom: Product, divisor: int, box: Box) -> Region:
+    """Sorts the first factor by how much of the divisor it holds. The rest must hold the rest."""
+    first, rest = atom.factors[0], algebra.product_of(atom.factors[1:])
+    left, found = [box], list[Box]()
+    for share in reversed(_divisors(divisor)):
+        holds = Condition(algebra.remainder(first, share), True)
+        found += meeting([holds, Condition(algebra.remainder(rest, divisor // share), True)], left)
+        left = meeting([holds.negated()], left)
+    return found
+
+
+def _factored(atom: Product, total: int, box: Box) -> Region:
+    """Each way to write `total` as the product of the factors."""
     first, rest = atom.factors[0], algebra.product_of(atom.factors[1:])
     return [
         part
-        for value in sorted({*small, *(total // value for value in small)})
+        for value in _divisors(total)
         for part in meeting(
             [equal(first, algebra.number(value)), equal(rest, algebra.number(total // value))],
             [box],
@@ -187,7 +217,7 @@ def shortest(expression: Expression) -> Expression:
     trend = algebra.trend(expression) if len(axes) == 1 else None
     if not (trend and trend.period and trend.slope > 0):
         return expression
-    (axis,) = axes
+    axis = min(axes)
     anywhere = [(Sizes.span(),) * (axis + 1)]
     at_zero = algebra.value_at(expression, [0] * (axis + 1))
     rises = meeting([Condition(algebra.shifted(expression, -at_zero - 1))], anywhere)

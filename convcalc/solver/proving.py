@@ -174,7 +174,7 @@ class Proof:
 
     def _unsolvable(self, layers: Sequence[str], error: ShapeError, lead: str) -> Solution:
         solution = self.solution
-        solution.conflict, solution.fits = Values(layers), self.given and False
+        solution.conflict, solution.fits = Values(layers), False if self.given else None
         problem = f"no input size works: {lead}{error.problem}"
         solution.error = Unsolvable(problem, error.place, error.fix)
         return solution

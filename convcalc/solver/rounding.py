@@ -17,22 +17,19 @@ Padding = tuple[tuple[int, int], ...]  # (axis, how many of its last positions a
 def lossless(route: Route, before: Padding) -> tuple[list[Condition], Padding]:
     """The conditions, and the padding at the end of the result."""
     found: list[Condition] = []
-    padding, made = dict(before), {}
+    padding, made = dict(before), set[int]()
     for step in route:
         if type(step) is not Along:
-            padding, made = {}, {}
+            padding, made = {}, set()
             continue
         axis, index_map = step
         found += _conditions(index_map, padding.pop(axis, 0))
-        if _pads(index_map):
-            padding[axis] = made[axis] = index_map.right  # type: ignore[attr-defined]
+        shifts = isinstance(index_map, Window) and index_map.kernel == index_map.stride == 1
+        if isinstance(index_map, Window | Border) and (shifts or isinstance(index_map, Border)):
+            padding[axis] = index_map.right
+            made.add(axis)
     kept = [(axis, size) for axis, size in padding.items() if axis in made and type(size) is int]
     return found, tuple(kept)
-
-
-def _pads(index_map: IndexMap) -> bool:
-    plain = type(index_map) is Window and index_map.kernel == index_map.stride == 1
-    return plain or type(index_map) is Border
 
 
 def _conditions(index_map: IndexMap, padding: int) -> Iterator[Condition]:

@@ -48,7 +48,7 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
         fault = f"; at {shape_text(trials.frame.size)}, {error.problem}" if error else ""
         verb = "works" if question.wanted is None else "gives that output"
         problem = f"no size from 1 to {last} {verb}, and no rule can be proven: {reason}{fault}"
-        raise SpecError(problem, error and error.place, error and error.fix)
+        raise SpecError(problem, *((error.place, error.fix) if error else ()))
     solution.searched, solution.why_searched = Values((1, last)), reason
     solution.equal_sides = equal_sides
     if least:

@@ -14,10 +14,8 @@ from convcalc.report.values import exact_value
 
 _TILING = ("halo", "halo_before", "halo_after", "align", "history")
 _NOT_KEYS = ("report", "error")
-
-
-def _per_axis() -> Any:
-    return field(default=Values(), metadata={"per_axis": True})
+_NONE = Values()
+PerAxis = Values  # an entry for each position axis, which is None until it is found
 
 
 @dataclass
@@ -26,52 +24,52 @@ class Solution:
 
     name: str | None = None
     layout: str | None = None
-    axes: Values = Values()
+    axes: Values = _NONE
     layer: str | None = None
-    size: Values = _per_axis()
+    size: PerAxis = _NONE
     fits: bool | None = None
     wanted: Values | None = None
-    min_size: Values = _per_axis()
-    max_size: Values = _per_axis()
-    rule: Values = _per_axis()
-    sizes: Values = _per_axis()
-    below: Values = _per_axis()
-    above: Values = _per_axis()
-    nearest: Values = _per_axis()
+    min_size: PerAxis = _NONE
+    max_size: PerAxis = _NONE
+    rule: PerAxis = _NONE
+    sizes: PerAxis = _NONE
+    below: PerAxis = _NONE
+    above: PerAxis = _NONE
+    nearest: PerAxis = _NONE
     coupled: bool = False
     coupled_at: str | None = None
     equal_sides: bool = False
-    alternatives: Values = Values()
-    formula: Values = _per_axis()
+    alternatives: Values = _NONE
+    formula: PerAxis = _NONE
     output_formula: Values | None = None
-    lossless: Values = _per_axis()
-    lossless_size: Values = _per_axis()
-    lossless_padding: Values = _per_axis()
-    ratio: Values = _per_axis()
-    proportional: Values = _per_axis()
-    proportional_size: Values = _per_axis()
-    proportional_padding: Values = _per_axis()
-    halo: Values = _per_axis()
-    halo_before: Values = _per_axis()
-    halo_after: Values = _per_axis()
-    align: Values = _per_axis()
-    history: Values = _per_axis()
-    tiled_size: Values = _per_axis()
-    no_halo: Values = _per_axis()
-    global_from: Values = _per_axis()
+    lossless: PerAxis = _NONE
+    lossless_size: PerAxis = _NONE
+    lossless_padding: PerAxis = _NONE
+    ratio: PerAxis = _NONE
+    proportional: PerAxis = _NONE
+    proportional_size: PerAxis = _NONE
+    proportional_padding: PerAxis = _NONE
+    halo: PerAxis = _NONE
+    halo_before: PerAxis = _NONE
+    halo_after: PerAxis = _NONE
+    align: PerAxis = _NONE
+    history: PerAxis = _NONE
+    tiled_size: PerAxis = _NONE
+    no_halo: PerAxis = _NONE
+    global_from: PerAxis = _NONE
     searched: Values | None = None
     why_searched: str | None = None
     confirmed: Values | None = None
     variable: str | None = None
     value: int | None = None
     range: Values | None = None
-    conflict: Values = Values()
+    conflict: Values = _NONE
     report: Report | None = field(default=None, repr=False)  # at a size, or the value, that works
     error: Error | None = None  # why there is no answer
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            if each.metadata and not getattr(self, each.name):
+            if each.type == "PerAxis" and not getattr(self, each.name):
                 setattr(self, each.name, Values([None] * len(self.axes)))
 
     @property
@@ -86,8 +84,8 @@ class Solution:
         return {"version": VERSION, "solved": self.solved, "problem": problem, **own}
 
     def to_dict(self) -> dict[str, Any]:
-        found = self.report and self.variable is not None
-        return self._keys() | ({"network": self.report.to_dict()} if found and self.report else {})
+        found = {"network": self.report.to_dict()} if self.report and self.variable else {}
+        return self._keys() | found
 
     def get(self, path: str) -> Any:
         """The value that `--get` prints. One that is not known is refused, and never null."""
@@ -97,7 +95,7 @@ class Solution:
             return exact_value(self.report.row(self.layer), path)
         if key not in keys:
             raise unknown("key", key, keys)
-        value = keys[key]
+        value: Any = keys[key]
         entries = range(len(value) if isinstance(value, list) else 0)
         if index and index not in map(str, range(-len(entries), len(entries))):
             raise SpecError(f"{key} has no entry {quoted(index)}")

@@ -161,7 +161,7 @@ class Symbol:
         return self.path.symbol(algebra.quotient(self.expression, other.__index__()))
 
     def __mod__(self, other: Any) -> Any:
-        return self - self // other * other
+        return self.path.symbol(algebra.remainder(self.expression, other.__index__()))
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other

@@ -16,8 +16,9 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
 from convcalc.graph import Source
 from convcalc.indexing import runs
-from convcalc.indexing.maps import Border, Window
+from convcalc.indexing.maps import Border, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
+from convcalc.solver.algebra import is_exact
 
 _FAR = 2**32
 
@@ -56,7 +57,7 @@ def tiling(
 
     try:
         strands = _strands(network, source, axis)
-        align = lcm(*(strand.jump.numerator for strand in strands))
+        align = lcm(*((s.jump * (s.map.period if s.map else 1)).numerator for s in strands))
         # Far enough on to be past any slice's end. A model has to be run at that size.
         extra = align * (3 if network.graph.frozen else (_FAR // align) | 1)
         if unlike := _unlike(strands, strands_with(extra), extra):
@@ -90,9 +91,16 @@ def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
     for strand in reversed(strands):
         if isinstance(strand.map, Border) and strand.map.mode == "circular":
             raise _Refusal(f"{nodes[strand.node].name} pads with the other end of the input")
-        if not strand.table or strand.table.advance is None:
+        if not _repeats(strand):
             raise _Refusal(_depends_on_size(network, strand))
     return strands[::-1]
+
+
+def _repeats(strand: Strand) -> bool:
+    if strand.map is None:
+        return strand.aligned and all(source.jump == strand.jump for source in strand.sources)
+    scale = strand.map.scale if isinstance(strand.map, Resample) else None
+    return strand.map.repeats and (not scale or is_exact(scale))
 
 
 def _depends_on_size(network: Network, strand: Strand) -> str:
