@@ -11,7 +11,7 @@ from convcalc.errors import SpecError, unknown
 from convcalc.graph import INPUT, Graph, Node, Source
 from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
 from convcalc.layers.declare import Args, Call, Fit, LayerType
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import Shape, elements, per_sample
 
 Origins = tuple[int | None, ...]
@@ -113,8 +113,8 @@ def _fit(
     call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels)
     layer = call.layer
     if layer.integers == "need" and not first.raw:
-        problem = "needs integer token ids, but got floats"
-        raise Rejection(index, call, Misfit(problem, "put it first"))
+        problem = "needs integer token ids, but an earlier layer has computed with them"
+        raise Rejection(index, call, Quirk(problem, "put it first"))
     if owner and owner.fit.weights != fit.weights:
         problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
         raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))

@@ -65,7 +65,7 @@ def _dropout1d(call: Call, args: Args) -> Fit:
 
 
 def _channel_dropout(call: Call, args: Args) -> Fit:
-    if call.train and args.p:
+    if call.train and 0 < args.p < 1:
         call.need_axes(2)
     return Fit(call.shape)
 

@@ -40,7 +40,9 @@ def _attention(call: Call, args: Args) -> Fit:
         if getattr(args, name) not in (None, width):
             raise Misfit(f"in self-attention {name} must be embed_dim, {width}", f"remove {name}")
     extra = dict.fromkeys(["bias_k", "bias_v"] if args.add_bias_kv else [], (1, 1, width))
-    return fit._replace(weights={**fit.weights, **extra})
+    added_keys = bool(args.add_bias_kv) + bool(args.add_zero_attn)
+    macs = fit.macs + 2 * elements(call.shape) * added_keys
+    return fit._replace(weights={**fit.weights, **extra}, macs=macs)
 
 
 def _encoder_layer(call: Call, args: Args) -> Fit:

@@ -35,7 +35,8 @@ def _channel_fix(call: Call, name: str, wanted: int, axis: int) -> str:
     features = prod(per_sample(shape[1:]))
     if name == "in_features" and rank > 2 and wanted == features:
         return "put Flatten() before it"
-    if axis == 0 and call.layer.rank and made != 0 and (shape[0] == N or wanted == 1):
+    batched = shape[0] == N or wanted == 1 or made == 1 or (rank > 2 and shape[1] == wanted)
+    if axis == 0 and call.layer.rank and made != 0 and batched:
         return _no_channel_axis(call, name, wanted)
     # Once a layer has made channels, an equal size on another axis is a coincidence.
     for other in (1, rank - 1) if made is None else (made,):
@@ -55,7 +56,7 @@ def _channel_fix(call: Call, name: str, wanted: int, axis: int) -> str:
 
 def _no_channel_axis(call: Call, name: str, wanted: int) -> str:
     """A batch that lacks one axis looks like a single sample, whose channels are the batch."""
-    if call.shape[1] == wanted != 1 or call.channel_axis == 1:
+    if wanted != 1 and (call.shape[1] == wanted or call.channel_axis == 1):
         count = call.shape[1]
         lower = f"use {call.layer.name[:-2]}{call.layer.rank - 1}d"
         fix = lower if call.layer.rank > 1 else "put unsqueeze(2) before it"

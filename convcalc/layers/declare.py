@@ -111,21 +111,25 @@ class Call:
     def _rank_fix(self, forms: Sequence[str]) -> str:
         name, rank = self.layer.name, len(self.shape)
         least, most = min(map(len, forms)), max(map(len, forms))
+        named = self.given.get("num_features")
         batched = self.shape[:1] == (N,) or self.channel_axis == 1
+        batched |= rank > 1 and self.shape[0] != named == self.shape[1]
         own_rank = 1 if rank == 2 and "BatchNorm" in name else rank - 2
         if self.layer.ranked and own_rank in (1, 2, 3) and (batched or rank > most):
             return f"use {name[:-2]}{own_rank}d"
         if rank > most:
             ones = [axis for axis in range(1, rank) if self.shape[axis] == 1]
             spare = [axis for axis in ones if axis != self.channel_axis]
-            if spare and rank == most + 1:
-                return f"put squeeze({spare[-1]}) before it"
-            return f"put Flatten({most - 1}) before it"
+            step = f"squeeze({spare[-1]})" if spare and rank == most + 1 else f"Flatten({most - 1})"
+            if self.channel_axis == 1 and forms[0] in _CHANNELS_LAST:
+                step += f" {_CHANNELS_LAST[forms[0]]}"
+            return f"put {step} before it"
         if not batched:
             steps = " ".join(["unsqueeze(0)"] * (least - rank))
             return f"an axis is missing: put {steps} before it, or give the input a batch axis"
         has_channels = self.channel_axis == 1 and forms[0].startswith("NC")
-        steps = " ".join([f"unsqueeze({rank if has_channels else 1})"] * (most - rank))
+        missing = min(len(form) for form in forms if "N" in form) - rank
+        steps = " ".join([f"unsqueeze({rank if has_channels else 1})"] * missing)
         return f"an axis is missing: put {steps} before it"
 
     def need_axes(self, least: int) -> None:
@@ -220,6 +224,7 @@ class LayerType(NamedTuple):
         return Args(**values)
 
 
+_CHANNELS_LAST = {"NLC": "transpose(1, 2)", "LNC": "permute(2, 0, 1)"}  # from NCL
 POSITION_LETTERS = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 

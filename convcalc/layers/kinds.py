@@ -19,7 +19,7 @@ class Misfit(Exception):
 
 
 class Quirk(Misfit):
-    """Refused although torch may let it pass, by accident or on some backends only."""
+    """Refused on purpose, although torch may let it pass: by accident, or on some backends."""
 
 
 class Kind(NamedTuple):

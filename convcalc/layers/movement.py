@@ -38,12 +38,14 @@ def _filled(sizes: Sequence[Dim], source: Shape) -> Shape:
     known, total = abs(prod(per_sample(sizes))), elements(source)
     if N in source and N not in sizes:
         if -1 not in sizes or known != total:
-            if sizes[:1] == (-1,) and source[0] == N and total % known:
-                raise Misfit(
-                    f"got {shape_text(source)}, which is {total} values a sample, not {known}",
-                    f"make the sizes after the -1 multiply to {total}",
-                )
-            raise needs_batch()
+            if sizes[:1] != (-1,) or source[0] != N:
+                raise needs_batch("write N for the batch, or give the input a number in its place")
+            fix = f"make the sizes after the -1 multiply to {total}"
+            if total % known == 0:  # torch takes it, and makes the batch larger
+                raise needs_batch(f"{fix}, or give the input a number in place of N")
+            raise Misfit(
+                f"got {shape_text(source)}, which is {total} values a sample, not {known}", fix
+            )
         return tuple(N if size == -1 else size for size in sizes)
     if total % known or (-1 not in sizes and known != total):
         raise Misfit(
@@ -87,6 +89,10 @@ def _unflatten(call: Call, args: Args) -> Fit:
 
 def _squeeze(call: Call, args: Args) -> Fit:
     axes = call.axes(args.dim)
+    if any(call.shape[axis] == N for axis in axes):
+        raise needs_batch(
+            "a batch of 1 would be dropped too: name the other axes, as in squeeze(2)"
+        )
     dropped = [axis for axis in reversed(axes) if call.size(axis) == 1]
     shape = tuple(size for axis, size in enumerate(call.shape) if axis not in dropped)
     return Fit(shape, ([Split(axis, ()) for axis in dropped],))

@@ -35,7 +35,9 @@ def _channel_weights(call: Call, args: Args, name: str, axis: int) -> dict[str, 
     """torch checks the channel count only against weights and running statistics."""
     if args.affine or getattr(args, "track_running_stats", False):
         checks.channels(call, args, name, axis)
-    return _affine((call.infer(args, name, call.size(axis)),), args.affine, args.bias)
+    elif getattr(args, name) is INFERRED:
+        call.infer(args, name, call.size(axis))
+    return _affine((getattr(args, name),), args.affine, args.bias)
 
 
 def _need_several(call: Call, sizes: Iterable[Any], fix: str) -> None:

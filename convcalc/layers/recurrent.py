@@ -47,7 +47,6 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     features = checks.channels(call, args, "input_size", -1)
     if getattr(args, "proj_size", 0) >= args.hidden_size:
         raise Misfit(f"proj_size {args.proj_size} must be below hidden_size, {args.hidden_size}")
-    args.bidirectional = bool(args.bidirectional)
     width, directions = getattr(args, "proj_size", 0) or args.hidden_size, 1 + args.bidirectional
     axis, last = roles.index("S"), len(roles) - 1
     length, depth = per_sample(call.shape)[axis], args.num_layers * directions
@@ -99,7 +98,7 @@ _OPTIONS = (
     Param("bias", kinds.FLAG, True),
     BATCH_FIRST,
     Param("dropout", kinds.PROBABILITY, 0.0),
-    Param("bidirectional", kinds.TRUTH, False),
+    Param("bidirectional", kinds.FLAG, False),
 )
 _NONLINEARITY = Param("nonlinearity", kinds.choice("tanh", "relu"), "tanh")
 

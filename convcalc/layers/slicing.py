@@ -9,7 +9,7 @@ from convcalc.indexing.maps import Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
 from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
 
@@ -69,7 +69,7 @@ def _centred(call: Call, sizes: Sequence[int], grow: bool, *unread: None) -> Fit
     for axis, wanted in enumerate(sizes, start=first):
         change = wanted - call.size(axis)
         if change and grow != (change > 0):
-            raise Misfit(
+            raise Quirk(
                 f"cannot {'pad' if grow else 'crop'} {shape_text(call.shape)} to"
                 f" {shape_text(sizes)}: axis {axis} is too {'long' if grow else 'short'}",
                 "the first input is the one that changes; or use resize_like",
@@ -79,16 +79,24 @@ def _centred(call: Call, sizes: Sequence[int], grow: bool, *unread: None) -> Fit
     return Fit((*call.shape[:first], *sizes), (steps, *unread), roles="P" * len(sizes))
 
 
+def _need_positions(call: Call) -> None:
+    if len(call.shape) < 3:
+        raise Quirk(
+            f"got {shape_text(call.shape)}, which has no axis after the batch and the channels",
+            "add the missing axis to the input, or with unsqueeze",
+        )
+
+
 def _center_crop(call: Call, args: Args) -> Fit:
-    call.need_axes(3)
+    _need_positions(call)
     return _centred(call, args.size, False)
 
 
 def _sizes_of_second(call: Call) -> list[int]:
-    call.need_axes(3)
+    _need_positions(call)
     like = call.shapes[1]
     if len(like) != len(call.shape):
-        raise Misfit(f"cannot match {shape_text(call.shape)} to {shape_text(like)}: ranks differ")
+        raise Quirk(f"cannot match {shape_text(call.shape)} to {shape_text(like)}: ranks differ")
     return [call.size(axis, like) for axis in range(2, len(like))]
 
 

@@ -47,7 +47,7 @@ def confirm(
     if 0 in outcome:
         return refused("empty", f"torch gives an empty tensor, {shape}, which convcalc refuses")
     if isinstance(rejection.misfit, Quirk):
-        return refused("quirk", f"torch gives {shape}, by an accident that convcalc refuses")
+        return refused("quirk", f"torch lets it pass, as {shape}; convcalc refuses it on purpose")
     return refused("disagrees", f"convcalc rejects it, but torch gives {shape}")
 
 

@@ -1,0 +1,1 @@
+"""Random networks, and what real torch makes of them. Nothing here imports convcalc."""
