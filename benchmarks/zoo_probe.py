@@ -94,7 +94,7 @@ def _span(x: Tensor, axis: int, features: Tensor, along: int, phase: int) -> int
 
 
 def reads_both_ends(model: nn.Module, shape: Sequence[int], axis: int) -> bool:
-    """Whether the last output is reached by a NaN near either end of the axis, on the plain model."""
+    """Whether a NaN near either end of the axis reaches the plain model's last output."""
     x = torch.randn(2, *shape[1:])
     x[0].select(axis - 1, 0).fill_(torch.nan)
     x[1].select(axis - 1, shape[axis] * 9 // 10).fill_(torch.nan)

@@ -280,7 +280,7 @@ def test_reads_are_the_measured_ones(name):
     if name == "linear over time":
         assert report.rf == [None] and all(len(reads) == 12 for reads in measured)
     else:
-        assert [list(report.reads([t])[0]) for t in range(len(measured))] == measured
+        assert [list(report.trace([t]).positions[0]) for t in range(len(measured))] == measured
 
 
 @pytest.mark.parametrize("name", BOUNDED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from convcalc.graph import INPUT, Block, Graph, Node, Source
@@ -40,29 +40,26 @@ class Outline:
     def add_unused(self, sizes: Mapping[str, int]) -> None:
         """Parameters by name, each put first in the innermost module around it that ran."""
         frames = {id(frame.module): frame for frame in reversed(list(_frames(self.tape.stack[0])))}
+        ran = {path for path, module in self.modules.items() if id(module) in frames} | {""}
+        around = {prefix for path in ran for prefix in _prefixes(path)}
         groups: Counter[tuple[str, str]] = Counter()
         for name, size in sizes.items():
-            parts = name.split(".")
-            ran = (n for n in range(len(parts))[::-1] if self._frame(parts[:n], frames))
-            depth = next(ran)
-            # A list of modules never runs itself, so it is named with its item.
-            end = depth + 1 + (len(parts) > depth + 1 and parts[depth + 1].isdigit())
-            groups[".".join(parts[:depth]), ".".join(parts[depth:end])] += size
+            owner = [prefix for prefix in _prefixes(name) if prefix in ran][-1]
+            idle = next(prefix for prefix in _prefixes(name) if prefix not in around)
+            groups[owner, idle.removeprefix(f"{owner}.")] += size
         for (owner, name), size in reversed(groups.items()):
-            frame = frames[id(self.modules[owner])]
+            frame = frames.get(id(self.modules[owner]), self.tape.stack[0])
             self.tape.stack.append(Frame(None))
             entry, fit = self.tape.draft("unused", {"count": size})
             source = self.tape.keep(entry._replace(name=name, place=frame.place), fit)
             frame.items.insert(0, source.node)
 
-    def _frame(self, path: Sequence[str], frames: Mapping[int, Frame]) -> Frame | None:
-        module = self.modules.get(".".join(path))
-        return None if module is None else frames.get(id(module))
-
     def recording(self, settings: Graph, output: Source, computed: bool) -> Recording:
         root = Frame(self.model)
         for item in self.tape.stack[0].items:
-            root.items += item.items if isinstance(item, Frame) else [item]
+            root.items += (
+                item.items if isinstance(item, Frame) and item.module is self.model else [item]
+            )
         self._items(root.items, "", "", None)
         graph = settings._replace(nodes=self.nodes, blocks=self.blocks, output=self._moved(output))
         return Recording(graph, self.shapes, computed)
@@ -160,6 +157,11 @@ class Outline:
 
 def _joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
+
+
+def _prefixes(path: str) -> list[str]:
+    """For a.b: the empty path, a and a.b."""
+    return ["", *accumulate(path.split("."), _joined)]
 
 
 def _type_name(module: Any) -> str:

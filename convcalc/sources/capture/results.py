@@ -143,17 +143,15 @@ class Results:
 
     def rebind(self, tensor: Tensor, new: Tensor) -> None:
         """`tensor` becomes another name for `new`, as after `tensor.data = new`."""
-        value = self.memory.value(new)
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            value = self.memory.value(new)
             if isinstance(tensor, Ghost):
                 tensor.twin = self.twin(new)
                 tensor.data = Ghost(tensor.twin, tensor.device)
             else:
                 self.undo.callback(setattr, tensor, "data", tensor.data)
-                has_values = self.compute or not isinstance(new, Ghost)
-                tensor.data = (
-                    getattr(new, "twin", new) if has_values else tensor.new_empty(new.shape)
-                )
-        if not value.root.live:
-            value.root.learned = self.memory.registered(tensor) | value.root.learned
-        self.memory.bind(tensor, value)
+                real = self.compute or not isinstance(new, Ghost)
+                tensor.data = getattr(new, "twin", new) if real else tensor.new_empty(new.shape)
+            if not value.root.live:
+                value.root.learned = self.memory.registered(tensor) | value.root.learned
+            self.memory.bind(tensor, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 import threading
 import warnings
@@ -19,26 +20,38 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.layers import captured
-from convcalc.shapes import per_sample
+from convcalc.layers.declare import LayerType
+from convcalc.shapes import per_sample, shape_text
 from convcalc.sources.capture import stock, usercode
 from convcalc.sources.capture.escapes import Escapes
-from convcalc.sources.capture.ghosts import (
-    Unrecorded,
-    hollow,
-    tensors_in,
-)
+from convcalc.sources.capture.ghosts import Unrecorded, hollow, tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.outline import Outline, Recording
 from convcalc.sources.capture.recorder import Recorder
 from convcalc.sources.capture.results import Results, Retry
 from convcalc.sources.capture.state import preserved
-from convcalc.sources.capture.tape import Entry, Rejected, Tape
+from convcalc.sources.capture.tape import Entry, Frame, Rejected, Tape
 
 
 def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
     """`settings` is a graph without layers, whose input has no free batch."""
     _check_forward(model)
     needs = {"values"} if compute else set()
+    recording, escape = _settled(model, settings, needs)
+    if escape and not recording.failed:
+        other, _ = _settled(model, settings, needs | {"other values"})
+        shapes = [run.shapes[run.graph.output.node] for run in (recording, other) if not run.failed]
+        if len(set(shapes)) > 1:
+            raise SpecError(
+                f"the output's shape depends on the input's values, through {escape}: it was"
+                f" {' and then '.join(map(shape_text, shapes))}",
+                fix="name the part of the model before that step, such as its backbone",
+            )
+    return recording
+
+
+def _settled(model: nn.Module, settings: Graph, needs: set[str]) -> tuple[Recording, str | None]:
+    """Runs until `needs` holds all that the model asks for. Also gives how values left torch."""
     while True:
         with (
             preserved(model) as (running, undo),
@@ -48,7 +61,7 @@ def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
             warnings.simplefilter("ignore")
             run = Run(running, settings, undo, needs)
             if recording := run.recording():
-                return recording
+                return recording, run.low.escape
         needs.add(str(run.results.wanted))
 
 
@@ -70,7 +83,7 @@ class Run:
     def __init__(
         self, model: nn.Module, settings: Graph, undo: ExitStack, needs: Collection[str]
     ) -> None:
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.needs = model, settings, needs
         self.shape = per_sample(settings.input or ())
         self.tape = Tape(
             self.shape, settings.train, partial(usercode.place_of_call, sys._getframe(1))
@@ -81,6 +94,7 @@ class Run:
         self.dtype = torch.long if "ids" in needs else first.dtype
         self.results = Results(self.low, undo, first.device, needs)
         self.thread = threading.get_ident()
+        self.raised: tuple[BaseException | None, list[Frame]] = None, []  # and in which calls
 
     def recording(self) -> Recording | None:
         """None if the model must run again, with what `results.wanted` names."""
@@ -95,6 +109,7 @@ class Run:
             return None
         outline = Outline(self.tape, self.model)
         if failure:
+            self.tape.stack = self.raised[1] if failure is self.raised[0] else self.tape.stack
             output = self.tape.append(self._entry_at_fault(failure))
         else:
             named = self.model.named_parameters()
@@ -107,10 +122,10 @@ class Run:
         x = self.results.live("input", INPUT, self._input())
         for module in self.model.modules():
             if "forward" not in vars(module) and (layer := stock.layer_of(type(module))):
-                vars(module)["forward"] = partial(stock.forward, self.results, layer, module)
+                vars(module)["forward"] = partial(self._stock_forward, layer, module)
         with (
             register_module_forward_pre_hook(self._enter),
-            register_module_forward_hook(self._leave),
+            register_module_forward_hook(self._leave, always_call=True),
             torch.no_grad(),
             torch._C._AutoDispatchBelowADInplaceOrView(),
         ):
@@ -126,8 +141,10 @@ class Run:
         results.afford(self.shape)
         if results.device.type == "meta":
             raise results.refuse("this model must run on real values, but it is on the meta device")
-        make = torch.zeros if results.ids else torch.rand
-        return make(self.shape, dtype=self.dtype, device=results.device)
+        x = torch.rand(self.shape, device=results.device)
+        if "other values" in self.needs:
+            x = (x > 0.5) * (1 if results.ids else torch.randn_like(x))
+        return x.to(self.dtype)
 
     def _output(self, returned: Any) -> Source:
         tensors = list(tensors_in(returned))
@@ -145,10 +162,8 @@ class Run:
             return error.entry
         if isinstance(error, SpecError):
             raise SpecError(error.problem, error.place or place, error.fix) from None
-        if (
-            isinstance(error, Unrecorded)
-            or "data is not allocated" in message
-            or "data pointer" in message
+        if isinstance(error, Unrecorded) or re.search(
+            "data is not allocated|data pointer", message
         ):
             raise SpecError(f"cannot record this model: {message}", place) from error
         return Entry(captured.failing(type(error).__name__, message), {}, (), "error", place)
@@ -158,6 +173,14 @@ class Run:
             self.tape.enter(module)
 
     def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> None:
-        if threading.get_ident() == self.thread:
-            output = next(filter(self.low.is_live, tensors_in(returned)), None)
-            self.tape.leave(module, None if output is None else self.low.source(output))
+        if threading.get_ident() != self.thread or self.tape.stack[-1].module is not module:
+            return
+        if (error := sys.exc_info()[1]) and error is not self.raised[0]:
+            self.raised = error, list(self.tape.stack)
+        output = next(filter(self.low.is_live, tensors_in(returned)), None)
+        self.tape.leave(None if output is None else self.low.source(output))
+
+    def _stock_forward(self, layer: LayerType, module: nn.Module, *inputs: Any, **more: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return type(module).forward(module, *inputs, **more)
+        return stock.forward(self.results, layer, module, inputs, more)

@@ -36,7 +36,7 @@ def layer_of(kind: type[nn.Module]) -> LayerType | None:
 
 
 def forward(
-    results: Results, layer: LayerType, module: nn.Module, *inputs: Any, **more: Any
+    results: Results, layer: LayerType, module: nn.Module, inputs: Any, more: dict[str, Any]
 ) -> Any:
     """Stands in for the module's own, which runs if the layer type cannot describe the call."""
     own = type(module).forward

@@ -108,13 +108,8 @@ class Tape:
         self.stack[-1].items.append(frame)
         self.stack.append(frame)
 
-    def leave(self, module: Any, output: Source | None) -> None:
-        """Calls that ended in an exception, which the model then caught, end here too."""
-        while len(self.stack) > 1:
-            frame = self.stack.pop()
-            if frame.module is module:
-                frame.output = output
-                return
+    def leave(self, output: Source | None) -> None:
+        self.stack.pop().output = output
 
 
 def _plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
