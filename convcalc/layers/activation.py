@@ -84,7 +84,7 @@ def _number(name: str, default: float) -> Param:
 _INPLACE = Param("inplace", kinds.TRUTH, False)
 _DROP = (Param("p", kinds.PROBABILITY, 0.5), _INPLACE)
 _NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
-_NOT_NEGATIVE = Kind("a number ≥ 0", lambda value: kinds.is_number(value) and value >= 0)
+_NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(value) and value >= 0)
 _FINITE = Kind("a finite number", lambda value: kinds.is_number(value) and isfinite(value))
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 

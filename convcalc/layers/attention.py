@@ -19,6 +19,11 @@ def _projections(width: int, bias: bool, prefix: str) -> dict[str, tuple[int, ..
     return weights | linear_weights(width, width, bias, f"{prefix}out_proj.")
 
 
+def _scores(call: Call, args: Args, heads: int, keys: int) -> int:
+    """torch holds the whole matrix of scores only where it has to drop some of them."""
+    return 4 * elements(call.shape[:-1]) * heads * keys if call.train and args.dropout else 0
+
+
 def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: str = "") -> Fit:
     roles = sequence_roles(call, args.batch_first)
     width, axis = checks.channels(call, args, width_name, -1), roles.index("S")
@@ -29,7 +34,8 @@ def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: st
         Along(len(roles) - 1, Dense(width, width)),
     ]
     macs = elements(call.shape) * (4 * width + 2 * length)
-    scratch = elements(call.shape[:-1]) * (6 * width + (2 * heads + 1) * length)
+    scratch = 6 * elements(call.shape) + _scores(call, args, heads, length)
+    scratch += 2 * length * length * args.causal
     weights = _projections(width, args.bias, prefix)
     return Fit(call.shape, (steps,), weights, macs, roles=roles, scratch=scratch)
 
@@ -86,7 +92,7 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
         weights={**fit.weights, **cross, **_norms(args, "norm3")},
         macs=fit.macs
         + 2 * (elements(call.shape) * (width + remembered) + elements(memory) * width),
-        scratch=fit.scratch + elements(call.shape[:-1]) * 2 * args.nhead * remembered,
+        scratch=fit.scratch + _scores(call, args, args.nhead, remembered),
     )
 
 

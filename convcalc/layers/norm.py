@@ -19,7 +19,7 @@ from convcalc.layers.declare import (
     in_ranks,
 )
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import N, elements, per_sample, shape_text
+from convcalc.shapes import N, elements, per_sample, shape_text, with_axis
 
 
 def _statistics(call: Call, axes: Iterable[int]) -> list[Along]:
@@ -116,7 +116,8 @@ def _response_norm(call: Call, args: Args) -> Fit:
     call.need_axes(3)
     before = (args.size - cross_map) // 2
     window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
-    return Fit(call.shape, ([Along(1, window)],), roles=_roles(call))
+    padded = elements(with_axis(call.shape, 1, window.size_in + args.size))
+    return Fit(call.shape, ([Along(1, window)],), roles=_roles(call), scratch=2 * padded)
 
 
 _EPS = Param("eps", kinds.NUMBER, 1e-5)

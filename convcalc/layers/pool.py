@@ -31,6 +31,8 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
     for axis, kernel, stride, dilation, pad in zip(axes, *settings, strict=True):
         if stride is None:
             raise Misfit("stride takes None only in place of all its values")
+        if max(kernel, stride, dilation) >= 2**31:
+            raise Quirk("torch's pools hold their kernel, stride and dilation in 32 bits")
         if pad > kernel // 2:
             raise Misfit(
                 f"padding {pad} is more than half the kernel, {kernel}",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from convcalc import limits
 from convcalc.indexing.maps import Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
@@ -37,9 +38,8 @@ def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
 
 
 def _index(x: Any, dim: int, wanted: slice | int) -> Any:
-    if dim < 0:
-        return x[(..., wanted, *[slice(None)] * (-dim - 1))]
-    return x[(*[slice(None)] * dim, wanted)]
+    others = [slice(None)] * min(max(dim, -dim - 1), limits.RANK)
+    return x[(..., wanted, *others) if dim < 0 else (*others, wanted)]
 
 
 def _slice_of(args: Args) -> slice:
@@ -89,7 +89,8 @@ def _need_positions(call: Call) -> None:
 
 def _center_crop(call: Call, args: Args) -> Fit:
     _need_positions(call)
-    return _centred(call, args.size, False)
+    rank = len(call.shape) - 2
+    return _centred(call, kinds.per_axis(kinds.COUNT).checked("size", args.size, rank), False)
 
 
 def _sizes_of_second(call: Call) -> list[int]:
@@ -157,7 +158,7 @@ TYPES = [
         LayerType(
             "center_crop",
             "Keep the middle of every axis after the second.",
-            (Param("size", kinds.per_axis(kinds.COUNT)),),
+            (Param("size", kinds.ONE_OR_MORE),),
             _center_crop,
             _crop_to_size_in_torch,
             aliases=("centre_crop",),

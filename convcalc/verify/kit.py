@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from convcalc.analysis.fitting import Fitted
 from convcalc.graph import Node
@@ -63,7 +62,7 @@ class TorchKit:
         return self._prepared(getattr(nn, self.layer.name)(**arguments | changed))
 
     def _prepared(self, module: Any) -> Any:
-        if isinstance(module, LazyModuleMixin):
+        if self.layer.hidden:  # a Lazy type
             module.initialize_parameters(self.inputs[0])
         module.to(self.setup.dtype).train(self.setup.train)
         for name, weight in list(module.named_parameters()):
