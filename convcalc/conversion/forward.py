@@ -17,6 +17,7 @@ _PASSING = ("x", "out")  # for a tensor that only the next statement reads
 class Statement(NamedTuple):
     lead: str  # such as `x = ` or `return `
     expression: str
+    about: str = ""  # the name of its layer
 
 
 class Forward:
@@ -40,8 +41,9 @@ class Forward:
                 self._run(at, step, attribute)
         returned = ", ".join(self._variables[source] for source in custom.outputs)
         if self.statements and self.statements[-1].lead == f"{returned} = ":
-            returned = self.statements.pop().expression
-        self.statements.append(Statement("return ", returned))
+            self.statements[-1] = self.statements[-1]._replace(lead="return ")
+        else:
+            self.statements.append(Statement("return ", returned))
 
     def _hold(self, source: Source, variable: str) -> str:
         self._variables[source] = variable
@@ -57,18 +59,20 @@ class Forward:
         for name, text in snippet.steps:
             expression = text.format(*inputs, **fields)
             fields[name] = self._names.fresh(name.rstrip("0123456789"))
-            self.statements.append(Statement(f"{fields[name]} = ", expression))
+            self.statements.append(Statement(f"{fields[name]} = ", expression, step.name))
         results = [result.format(*inputs, **fields) for result in snippet.results]
         targets = [self._target(at, step, source, attribute) for source in step.outputs]
         lead = snippet.unpacked.format(*targets) if snippet.unpacked else ", ".join(targets)
-        self.statements.append(Statement(f"{lead.replace('(_, _)', '_')} = ", ", ".join(results)))
+        lead = lead.replace("(_, _)", "_") + " = "
+        self.statements.append(Statement(lead, ", ".join(results), step.name))
 
     def _target(self, at: int, step: Step, source: Source, attribute: str) -> str:
         if source not in self._last_read:
             return "_"
         free = [name for name in _PASSING if self._busy_until[name] <= at]
-        passing = self._last_read[source] == at + 1 and not source.state
-        if free and (passing or (step.anonymous and not source.state)):
+        passing = self._last_read[source] == at + 1
+        goes_on = free == ["out"] == [self._variables[one] for one in step.inputs[:1]]
+        if free and not source.state and (passing or goes_on or step.anonymous):
             return self._hold(source, free[0])
         wanted = source.state or attribute or snake_case(step.name)
         return self._hold(source, self._names.fresh(wanted))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -80,11 +81,15 @@ class Arranger:
 
     def _layer_steps(self) -> Iterator[Step]:
         snippets: dict[Hashable, tuple[Snippet, bool, str]] = {}
+        readers = Counter(source for node in self.graph.nodes for source in node.sources)
+        readers[self.graph.output] += 1
         batched = INPUT
         for index, (node, fitted) in enumerate(
             zip(self.graph.nodes, self.network.fitted, strict=True)
         ):
-            key = id(fitted), index in self.sharing
+            if node.args.get("inplace") and not self._is_spare(node.sources[0], readers):
+                node = node._replace(args={**node.args, "inplace": False})
+            key = id(fitted), index in self.sharing, node.args.get("inplace")
             if key not in snippets:
                 need_expressible(node, "written code")
                 snippet = snippet_of(node, fitted, index in self.sharing)
@@ -107,6 +112,13 @@ class Arranger:
             if N in fitted.output.shape:
                 batched = Source(index)
             yield step
+
+    def _is_spare(self, source: Source, readers: Mapping[Source, int]) -> bool:
+        """Whether a tensor is surely no view of another, and only one layer reads it."""
+        if source == INPUT or readers[source] > 1:
+            return False
+        fitted = self.network.fitted[source.node]
+        return bool(fitted.inputs and fitted.fit.weights) or fitted.layer.name == "add"
 
     def _is_anonymous(self, name: str, stem: str) -> bool:
         own = name.rpartition(".")[2]

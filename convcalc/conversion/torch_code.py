@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from textwrap import wrap
 from typing import Any, NamedTuple
 
 from convcalc.analysis.network import Network
@@ -33,11 +35,12 @@ _MEANINGS = {
     **dict.fromkeys(("channels", "features", "groups", "dim", "model", "shape"), "width"),
     **dict.fromkeys(("padding", "dilation"), "reach"),
 }
+_INTEGER = re.compile(r"(?<![\w.])(?<!\de[-+])\d+(?![\w.])")
 _FROZEN = "Sizes that the captured forward computed are frozen at that input."
 
 
 class Slot(NamedTuple):
-    """One argument of one constructor."""
+    """One argument of a constructor, or one integer of a `forward`."""
 
     name: str
     value: Any
@@ -78,7 +81,11 @@ class Writer:
         forms = tuple([(name, self.survey(inner, slots)) for name, inner in parts.items()])
         self.imports.update(*(step.snippet.imports for step in part.steps))
         label = part.group.block.type
-        key = (label, forms, tuple(ties), tuple(forward.parameters), tuple(forward.statements))
+        for _, expression, about in forward.statements:
+            numbers = _INTEGER.findall(expression)
+            slots += [Slot(f"{snake_case(about)}_size", int(number)) for number in numbers]
+        body = tuple([(lead, _INTEGER.sub("0", text)) for lead, text, _ in forward.statements])
+        key = (label, forms, tuple(ties), tuple(forward.parameters), body)
         known = self.class_of[id(part)] = self.classes.setdefault(
             key, Class(label, parts, ties, forward)
         )
@@ -87,10 +94,10 @@ class Writer:
 
     def class_lines(self, written: Class, summary: Sequence[str]) -> Iterator[str]:
         yield from ("", "", f"class {written.name}(nn.Module):", *summary)
-        if written.parts:
+        values = iter(written.values)
+        if written.parts or written.parameters:
             yield from _definition("__init__", list(written.parameters))
             yield f"{_BODY}super().__init__()"
-            values = iter(written.values)
             for name, part in written.parts.items():
                 if isinstance(part, Weight) and not part.learned:
                     buffer = f'self.register_buffer("{name}", torch.ones({literal(next(values))}))'
@@ -99,10 +106,14 @@ class Writer:
                     yield from self._constructor(f"self.{name} = ", part, values, _BODY)
             for weight, owner in written.ties:
                 yield from statement_lines(f"self.{weight} = ", f"self.{owner}", _BODY)
+            in_forward = list(values)
+            kept = dict.fromkeys(value for value in in_forward if isinstance(value, Code))
+            yield from (f"{_BODY}self.{name} = {name}" for name in kept)
             yield ""
+            values = (f"self.{value}" if value in kept else value for value in in_forward)
         yield from _definition("forward", written.forward.parameters)
-        for lead, expression in written.forward.statements:
-            yield from statement_lines(lead, expression, _BODY)
+        for lead, text, _ in written.forward.statements:
+            yield from statement_lines(lead, _INTEGER.sub(lambda _: str(next(values)), text), _BODY)
 
     def _constructor(self, lead: str, part: Part, values: Iterator[Any], indent: str) -> list[str]:
         if isinstance(part, Sequential):
@@ -149,11 +160,11 @@ def _choose_parameters(written: Class) -> None:
     if len(written.instances) == 1:
         written.values = [slot.value for slot in written.instances[0]]
         return
-    names = Namespace(CODE_NAMES)
+    names = Namespace([*CODE_NAMES, *written.parts])
     by_column: dict[Hashable, Code] = {}
     for index, column in enumerate(zip(*written.instances, strict=True)):
         texts, name = tuple([literal(slot.value) for slot in column]), column[0].name
-        key = _MEANINGS.get(name.rpartition("_")[2], name), texts
+        key = _MEANINGS.get(ending := name.rpartition("_")[2], ending), texts
         if len(set(texts)) > 1 and key not in by_column:
             by_column[key] = Code(names.fresh(name))
             written.parameters[by_column[key]] = index
@@ -165,8 +176,6 @@ def _definition(name: str, parameters: Sequence[str]) -> list[str]:
 
 
 def _summary(network: Network) -> list[str]:
-    from textwrap import wrap
-
     def shown(shape: Shape) -> str:
         return f"({', '.join(map(str, shape))})"
 

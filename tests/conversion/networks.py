@@ -32,8 +32,8 @@ def every_type(count):
         spec = {**network.spec, "layers": network.spec["layers"][: len(good)]}
         types, read = {step.type for step in good}, [one.get("from") for one in spec["layers"]]
         chain = [["input"], *([one["name"]] for one in spec["layers"])]
-        if "Embedding" in types and read != chain[: len(read)]:
-            continue  # another branch may need the same input as floats
+        if "Embedding" in types and (read != chain[: len(read)] or "Threshold" in types):
+            continue  # another branch may need the input as floats, or the ids go negative
         if good and good == network.steps[: len(good)]:
             try:
                 yield spec, convcalc.analyze(spec)

@@ -119,6 +119,23 @@ def test_blocks_that_differ_in_sizes_share_a_class():
     assert "Gated(padding=(512, 0), dilation=512)," in code
 
 
+def test_sizes_in_a_forward_become_arguments_too():
+    block = {"args": ["d"], "layers": ["conv:k3,d=d,p=2*d crop:right=2*d pointwise(mul, 1e-05)"]}
+    spec = {"input": [1, 2, 9], "blocks": {"chomp": block}, "layers": ["chomp:1/2/4"]}
+    code = convert(spec, "torch")
+    assert code.count("class ") == 2
+    captured_alike(built(code), analyze(spec))
+
+
+def test_an_inplace_layer_never_changes_what_another_reads():
+    layers = [{"residual": ["Identity() ReLU(inplace=True)"]}, "ReLU(inplace=True) linear"]
+    code = convert(layers, "torch", (1, 2))
+    x = -torch.ones(1, 2)
+    built(code)(x)
+    assert x.tolist() == [[-1, -1]]
+    assert code.count("inplace=True") == 1
+
+
 def test_a_plain_run_is_a_sequential_with_its_sizes_filled_in():
     assert convert(["conv:8,k3,p1 relu flatten LazyLinear(10)"], "torch", "N,3,4,4") == (
         '''from torch import nn

@@ -12,7 +12,7 @@ from convcalc.sources.pasted.cleaning import Row, code_among, rows_of
 from convcalc.sources.pasted.code import read_code
 from convcalc.sources.pasted.modules import lowered
 from convcalc.sources.pasted.printed import CHILD, read_printed
-from convcalc.sources.spec import SPEC_KEYS, Spec
+from convcalc.sources.spec import SPEC_KEYS, Spec, extended
 
 
 class Pasted(Spec):
@@ -31,10 +31,7 @@ class Pasted(Spec):
             top, left = read_code(self.rows, self.file, overrides.vars)
         scope = self.variables(overrides._replace(vars=left))
         graph = lowered(top, self.around(overrides, scope))
-        if overrides.layers:
-            from convcalc.sources.capture.model import _extended
-
-            graph = _extended(graph, overrides, scope)
+        graph = extended(graph, overrides, scope) if overrides.layers else graph
         if not graph.nodes:
             raise SpecError("there are no layers in this Sequential", top.place)
         return graph
