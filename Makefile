@@ -44,4 +44,5 @@ clean:
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet $(PACKAGES)
+	$*/bin/python -m compileall -q convcalc
 	touch $@

@@ -1,6 +1,7 @@
 """Times convcalc beside its peers in one run, and prints the tables of docs/performance.md."""
 
 import argparse
+import compileall
 import os
 import platform
 import subprocess
@@ -150,6 +151,7 @@ def main():
     options = parser.parse_args()
     vision = os.path.abspath(options.vision_python)
     os.chdir(ROOT)
+    compileall.compile_dir("convcalc", quiet=1)  # as installing does, and as the peers are
     print(f"Python {platform.python_version()}, {os.cpu_count()} cores, {platform.machine()}")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.only or parts:

@@ -5,7 +5,8 @@ STEM = ["-i", "1x3x224x224", "-l", "conv:64,k7,s2,p3 relu maxpool:3,s2,p1"]
 TORCHINFO_STEM = """
 from torch import nn
 from torchinfo import summary
-summary(nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1)), (1, 3, 224, 224))
+stem = nn.Sequential(nn.Conv2d(3, 64, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+summary(stem, (1, 3, 224, 224))
 """
 
 TORCHINFO_RESNET = """

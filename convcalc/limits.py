@@ -19,6 +19,8 @@ PERIOD = 2**16
 TABLE_WORK = 1_000_000
 TABLE_WORK_PER_LAYER = 64
 CHANNEL_PARTS = 64
+CHANNEL_WIDTH = 2**13  # a wider axis of channels is not followed through strides and shuffles
+BORDER_WORK = 300_000
 
 # Past this, a trace is refused.
 RUNS = 1_000_000

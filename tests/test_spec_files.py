@@ -84,6 +84,8 @@ AMBIGUOUS = [
     (HEAD + "layers:\n- Conv2d(8, 3)", "3:3", "needs kernel_size"),
     (HEAD + "layers:\n- Conv2d(3, 8, 3", "3:3", "bracket is not closed"),
     (HEAD + "layers:\n- {type: add, from: [input, nothing]}", "3:29", "unknown earlier layer"),
+    ("```yaml\n" + HEAD + "layers: [relu]\n```", "1:1", "a Markdown fence"),
+    ("name:\u00a0net\n" + HEAD + "layers: [relu]", "1", "a no-break space"),
     (HEAD + "layers:\n\t- relu", "3:1", "a tab"),
     (HEAD + "layers: [Conv2d(3, 8, 3), ReLU()]", "2:10", "commas inside"),
     (HEAD + "layers: [conv:8,k3, relu]", "2:10", "commas inside"),
@@ -190,6 +192,7 @@ def test_an_override_carries_into_later_variables():
         ("LSTM(8, 4)", "50", (50, 1, 8)),
         ("Embedding(100, 8)", "50", (1, 50)),
         ("flatten Linear(784, 10)", "28x28", (1, 1, 28, 28)),
+        ("maxpool:2 flatten Linear(196, 10)", "28x28", (1, 1, 28, 28)),
     ],
 )
 def test_size_stands_for_a_batch_of_one_with_the_first_layers_channels(layer, size, shape):

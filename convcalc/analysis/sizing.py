@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 
-from convcalc.analysis.fitting import Rejection, walk
+from convcalc.analysis.fitting import Fitted, Rejection, walk
 from convcalc.analysis.layout import layout_of, position_axes
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
@@ -16,33 +15,33 @@ from convcalc.shapes import Shape
 
 def input_of_size(graph: Graph, size: Shape) -> Shape:
     """A batch of one, with the channels of the graph's own input or those its first layer names."""
-    if graph.input is not None or graph.layout:
-        own = (
-            graph.input
-            if graph.input is not None
-            else (_named_channels(graph),) * len(graph.layout or "")
-        )
-        layout = layout_of(graph, own)
-        count = len(position_axes(layout))
-        if len(size) not in (1, count) or not count:
-            raise SpecError(
-                f"--size has {len(size)} values, but layout {layout} has {count} position axes"
-            )
-        return _shaped(layout, own, size * (count // len(size)))
-    rank = next((node.layer.rank for node in graph.nodes if node.layer.rank), 1)
-    size = size * rank if len(size) == 1 else size
+    if graph.input is not None:
+        layout = layout_of(graph, graph.input)
+        return _shaped(layout, graph.input, _for_each_axis(size, layout))
+    if graph.layout:
+        size, patterns = _for_each_axis(size, graph.layout), [re.sub("[^NC]", "P", graph.layout)]
+    else:
+        rank = next((node.layer.rank for node in graph.nodes if node.layer.rank), 1)
+        size = size * rank if len(size) == 1 else size
+        patterns = [form.replace("P", "P" * len(size)) for form in ("NCP", "NPC", "PNC", "NP")]
     best, most = (1, *size), (False, -1)
-    for pattern, shape in _candidates(_named_channels(graph), size):
-        fitted = 0
-        with suppress(Rejection):
-            for _ in walk(graph, shape):
-                fitted += 1
-        score = (re.sub("[^NC]", "P", layout_of(graph, shape)) == pattern, fitted)
+    for pattern in patterns:
+        shape = _shaped(pattern, (_channels(graph, pattern, size),) * len(pattern), size)
+        score = (re.sub("[^NC]", "P", layout_of(graph, shape)) == pattern, len(_fit(graph, shape)))
         if score == (True, len(graph.nodes)):
             return shape
         if score > most:
             best, most = shape, score
     return best
+
+
+def _for_each_axis(size: Shape, layout: str) -> Shape:
+    count = len(position_axes(layout))
+    if len(size) not in (1, count) or not count:
+        raise SpecError(
+            f"the size has {len(size)} values for the {count} position axes of {layout}"
+        )
+    return size * (count // len(size))
 
 
 def _shaped(layout: str, channels: Shape, size: Shape) -> Shape:
@@ -53,21 +52,22 @@ def _shaped(layout: str, channels: Shape, size: Shape) -> Shape:
     )
 
 
-def _candidates(channels: int, size: Shape) -> Iterator[tuple[str, Shape]]:
-    positions = "P" * len(size)
-    for count in dict.fromkeys((channels, 1)):
-        for pattern in (f"NC{positions}", f"N{positions}C", f"{positions}NC", f"N{positions}"):
-            yield pattern, _shaped(pattern, (count,) * len(pattern), size)
+def _fit(graph: Graph, shape: Shape) -> list[Fitted]:
+    fitted: list[Fitted] = []
+    with suppress(Rejection):
+        fitted.extend(walk(graph, shape))
+    return fitted
 
 
-def _named_channels(graph: Graph) -> int:
-    for node in graph.nodes:
+def _channels(graph: Graph, pattern: str, size: Shape) -> int:
+    """What the first layer with an input size names, unless the channels were flattened first."""
+    for index, node in enumerate(graph.nodes):
         for param in node.layer.params:
             if param.default is INFERRED:
                 named = node.args.get(param.name)
-                return (
-                    named
-                    if type(named) is int and named > 0 and param.name != "out_channels"
-                    else 1
-                )
+                if type(named) is not int or named < 1 or param.name.startswith("out_"):
+                    return 1
+                shape = _shaped(pattern, (named,) * len(pattern), size)
+                before = _fit(graph._replace(nodes=graph.nodes[:index]), shape)
+                return 1 if before and pattern.find("C") not in before[-1].output.origins else named
     return 1

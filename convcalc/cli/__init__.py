@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import os
 import signal
@@ -66,16 +65,19 @@ def _app(commands: tuple[str, ...]) -> typer.Typer:
     return app
 
 
-def main() -> None:
-    # Nearly all that a run makes lives to its end, so frequent collections only cost time.
-    gc.set_threshold(200_000, 50, 50)
+def _names_a_command(word: str) -> bool:
+    """A bare word that is no file is a command too, so that a misspelt one gets a suggestion."""
+    return word in (*COMMANDS, *_OWN_OPTIONS) or (word.isalpha() and not os.path.exists(word))
+
+
+def run() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] or ["--help"]
-    if arguments[0] not in (*COMMANDS, *_OWN_OPTIONS):
+    if not _names_a_command(arguments[0]):
         arguments.insert(0, "show")
     # Only the command that runs is loaded; help and completion need them all.
     alone = arguments[0] in COMMANDS and "_CONVCALC_COMPLETE" not in os.environ

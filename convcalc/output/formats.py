@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from convcalc.output.figures import settings_text
-from convcalc.output.text import printable
+from convcalc.output.text import printable, with_ascii_signs
 from convcalc.report.report import Report
 from convcalc.report.values import bare, field_value
 
@@ -47,10 +47,13 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
     for row, fitted in zip(report.layers, report.network.fitted, strict=True):
         fields = row.fields
         if id(fitted) not in settings:
-            settings[id(fitted)] = settings_text(fitted)
+            settings[id(fitted)] = with_ascii_signs(settings_text(fitted))
         if id(fields) not in figures:
             figures[id(fields)] = {
-                **{key: bare([field_value(field, key) for field in fields]) for key in _FIELD_KEYS},
+                **{
+                    key: with_ascii_signs(bare([field_value(f, key) for f in fields]))
+                    for key in _FIELD_KEYS
+                },
                 "causal": "" if row.causal is None else bare(row.causal),
                 "exact": bare(row.exact),
             }

@@ -46,12 +46,16 @@ def visible(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def with_ascii_signs(text: str) -> str:
+    return text if text.isascii() else text.translate(_ASCII)
+
+
 def printable(text: str, stream: TextIO | None = None) -> str:
     """One line, in characters that the stream can show."""
-    text, encoding = visible(text), (stream or sys.stdout).encoding
+    text, encoding = visible(text), (stream or sys.stdout).encoding or "utf-8"
     if text.isascii() or encoding.lower().startswith("utf"):
         return text
-    return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    return with_ascii_signs(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def width(stream: TextIO | None = None) -> int | None:

@@ -12,6 +12,11 @@ from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted, unknown
 from convcalc.layers import folded
 
+_STRAYS = {
+    b"\t": ("a tab", "indent with spaces"),
+    "\N{NO-BREAK SPACE}".encode(): ("a no-break space", "type a plain space in its place"),
+    b"```": ("a Markdown fence", "remove the lines that start with ```"),
+}
 _NOTHING = ("", "~", "null", "none")
 
 
@@ -91,15 +96,19 @@ def load(data: bytes, file: str) -> Any:
 def _malformed(error: Any, data: bytes, file: str) -> SpecError:
     mark, problem = error.problem_mark, " ".join(filter(None, [error.context, error.problem]))
     place = Place(file, mark.line + 1, mark.column + 1)
-    line = b"".join(data.replace(b"\0", b"").splitlines()[mark.line : mark.line + 1])
     if "nesting depth" in problem:
         return _too_deep(place)
-    if b"\t" in line or " tab " in problem:
-        return SpecError("a tab, which YAML does not allow here", place, "indent with spaces")
-    fix = (
+    # The parser often stumbles a line after the cause.
+    lines = data.replace(b"\0", b"").splitlines()
+    for number in (mark.line, mark.line - 1):
+        for stray, (name, fix) in _STRAYS.items():
+            if stray in b"".join(lines[number : number + 1]):
+                where = place if number == mark.line else Place(file, number + 1)
+                return SpecError(f"{name}, which YAML does not allow here", where, fix)
+    advice = (
         'quote a value that starts with >, as in rf: ">= 7"' if "block scalar" in problem else None
     )
-    return SpecError(f"not valid YAML: {problem}", place, fix)
+    return SpecError(f"not valid YAML: {problem}", place, advice)
 
 
 class _Builder:

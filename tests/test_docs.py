@@ -1,0 +1,115 @@
+"""The manual's commands, specs and code run as shown."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import convcalc
+from convcalc import limits
+from convcalc.keys import KEYS
+from convcalc.output.reference import markdown
+from tests.conftest import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for match in re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+            yield pytest.param(
+                match[1], id=f"{page.name}:{text[: match.start()].count(chr(10)) + 1}"
+            )
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """Runs a line in a scratch copy of the specs, with the installed `convcalc` on the path."""
+    shutil.copytree(ROOT / "specs", tmp_path / "specs")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("MAKE")}
+
+    def run(line):
+        return subprocess.run(
+            ["bash", "-c", line],
+            cwd=tmp_path,
+            env={**inherited, "PATH": path, "PYTHONUTF8": "1"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+        )
+
+    return run
+
+
+def as_pattern(shown):
+    """A line of three dots stands for any lines."""
+    lines = shown.splitlines()
+    return "".join(
+        r"(?:.*\n)*" if line.strip() == "..." else re.escape(line) + r"\n" for line in lines
+    )
+
+
+@pytest.mark.parametrize("session", blocks("console"))
+def test_commands_print_what_is_shown(shell, session):
+    steps = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", session, re.MULTILINE)
+    assert steps
+    for command, shown in steps:
+        printed = shell(command).stdout
+        assert re.fullmatch(as_pattern(shown), printed), f"$ {command}\n{printed}"
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_code_runs(shell, tmp_path, code):
+    (tmp_path / "example.py").write_text(code, encoding="utf-8")
+    result = shell("python example.py")
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("text", [b for b in blocks("yaml") if "\ninput:" in f"\n{b.values[0]}"])
+def test_specs_meet_their_expectations(tmp_path, text):
+    (tmp_path / "net.yaml").write_text(text, encoding="utf-8")
+    assert convcalc.check(tmp_path / "net.yaml").problems == []
+
+
+@pytest.mark.parametrize("recipe", blocks("make"))
+def test_the_makefile_recipe_works_and_stops_on_a_misfit(shell, tmp_path, recipe):
+    (tmp_path / "Makefile").write_text(recipe)
+    result = shell("make -s")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "python train.py --frames 49")
+    result = shell("make -s SAMPLES=399")
+    assert (result.returncode, "train.py" in result.stdout) == (2, False)
+
+
+@pytest.mark.parametrize("text", [b for b in blocks("yaml") if "\njobs:" in b.values[0]])
+def test_the_ci_recipes_last_step_passes(shell, text):
+    assert shell(yaml.safe_load(text)["jobs"]["shapes"]["steps"][-1]["run"]).returncode == 0
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def test_the_layer_reference_is_current():
+    assert page("layers.md") == markdown(), "run `make docs`"
+
+
+def test_every_key_is_documented():
+    assert [key for key in KEYS if not re.search(rf"`{key}[`.]", page("cli.md"))] == []
+
+
+@pytest.mark.parametrize("name", ["LAYERS", "BLOCKS", "YAML_SEPARATORS", "PERIOD", "RUNS", "CASES"])
+def test_the_main_limits_are_stated(name):
+    assert f"{getattr(limits, name):,}" in page("limits.md")
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", path.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (path.parent / target).exists()] == []
