@@ -1,22 +1,21 @@
-"""Operations that models call as functions, and the types that only a recording can hold."""
+"""Operations that models call as functions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from convcalc.errors import SpecError
-from convcalc.indexing.maps import Dense, Masked, Prefix, Shuffled, Whole
-from convcalc.indexing.steps import Along, Merge, Opaque, Split, Step
-from convcalc.layers import conv, kinds, merge, reduce
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, cannot_rebuild
-from convcalc.layers.kinds import Kind, Misfit
-from convcalc.shapes import Shape, elements, per_sample, shape_text
+from convcalc.indexing.maps import Dense, Frames, Prefix, Whole, Window
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Split, Step
+from convcalc.layers import checks, conv, kinds, merge, reduce
+from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import Shape, elements, per_sample, shape_text, with_axis
 
 _KNOWN: dict[str, LayerType] = {
     layer.name: layer for family in (conv, merge, reduce) for layer in family.TYPES
 }
+SUM = _KNOWN["sum"]
 
 # Functions of torch, by how many operands each takes.
 _OPERANDS = {
@@ -30,19 +29,23 @@ _TENSORS_ONLY = {"maximum": 2, "minimum": 2, "atan2": 2, "lerp": 2, "addcmul": 3
 STATISTICS = ("var", "std", "logsumexp", "vector_norm")
 
 
-def _broadcast(call: Call, *shapes: Shape) -> Fit:
+def broadcast(call: Call, *shapes: Shape) -> Fit:
     together = Call(call.layer, shapes, call.train, None)
     return _KNOWN["add"].rule(together, Args())
+
+
+def _numbers(args: Args) -> list[float]:
+    return [number for number in (args.number, args.second_number) if number is not None]
 
 
 def _pointwise(call: Call, args: Args) -> Fit:
     wanted, tensors = FUNCTIONS[args.function], len(call.shapes)
     least = _TENSORS_ONLY.get(args.function, 1)
-    if tensors + len(args.numbers) != wanted or tensors < least:
+    if tensors + len(_numbers(args)) != wanted or tensors < least:
         raise Misfit(f"{args.function} takes {wanted} operands, at least {least} of them inputs")
     if args.function == "clamp" and tensors == 2:
         raise Misfit("clamp takes two numbers or two more inputs")
-    return _broadcast(call, *call.shapes)
+    return broadcast(call, *call.shapes)
 
 
 def _statistic_in_torch(torch: Kit, args: Args, x: Any) -> Any:
@@ -58,6 +61,18 @@ def _cumsum(call: Call, args: Args) -> Fit:
     return Fit(call.shape, ([Along(axis, Prefix(sizes[axis])) for axis in call.axes(args.dim)],))
 
 
+def _frames(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    axis, rank = call.axis(args.dim), len(call.shape)
+    window = checks.fitting(Window(call.size(axis), args.size, args.step), axis, call)
+    steps: list[Step] = [
+        Along(axis, Frames(window)),
+        Split(axis, (window.size_out, args.size)),
+        Permute((*range(axis + 1), *range(axis + 2, rank + 1), axis + 1)),
+    ]
+    return Fit((*with_axis(call.shape, axis, window.size_out), args.size), (steps,))
+
+
 def _matmul(call: Call, args: Args) -> Fit:
     left, right = call.shapes
     if not left or not right:
@@ -70,7 +85,7 @@ def _matmul(call: Call, args: Args) -> Fit:
             "transpose one of them, or match those sizes",
         )
     inner, rows, columns = call.size(-1), first[-2], second[-1]
-    shape = (*_broadcast(call, first[:-2], second[:-2]).shape, rows, columns)
+    shape = (*broadcast(call, first[:-2], second[:-2]).shape, rows, columns)
     rank, sizes = len(shape), per_sample(shape)
     routes: list[list[Step]] = [
         [
@@ -99,7 +114,7 @@ def _attend(call: Call, args: Args) -> Fit:
             f"got {', '.join(map(shape_text, call.shapes))}, needs …×L×E, …×S×E and …×S×V",
             "give the query, the key and the value, each with its features last",
         )
-    batch = _broadcast(call, query[:-2], key[:-2], value[:-2]).shape
+    batch = broadcast(call, query[:-2], key[:-2], value[:-2]).shape
     length, span, width = call.size(-2), call.size(-2, key), call.size(-1, value)
     if args.is_causal and length != span:
         raise SpecError("is_causal is supported only where queries and keys are equally many")
@@ -144,80 +159,17 @@ def _unused(call: Call, args: Args) -> Fit:
     return Fit((), (), {"weight": (args.count,)})
 
 
-def _recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
-    """A type that is in no spec, and has no torch form."""
-    summary = "Recorded from a model."
-    return LayerType(name, summary, params, rule, cannot_rebuild, inputs=(0, None), integers="pass")
-
-
-_SHAPE = Param("shape", kinds.SIZES)
-
-
-@cache
-def opaque(name: str) -> LayerType:
-    """An operation with no rule: its shape is torch's, and any output may read any input."""
-
-    def rule(call: Call, args: Args) -> Fit:
-        sizes = per_sample(args.shape)
-        return Fit(tuple(args.shape), [[Opaque(per_sample(s), sizes)] for s in call.shapes])
-
-    return _recorded(name, rule, _SHAPE)
-
-
-@cache
-def elementwise(name: str) -> LayerType:
-    """An operation that torch declares pointwise, in a form that `pointwise` cannot spell."""
-    return _recorded(name, lambda call, args: _broadcast(call, *call.shapes))
-
-
-@cache
-def reduction(name: str) -> LayerType:
-    return _recorded(name, _KNOWN["sum"].rule, *_KNOWN["sum"].params)
-
-
-@cache
-def shuffled(name: str) -> LayerType:
-    """An operation that may read any entries along `dims`, and leaves the other axes alone."""
-
-    def rule(call: Call, args: Args) -> Fit:
-        before, after = per_sample(call.shape), per_sample(args.shape)
-        steps = [Along(axis, Shuffled(before[axis], after[axis])) for axis in args.dims]
-        return Fit(tuple(args.shape), (steps,))
-
-    return _recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
-
-
-def _masked(call: Call, args: Args) -> Fit:
-    sizes = per_sample(call.shape)
-    return Fit(call.shape, ([Along(axis, Masked(sizes[axis])) for axis in args.dims],))
-
-
-MASKED = _recorded("mask", _masked, Param("dims", kinds.INTEGERS))
-
-
-def failing(name: str, problem: str) -> LayerType:
-    """The place where a model raised."""
-
-    def rule(call: Call, args: Args) -> NoReturn:
-        raise Misfit(problem)
-
-    return _recorded(name, rule)
-
-
-_NUMBERS = Kind(
-    "a list of numbers", lambda v: isinstance(v, tuple | list) and all(map(kinds.is_number, v))
-)
-
 TYPES = [
     LayerType(
         "pointwise",
         "A pointwise function of torch, on the inputs and then the numbers: pointwise(pow, 2).",
         (
             Param("function", kinds.choice(*FUNCTIONS)),
-            Param("numbers", _NUMBERS, (), variadic=True),
+            Param("number", kinds.optional(kinds.NUMBER), None),
+            Param("second_number", kinds.optional(kinds.NUMBER), None),
         ),
         _pointwise,
-        lambda torch, args, *inputs: getattr(torch.torch, args.function)(*inputs, *args.numbers),
+        lambda torch, args, *inputs: getattr(torch.torch, args.function)(*inputs, *_numbers(args)),
         inputs=(1, 3),
         integers="pass",
     ),
@@ -226,11 +178,11 @@ TYPES = [
         "A variance, deviation, log-sum-exp or norm over the given axes, or over all.",
         (
             Param("function", kinds.choice(*STATISTICS)),
-            *_KNOWN["sum"].params,
+            *SUM.params,
             Param("correction", kinds.NUMBER, 1),
             Param("ord", kinds.NUMBER, 2),
         ),
-        _KNOWN["sum"].rule,
+        SUM.rule,
         _statistic_in_torch,
     ),
     LayerType(
@@ -239,6 +191,18 @@ TYPES = [
         (Param("dim", kinds.INTEGER, aliases=("axis",)),),
         _cumsum,
         lambda torch, args, x: x.cumsum(args.dim),
+        integers="pass",
+    ),
+    LayerType(
+        "frames",
+        "Tensor.unfold: cut one axis into windows, whose entries go on a new last axis.",
+        (
+            Param("dim", kinds.INTEGER, aliases=("axis",)),
+            Param("size", kinds.COUNT, letter="k"),
+            Param("step", kinds.COUNT, 1, "s"),
+        ),
+        _frames,
+        lambda torch, args, x: x.unfold(args.dim, args.size, args.step),
         integers="pass",
     ),
     LayerType(

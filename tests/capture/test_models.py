@@ -117,6 +117,14 @@ def test_token_ids_with_a_tied_head_and_learned_positions():
     assert analyze(model, size=7).input == (1, 7)
 
 
+@pytest.mark.parametrize("lookup", [lambda m, x: m.table[x], lambda m, x: F.one_hot(x, 4).float()])
+def test_other_ways_to_look_up_ids(lookup):
+    model = Net(lambda m, x: m.a(lookup(m, x).mT), a=conv(), table=weight(9, 4))
+    report = analyze(model, (2, 12))
+    assert report.output == tuple(model(torch.ones(2, 12).long()).shape)
+    assert (report.rf, report.params) == ([3], size_of(model))
+
+
 @pytest.mark.parametrize(
     ("model", "size", "shape"),
     [
@@ -196,6 +204,7 @@ def test_a_failure_has_the_rows_and_fix_of_a_spec_and_the_users_line(batch):
         (lambda m, x: m.a(x)[:, :1].add_(x), "doesn't match the broadcast shape"),
         (lambda m, x: m.a(x)[..., :-0], "empty tensor"),
         (lambda m, x: m.a(m.a(x)[..., :-0]), "size"),
+        (lambda m, x: F.conv1d(m.a(x), m.a.weight, dilation=0), "dilation must be"),
         (lambda m, x: m.a(x) + m.missing, "no attribute 'missing'"),
         (lambda m, x: m.a(x) + sys.exit(3), "SystemExit"),
     ],
@@ -229,6 +238,7 @@ def in_a_thread(m, x):
         (nn.Bilinear(2, 2, 2), "gives a model one input"),
         (Net(lambda m, x: None), "holds no tensor"),
         (Net(lambda m, x: x[x > 0]), "depends on the input's values"),
+        (Net(lambda m, x: torch.autograd.grad(x.sum(), x)), "takes gradients"),
         (Net(in_a_thread, a=conv()), "cannot record"),
         (Net(lambda m, x: torch.add(x, x, out=torch.empty(0))), "out="),
     ],
@@ -240,7 +250,8 @@ def test_what_cannot_be_recorded_is_refused(model, message):
 
 def test_a_huge_input_is_never_allocated():
     model = Net(lambda m, x: m.a(x + torch.zeros_like(x)).flip(1), a=nn.Conv2d(3, 8, 3))
-    assert analyze(model, (64, 3, 10**5, 10**5)).output == (64, 8, 99_998, 99_998)
+    report = analyze(model, (64, 3, 10**5, 10**5))
+    assert (report.output, report.rf, report.exact) == ((64, 8, 99_998, 99_998), [3, 3], True)
     with pytest.raises(SpecError, match="must run on real values"):
         analyze(Net(lambda m, x: x * x.max().item()), (64, 3, 10**5, 10**5))
 

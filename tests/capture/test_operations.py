@@ -48,6 +48,23 @@ def self_attend(m, x, **options):
     return tokens(m.mha(t, t, t, **options)[0])
 
 
+def unrolled(m, x):
+    state, outputs = None, []
+    for step in x.unbind(-1):
+        state = m.r(step, state)
+        outputs.append(state[0])
+    return torch.stack(outputs, -1)
+
+
+def packed(m, x):
+    sequences = nn.utils.rnn.pack_padded_sequence(tokens(x), [12, 9], batch_first=True)
+    return tokens(nn.utils.rnn.pad_packed_sequence(m.r(sequences)[0], batch_first=True)[0])
+
+
+def spectrum(x, **options):
+    return torch.stft(x[:, 0], 4, 2, return_complex=True, **options).abs()
+
+
 def set_data(m, x):
     y = m.a(x)
     y.data = m.b(x)
@@ -190,6 +207,22 @@ EXACT = {
         lambda m, x: m.r(x.permute(2, 0, 1), x.new_zeros(1, len(x), 3))[0].permute(1, 2, 0),
         r=nn.GRU(4, 3),
     ),
+    "unfold": net(lambda m, x: m.a(x).unfold(2, 4, 2).mean(-1)),
+    "stft": net(lambda m, x: spectrum(x, window=torch.hamming_window(4, dtype=x.dtype))),
+    "fft of channels": net(lambda m, x: torch.fft.rfft(m.a(x), dim=1).abs()),
+    "loose arguments": net(lambda m, x: m.r(m.s(x)), r=nn.LeakyReLU(True), s=nn.SiLU(0.2)),
+    "einsum of two axes": net(
+        lambda m, x: torch.einsum("...gcl,cog->...ol", m.a(x).unflatten(1, (2, 2)), m.w),
+        w=weight(2, 3, 2),
+    ),
+    "grouped attention": net(
+        lambda m, x: F.scaled_dot_product_attention(
+            tokens(x).unflatten(2, (4, 1)).transpose(1, 2),
+            *[tokens(x).unflatten(2, (4, 1)).transpose(1, 2)[:, :2]] * 2,
+            is_causal=True,
+            enable_gqa=True,
+        )[..., 0]
+    ),
     "branch on a size": net(lambda m, x: m.a(x) if x.shape[-1] % 2 else m.b(x)),
     "autograd function": net(lambda m, x: Shift.apply(m.a(x))),
     "TorchScript module": net(lambda m, x: m.s(x), s=scripted(nn.Sequential(conv(), nn.Tanh()))),
@@ -223,6 +256,14 @@ BOUNDED = {
     "flip": net(lambda m, x: m.a(x).flip(-1)),
     "sort": net(lambda m, x: x.sort(-1)[0]),
     "fft": net(lambda m, x: torch.fft.rfft(x).abs()),
+    "stft with a Hann window": net(lambda m, x: spectrum(x, window=torch.hann_window(4).to(x))),
+    "packed sequence": net(packed, r=nn.GRU(4, 3, batch_first=True)),
+    "numpy view taken early": net(
+        lambda m, x: steps(
+            array := (y := torch.zeros(SHAPE)).numpy(), y.copy_(x), torch.tensor(array).flip(-1)
+        )
+    ),
+    "frozen mask": net(lambda m, x: x @ m.p, p=nn.Parameter(PAST.T.float(), requires_grad=False)),
     "gather": net(lambda m, x: x.gather(2, torch.arange(12).roll(5).expand(x.shape))),
     "index": net(lambda m, x: x[..., torch.tensor([7, 1, 1])]),
     "boolean index": net(lambda m, x: x * x[x > 0].sum()),
@@ -280,6 +321,8 @@ def test_reads_are_the_measured_ones(name):
     if name == "linear over time":
         assert report.rf == [None] and all(len(reads) == 12 for reads in measured)
     else:
+        widest = max(reads[-1] - reads[0] + 1 for reads in measured if reads)
+        assert report.rf in ([None], [widest])
         assert [list(report.trace([t]).positions[0]) for t in range(len(measured))] == measured
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from convcalc import layers
 from convcalc.graph import Source
 from convcalc.layers import activation, captured
+from convcalc.sources.capture import recorded
 from convcalc.sources.capture.ghosts import tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.signatures import Named, Signature
@@ -63,10 +64,11 @@ def pointwise(name: str, low: Lowering, call: Named, defaults: dict[str, Any]) -
     elif name == "clamp" and len(tensors) == 1 and numbers.count(None) == 1:
         bound = Named(self=call.self, other=numbers[numbers[0] is None])
         return pointwise("clamp_max" if numbers[0] is None else "clamp_min", low, bound, {})
-    elif spelled and captured.FUNCTIONS.get(name) == len(operands):
-        source = low.add("pointwise", {"function": name, "numbers": numbers}, *tensors, stem=name)
+    elif spelled and not low.escape and captured.FUNCTIONS.get(name) == len(operands):
+        args = dict(zip(("function", "number", "second_number"), (name, *numbers), strict=False))
+        source = low.add("pointwise", args, *tensors, stem=name)
     else:
-        source = low.add(captured.elementwise(name), {}, *tensors)
+        source = low.add(recorded.elementwise(name), {}, *tensors)
     dims = {dim for tensor in tensors if _is_mask(name, low, tensor) for dim in varying(tensor)}
     if name == "mul" and numbers == [0]:
         dims = set(range(len(low.tape.shapes[source])))
@@ -98,4 +100,4 @@ def reduction(name: str, low: Lowering, call: Named) -> Source | None:
     args["correction"] = int(args.get("unbiased", 1)) if correction is None else correction
     if function in captured.STATISTICS and isfinite(args["ord"]):
         return low.add("statistic", args | {"function": function}, call.self, stem=function)
-    return low.add(captured.reduction(name), args, call.self)
+    return low.add(recorded.reduction(name), args, call.self)

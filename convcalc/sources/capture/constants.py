@@ -20,9 +20,13 @@ from convcalc.sources.capture.views import View
 _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
 _NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 _SIZED = ("empty", "zeros", "ones", "full", "rand", "randn", "empty_strided")
-_ABOUT_TYPES = ("result_type", "is_same_size", "_has_compatible_shallow_copy_type")
+_ABOUT_TYPES = ("result_type", "is_same_size", "is_pinned", "_has_compatible_shallow_copy_type")
 # Torch does not declare that it writes to these.
 _STATISTICS = ("running_mean", "running_var")
+# What these make of a parameter can hold any values too.
+_REARRANGING = (*COPIES, "_weight_norm", "repeat", "cat", "stack", "upsample_")
+_LOOKUPS = ("embedding", "index", "index_select")
+_FILLS = {"empty": 0, "zeros": 0, "ones": 1, "full": None}
 _RANDOM = torch.Tag.nondeterministic_seeded
 
 
@@ -40,8 +44,9 @@ def computed(results: Results, call: Call) -> Any:
     made = _result(results, call)
     roots = [memory.value(tensor).root for tensor in call.tensors]
     learned = {key: parameter for root in roots for key, parameter in root.learned.items()}
-    keeps_freedom = sig.pointwise or sig.name in (*COPIES, "_weight_norm")
-    free = keeps_freedom and all(root.free for root in roots)
+    weights = roots[:1] if sig.name in _LOOKUPS else roots
+    keeps_freedom = sig.pointwise or sig.name in _LOOKUPS or sig.name.startswith(_REARRANGING)
+    free = keeps_freedom and all(root.free for root in weights)
     free |= _RANDOM in call.op.tags and not sig.composite and (not roots or bool(call.targets))
     for target in call.targets:
         memory.write_constant(target, learned, free)
@@ -52,6 +57,9 @@ def computed(results: Results, call: Call) -> Any:
             base = memory.value(call.tensors[0]) if sig.aliases else None
             value = memory.bind(tensor, Value(tensor.shape, base))
             value.learned, value.free = learned, free
+            kind = sig.name.removeprefix("new_").removesuffix("_like")
+            if kind in _FILLS and isinstance(tensor, Ghost):
+                value.sample = torch.tensor(getattr(call.named, "fill_value", _FILLS[kind]))
             if sig.name in COPIES:
                 value.parameter = memory.value(call.tensors[0]).parameter
     return made

@@ -25,7 +25,8 @@ _VALUES = {
 }
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
-_WATCHED = {*_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__repr__}
+_GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+_WATCHED = {*_GRADIENTS, *_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__repr__}
 
 
 class Escapes(TorchFunctionMode):
@@ -39,6 +40,8 @@ class Escapes(TorchFunctionMode):
         results, kwargs = self.results, kwargs or {}
         if func not in _WATCHED:
             return func(*args, **kwargs)
+        if func in _GRADIENTS:
+            raise results.refuse("a forward that takes gradients cannot be recorded")
         if func == _SET_DATA:
             return results.rebind(*args)
         given = [*args, *kwargs.values()]

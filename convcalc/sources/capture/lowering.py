@@ -91,29 +91,31 @@ class Lowering:
             return viewed(self.tape, value.view, self.memory.content(value.base)())
         return self.tape.add("constant", {"shape": value.shape})
 
-    def _is_fixed(self, tensor: Tensor) -> bool:
+    def _fixed(self, tensor: Tensor) -> Tensor | None:
+        """Its values or a sample of them, if it is a constant that could not hold other ones."""
         root = self.memory.value(tensor).root
-        return not root.live and not root.free
+        return None if root.live or root.free else tensor if root.sample is None else root.sample
 
     def has_zeros(self, tensor: Tensor) -> bool:
         """Whether a constant is zero in places by design, as a mask is.
 
         One made from parameters that is zero throughout has only been initialised so.
         """
-        if not self._is_fixed(tensor):
-            return False
-        if not has_values(tensor):
-            return True
-        zeros, size = int((tensor == 0).sum()), tensor.numel()
+        values = self._fixed(tensor)
+        if values is None or not has_values(values):
+            return values is not None
+        size = values.numel()
+        zeros = size - int(values.count_nonzero())
         return (
             size // _CHANCE < zeros < size if self.memory.value(tensor).root.learned else zeros > 0
         )
 
     def hides(self, tensor: Tensor) -> bool:
         """Whether a constant is an additive mask."""
-        if not self._is_fixed(tensor) or not tensor.is_floating_point():
+        values = self._fixed(tensor)
+        if values is None or not values.is_floating_point():
             return False
-        return not has_values(tensor) or bool(hiding(tensor).any())
+        return not has_values(values) or bool(hiding(values).any())
 
 
 def hiding(mask: Tensor) -> Tensor:

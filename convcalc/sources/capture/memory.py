@@ -37,6 +37,7 @@ class Value:
         self.live = False  # it depends on the input
         self.learned: Learned = {}  # the parameters that a constant was made from
         self.free = False  # like a parameter or noise, it might have held any values
+        self.sample: Tensor | None = None  # the value throughout a constant too large to make
         self.foreign = False  # it was there before the run, and has not been backed up
 
 
@@ -120,7 +121,7 @@ class Memory:
         value = self.value(target)
         root, value.shape = value.root, tuple(target.shape)
         root.free = free and (root.free or not views.is_partial(value.view) or value is root)
-        root.learned, root.content = root.learned | learned, None
+        root.learned, root.content, root.sample = root.learned | learned, None, None
         root.version += 1
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from convcalc.graph import Source
+from convcalc.sources.capture import recorded
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.signatures import Named
 
@@ -57,6 +58,14 @@ def _embedding(low: Lowering, call: Named) -> Source | None:
     # A fixed or shared table reads each id just as an Embedding does.
     low.count(low.memory.value(call.self))
     return _looked_up(low, call.indices, width, "mul")
+
+
+def _index(low: Lowering, call: Named) -> Source | None:
+    """`table[ids]` is an embedding."""
+    ids, *others = call.indices
+    if others or ids is None or ids.dtype not in (torch.int32, torch.int64) or call.self.dim() != 2:
+        return None
+    return _embedding(low, Named(self=call.self, indices=ids))
 
 
 def _one_hot(low: Lowering, call: Named) -> Source | None:
@@ -145,6 +154,26 @@ def _resize(mode: str, low: Lowering, call: Named) -> Source | None:
 
 def _pad(low: Lowering, call: Named) -> Source:
     return _plain("pad", low, call, value=call.value or None)
+
+
+def _stft(low: Lowering, call: Named) -> Source | None:
+    if getattr(call, "center", False) or low.is_live(call.window) or call.self.is_complex():
+        return None
+    hop = call.hop_length or call.n_fft // 4
+    args = {"n_fft": call.n_fft, "hop_length": hop, "onesided": call.onesided is not False}
+    source = low.add(recorded.STFT, args, call.self)
+    if call.window is not None:
+        low.count(low.memory.value(call.window))
+    shortened = (call.win_length or call.n_fft) < call.n_fft
+    if shortened or (call.window is not None and low.has_zeros(call.window)):
+        source = low.tape.masked(source, [-1])
+    return source if call.return_complex else _as_pairs(low, source)
+
+
+def _as_pairs(low: Lowering, source: Source) -> Source:
+    """Complex numbers as their real and imaginary parts, on a new last axis."""
+    sizes = [*[-1] * len(low.tape.shapes[source]), 2]
+    return low.tape.add("expand", {"sizes": sizes}, low.tape.add("unsqueeze", {"dim": -1}, source))
 
 
 def _cat(low: Lowering, call: Named) -> Source:
@@ -252,12 +281,14 @@ RULES: dict[str, Rule] = {
     **IMAGE_RULES,
     **dict.fromkeys(COPIES, lambda low, call: low.source(call.self)),
     **dict.fromkeys(("copy", "fill", "zero"), _overwritten),
+    "index": _index,
     "one_hot": _one_hot,
     "linear": _linear,
     "embedding": _embedding,
     "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),
     "layer_norm": partial(_layer_norm, "LayerNorm"),
     "rms_norm": partial(_layer_norm, "RMSNorm"),
+    "stft": _stft,
     "stack": _stack,
     "roll": _roll,
     "repeat": _repeat,

@@ -136,8 +136,10 @@ class Outline:
 
     def _own_name(self, entry: Entry, path: str, prefix: str) -> str:
         if entry.name:
-            return self._unique(prefix + entry.name.removeprefix(f"{path}."))
-        stem = re.sub(r"[123]d$", "", entry.stem.lower())
+            return self._unique(
+                prefix + entry.name.removeprefix(f"{path}.").replace("parametrizations.", "")
+            )
+        stem = re.sub(r"_?[123]d$", "", entry.stem.lower())
         stem += "_" * stem[-1].isdigit()
         while True:
             self.counts[prefix + stem] += 1
@@ -165,7 +167,7 @@ def _prefixes(path: str) -> list[str]:
 
 
 def _type_name(module: Any) -> str:
-    return str(getattr(module, "original_name", type(module).__name__))
+    return str(getattr(module, "original_name", type(module).__name__)).removeprefix("Parametrized")
 
 
 def _frames(frame: Frame) -> Iterator[Frame]:

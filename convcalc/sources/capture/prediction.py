@@ -39,6 +39,10 @@ def predicted(call: Call, sizes: Shape) -> Tensor:
         return hollow(shape, dtype) if like is None else _in_order(shape, dtype, like)
     if name in ("cat", "stack"):
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor in call.tensors))
+    if name == "stft":
+        dtype = first.dtype.to_complex() if call.named.return_complex else first.dtype
+        axes = first.dim() - 1, first.dim()  # torch computes it frame by frame
+        return hollow(shape, dtype).transpose(*axes).contiguous().transpose(*axes)
     if name == "scaled_dot_product_attention" and first.dim() == 4:
         return _in_order(shape, first.dtype, first)
     make = _image if name in operations.IMAGE_RULES else _contiguous

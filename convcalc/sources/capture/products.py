@@ -37,7 +37,7 @@ def _add_product(low: Lowering, call: Named) -> Source | None:
         return None
     source = _matmul(low, Named(self=left, other=right))
     if call.alpha != 1:
-        scale = {"function": "mul", "numbers": [call.alpha]}
+        scale = {"function": "mul", "number": call.alpha}
         source = low.tape.add("pointwise", scale, source, stem="mul")
     if not call.beta:
         return source

@@ -10,20 +10,32 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convcalc.graph import Source
-from convcalc.layers import captured
-from convcalc.sources.capture import arithmetic, constants, operations, products
+from convcalc.sources.capture import arithmetic, constants, operations, products, recorded
 from convcalc.sources.capture.ghosts import Ghost, mapped, tensors_in
 from convcalc.sources.capture.prediction import predicted
 from convcalc.sources.capture.results import Results
 from convcalc.sources.capture.signatures import Call, call_of
+from convcalc.sources.capture.tape import Rejected
 from convcalc.sources.capture.views import VIEWS, View, viewed
 
 _RULES = operations.RULES | products.RULES
 _SCALARS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 # Torch's own parts of these would be a row for each step, or would hide what the call was.
-_KEPT_WHOLE = ("lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention", "stft")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence")
+_KEPT_WHOLE = (*_RECURRENT, "scaled_dot_product_attention", "istft")
 # They rearrange along the axes that they name, and leave the others alone.
-_SHUFFLES = ("flip", "index_select", "sort", "topk", "cumprod", "cummax", "cummin", "logcumsumexp")
+_FOURIER = ("_fft_r2c", "_fft_c2c", "_fft_c2r")
+_SHUFFLES = (
+    *_FOURIER,
+    "flip",
+    "index_select",
+    "sort",
+    "topk",
+    "cumprod",
+    "cummax",
+    "cummin",
+    "logcumsumexp",
+)
 
 
 class Recorder(TorchDispatchMode):
@@ -85,6 +97,22 @@ class Recorder(TorchDispatchMode):
         return call.args[0]
 
     def _lowered(self, call: Call) -> Source | None:
+        """Torch accepts some arguments that a spec may not have, so there it has the last word."""
+        try:
+            return self._by_rule(call)
+        except Rejected as rejected:
+            if rejected.certain:
+                raise
+            if not self.results.compute:
+                raise self.results.retry("values") from None
+            try:
+                copies = mapped(lambda t: self.results.twin(t).clone(), (call.args, call.kwargs))
+                call.op(*copies[0], **copies[1])
+            except (RuntimeError, ValueError, IndexError):
+                raise rejected from None
+            return None
+
+    def _by_rule(self, call: Call) -> Source | None:
         low, name = self.low, call.sig.name
         if name != "cat" and not all(tensor.numel() for tensor in call.tensors):
             return None
@@ -133,7 +161,7 @@ class Recorder(TorchDispatchMode):
             for index in call.tensors[1:]:
                 self.low.count(self.memory.value(index))
             args = {"shape": first.shape, "dims": dims}
-            source = self.low.add(captured.shuffled(name), args, call.tensors[0])
+            source = self.low.add(recorded.shuffled(name), args, call.tensors[0])
             return mapped(lambda twin: results.live(name, source, twin), twins)
         read = [self.low.source(t) for t in (*call.tensors, *call.targets) if t.numel()]
         if call.targets:
@@ -188,4 +216,5 @@ def _shuffled_dims(call: Call) -> list[int]:
         return indexed if [index.dim() for index in call.tensors[1:]] == [1] else []
     if call.sig.name not in _SHUFFLES or not rank:
         return []
-    return sorted(dim % rank for dim in (named.dims if hasattr(named, "dims") else [named.dim]))
+    dims = named.dims if hasattr(named, "dims") else named.dim
+    return sorted(dim % rank for dim in (dims if isinstance(dims, list) else [dims]))

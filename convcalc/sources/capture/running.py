@@ -19,10 +19,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
-from convcalc.layers import captured
 from convcalc.layers.declare import LayerType
 from convcalc.shapes import per_sample, shape_text
-from convcalc.sources.capture import stock, usercode
+from convcalc.sources.capture import recorded, stock, usercode
 from convcalc.sources.capture.escapes import Escapes
 from convcalc.sources.capture.ghosts import Unrecorded, hollow, tensors_in
 from convcalc.sources.capture.lowering import Lowering
@@ -162,11 +161,13 @@ class Run:
             return error.entry
         if isinstance(error, SpecError):
             raise SpecError(error.problem, error.place or place, error.fix) from None
-        if isinstance(error, Unrecorded) or re.search(
-            "data is not allocated|data pointer", message
-        ):
+        if re.search("data is not allocated|data pointer", message):
+            problem = "cannot record this model: compiled code reads a tensor's memory directly"
+            fix = "register that code as an operator, with torch.library.custom_op"
+            raise SpecError(problem, place, fix) from error
+        if isinstance(error, Unrecorded):
             raise SpecError(f"cannot record this model: {message}", place) from error
-        return Entry(captured.failing(type(error).__name__, message), {}, (), "error", place)
+        return Entry(recorded.failing(type(error).__name__, message), {}, (), "error", place)
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == self.thread:

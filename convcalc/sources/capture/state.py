@@ -23,7 +23,8 @@ _ATOMS = frozenset({int, float, bool, str, type(None)})
 def preserved(model: nn.Module) -> Iterator[tuple[nn.Module, ExitStack]]:
     """Yields the module to run, and the undo steps, to which the run adds what it writes."""
     with ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=[]))
+        gpus = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+        undo.enter_context(torch.random.fork_rng(devices=gpus))
         undo.callback(random.setstate, random.getstate())
         if numpy_random := sys.modules.get("numpy.random"):
             undo.callback(numpy_random.set_state, numpy_random.get_state())

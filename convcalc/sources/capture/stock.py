@@ -17,6 +17,7 @@ from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.prediction import predicted_of_module
 from convcalc.sources.capture.products import mask_kind
 from convcalc.sources.capture.results import Results
+from convcalc.sources.capture.tape import Rejected
 from convcalc.sources.capture.views import SAME
 
 # Views, and a layer made of others, show more when their own code runs.
@@ -44,7 +45,12 @@ def forward(
         live = bool(inputs) and results.low.is_live(inputs[0])
         if live and layer.integers == "need":
             results.need_ids(inputs[0])
-        source = _lowered(results.low, layer, module, inputs, more) if live else None
+        try:
+            source = _lowered(results.low, layer, module, inputs, more) if live else None
+        except Rejected as rejected:
+            if rejected.certain:
+                raise
+            source = None
         if source is not None:
             with torch._C._DisableTorchDispatch():
                 return _returned(results, layer, module, inputs, more, source)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from convcalc import layers, limits
 from convcalc.errors import Place, SpecError
 from convcalc.graph import INPUT, Source
-from convcalc.layers import captured
 from convcalc.layers.declare import Call, Fit, LayerType
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
 from convcalc.shapes import Shape
+from convcalc.sources.capture import recorded
 
 
 class Entry(NamedTuple):
@@ -43,11 +43,16 @@ class Rejected(RuntimeError):
     def __init__(self, entry: Entry, misfit: Misfit) -> None:
         super().__init__(misfit.problem)
         self.entry = entry
+        self.certain = not isinstance(misfit, Quirk)  # whether torch is sure to reject it too
 
 
 def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], train: bool) -> Fit:
     rank = layer.rank or min(max(len(shapes[0] if shapes else ()) - 2, 1), 3)
-    return layer.rule(Call(layer, shapes, train, None), layer.checked(args, rank))
+    try:
+        checked = layer.checked(args, rank)
+    except Misfit as misfit:
+        raise Quirk(misfit.problem, misfit.fix) from None
+    return layer.rule(Call(layer, shapes, train, None), checked)
 
 
 class Tape:
@@ -95,13 +100,13 @@ class Tape:
         return self.keep(*self.draft(layer, args, *sources, stem=stem))
 
     def opaque(self, name: str, shape: Sequence[int], *sources: Source) -> Source:
-        return self.add(captured.opaque(name), {"shape": shape}, *dict.fromkeys(sources))
+        return self.add(recorded.opaque(name), {"shape": shape}, *dict.fromkeys(sources))
 
     def masked(self, source: Source, dims: Sequence[int]) -> Source:
         """Marks that fixed zeros may hide some of what is read along `dims`."""
         rank = len(self.shapes[source])
         axes = sorted(dim % rank for dim in dims)
-        return self.add(captured.MASKED, {"dims": axes}, source) if axes else source
+        return self.add(recorded.MASKED, {"dims": axes}, source) if axes else source
 
     def enter(self, module: Any) -> None:
         frame = Frame(module, self.place())
@@ -118,6 +123,10 @@ def _plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
     for param in layer.params:
         if param.name in args:
             value = _builtin(args[param.name])
+            if param.kind is TRUTH and value is not None:
+                value = bool(value)
+            if param.kind is NUMBER and isinstance(value, bool):  # as in LeakyReLU(True)
+                value = int(value)
             if param.kind.per_axis and isinstance(value, tuple) and len(set(value)) == 1:
                 lengths = (layer.rank or len(value), 1 if param.kind.broadcasts else 0)
                 value = value[0] if len(value) in lengths and value[0] is not None else value

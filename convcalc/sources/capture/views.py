@@ -65,7 +65,8 @@ VIEWS: dict[str, Callable[[Named], list[View]]] = {
     "expand": _one("expand", sizes="size"),
     "select": _one("select"),
     "slice": _slice,
-    "split": _split,
+    "unfold": _one("frames", dim="dimension"),
+    **dict.fromkeys(("split", "unsafe_split"), _split),
     "split_with_sizes": lambda call: _pieces(call.dim, call.split_sizes),
     "unbind": lambda call: [
         View("select", {"dim": call.dim, "index": index})
@@ -80,7 +81,7 @@ def viewed(tape: Tape, view: View, source: Source) -> Source:
 
 def is_partial(view: View | None) -> bool:
     """Whether a write through it leaves some of the base as it was."""
-    return view is None or view.layer in ("slice", "select", "expand")
+    return view is None or view.layer in ("slice", "select", "expand", "frames")
 
 
 def unviewed(tape: Tape, view: View, new: Source, shape: Sequence[int]) -> Source:

@@ -1,0 +1,91 @@
+"""Layer types that only a recording can hold: they are in no spec, and have no torch form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import NoReturn
+
+from convcalc.indexing.maps import Masked, Repeat, Shuffled, Window
+from convcalc.indexing.steps import Along, Merge, Opaque, Step
+from convcalc.layers import checks, kinds
+from convcalc.layers.captured import SUM, broadcast
+from convcalc.layers.declare import Args, Call, Fit, LayerType, Param, cannot_rebuild
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import per_sample
+
+
+def _recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
+    summary = "Recorded from a model."
+    return LayerType(name, summary, params, rule, cannot_rebuild, inputs=(0, None), integers="pass")
+
+
+_SHAPE = Param("shape", kinds.SIZES)
+
+
+@cache
+def opaque(name: str) -> LayerType:
+    """An operation with no rule: its shape is torch's, and any output may read any input."""
+
+    def rule(call: Call, args: Args) -> Fit:
+        sizes = per_sample(args.shape)
+        return Fit(tuple(args.shape), [[Opaque(per_sample(s), sizes)] for s in call.shapes])
+
+    return _recorded(name, rule, _SHAPE)
+
+
+@cache
+def elementwise(name: str) -> LayerType:
+    """An operation that torch declares pointwise, in a form that `pointwise` cannot spell."""
+    return _recorded(name, lambda call, args: broadcast(call, *call.shapes))
+
+
+@cache
+def reduction(name: str) -> LayerType:
+    return _recorded(name, SUM.rule, *SUM.params)
+
+
+@cache
+def shuffled(name: str) -> LayerType:
+    """An operation that may read any entries along `dims`, and leaves the other axes alone."""
+
+    def rule(call: Call, args: Args) -> Fit:
+        before, after = per_sample(call.shape), per_sample(args.shape)
+        steps = [Along(axis, Shuffled(before[axis], after[axis])) for axis in args.dims]
+        return Fit(tuple(args.shape), (steps,))
+
+    return _recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
+
+
+def _masked(call: Call, args: Args) -> Fit:
+    sizes = per_sample(call.shape)
+    return Fit(call.shape, ([Along(axis, Masked(sizes[axis])) for axis in args.dims],))
+
+
+MASKED = _recorded("mask", _masked, Param("dims", kinds.INTEGERS))
+
+
+def _stft(call: Call, args: Args) -> Fit:
+    call.need_rank("NL", "L")
+    axis, bins = len(call.shape) - 1, args.n_fft // 2 + 1 if args.onesided else args.n_fft
+    window = checks.fitting(Window(call.size(axis), args.n_fft, args.hop_length), axis, call)
+    steps: list[Step] = [Along(axis, window), Merge(axis, ()), Along(axis, Repeat(bins))]
+    return Fit((*call.shape[:axis], bins, window.size_out), (steps,), roles="NP"[-axis - 1 :])
+
+
+STFT = _recorded(
+    "stft",
+    _stft,
+    Param("n_fft", kinds.COUNT),
+    Param("hop_length", kinds.COUNT),
+    Param("onesided", kinds.FLAG, True),
+)
+
+
+def failing(name: str, problem: str) -> LayerType:
+    """The place where a model raised."""
+
+    def rule(call: Call, args: Args) -> NoReturn:
+        raise Misfit(problem)
+
+    return _recorded(name, rule)
