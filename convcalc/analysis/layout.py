@@ -79,7 +79,7 @@ def _named(filled: list[str], roles: dict[int, str], shape: Shape) -> str:
     positions = position_axes("".join(filled))
     candidates = [axis for axis in positions if filled[axis] == "S"]
     candidates += [axis for axis in positions if axis in roles or shape[axis] != 1]
-    letters = POSITION_LETTERS.get(len(positions), "ABDEFGHIJKLMOPQR")
+    letters = POSITION_LETTERS.get(len(positions), "ADEFGHIJKLMOPQRS")
     names = dict(zip(positions, letters, strict=False))
     if candidates and candidates[0] != positions[0]:
         names[candidates[0]] = "T"
