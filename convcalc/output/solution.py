@@ -168,4 +168,4 @@ def _caveats(solution: Solution) -> Lines:
         rest = (
             "" if solution.searched else "; for other sizes the rule is that of its recorded layers"
         )
-        yield "Confirmed", f"the model ran at {runs}, among them each one named here{rest}"
+        yield "Confirmed", f"the model ran at {runs}, with every size named here{rest}"

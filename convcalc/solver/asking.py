@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cache, partial
+from operator import add
 from typing import NamedTuple
 
 from convcalc.analysis.network import Network
@@ -16,7 +17,7 @@ from convcalc.solver import words
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
-from convcalc.solver.tiling import Tiling, tiling
+from convcalc.solver.tiling import tilings
 from convcalc.solver.trials import Trials
 
 
@@ -64,9 +65,7 @@ class Question(NamedTuple):
     def add_tiling(self, solution: Solution, network: Network) -> None:
         source, point = self.source(network), tuple(network.input_sizes)
         axes = range(len(point))
-        found: list[Tiling] = [
-            tiling(network, source, axis, partial(self._longer, point, axis)) for axis in axes
-        ]
+        found = tilings(network, source, cache(partial(self._longer, point)))
         solution.align, solution.halo_before, solution.halo_after, *others = map(
             Values, zip(*found, strict=True)
         )
@@ -79,9 +78,9 @@ class Question(NamedTuple):
         )
         solution.tiled_size, solution.report = Values(point), Report(network)
 
-    def _longer(self, point: Point, axis: int, extra: int) -> tuple[Network, Source] | None:
+    def _longer(self, point: Point, extras: Sequence[int]) -> tuple[Network, Source] | None:
         try:
-            network = self.trials.network((*point[:axis], point[axis] + extra, *point[axis + 1 :]))
+            network = self.trials.network(tuple(map(add, point, extras)))
         except SpecError:
             return None
         return None if network.rejection else (network, self.source(network))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from convcalc.analysis.fitting import Rejection, apply_rule
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
-from convcalc.shapes import Dim
+from convcalc.shapes import Dim, N
 from convcalc.solver import algebra, branching, conditions, regions, rounding
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
@@ -75,6 +76,7 @@ class Exploration:
         self.graph, self.box, self.budget = graph, box, budget
         self.time = None if time is None else shape[time]
         self.branches = [Branch([box], [box], {INPUT: Tensor(shape)})]
+        self.region: Region = [box]  # all that the branches hold
         self.narrowings: list[Narrowing] = []
         self.coupling: int | None = None  # the layer from which the axes depend on each other
         self._stuck: list[Branch] = []
@@ -89,14 +91,10 @@ class Exploration:
             if not self.branches:
                 break
 
-    @property
-    def region(self) -> Region:
-        return regions.simplified([box for branch in self.branches for box in branch.region])
-
     def _visit(self, index: int) -> None:
         before, after, narrowed = self.branches, [], False
         for branch in before:
-            self.budget.spend()
+            self.budget.spend(regions.length(branch.region))
             outcomes = self._outcomes(index, branch)
             narrowed |= len(outcomes) != 1 or outcomes[0][1] is not branch.region
             if len(outcomes) == 1 and not narrowed:
@@ -108,9 +106,9 @@ class Exploration:
                 after.append(self._advanced(index, new, outcome))
         self.branches, self._stuck = _merged(after) if len(after) > 1 else after, before
         if narrowed:
-            was = [box for branch in before for box in branch.region]
-            region = self.region
-            self.narrowings.append(Narrowing(index, was, region))
+            region = regions.simplified([box for each in self.branches for box in each.region])
+            self.narrowings.append(Narrowing(index, self.region, region))
+            self.region = region
             if len(region) < 2 or self.coupling is None:
                 self.coupling = index if len(region) > 1 else None
 
@@ -128,6 +126,9 @@ class Exploration:
         found: dict[Outcome, Region] = {}
         for outcome, part in branching.results(tree, branch.region):
             found[outcome] = regions.joined(found[outcome] + part) if outcome in found else part
+        for first, second in permutations(list(found), 2):
+            if first in found and second in found and _stands_for(first, second, found[second]):
+                found[first] = regions.joined(found[first] + found.pop(second))
         if len(found) == 1:
             branch.known[key] = next(iter(found))
         return list(found.items())
@@ -158,8 +159,8 @@ class Exploration:
         if not inputs or not isinstance(self.time, Expression):
             return None
         axes = algebra.axes_of(self.time)
-        found = enumerate(inputs[0].shape)
-        return next((a for a, size in found if _axes(size) == axes), None)
+        found = enumerate(map(as_expression, inputs[0].shape))
+        return next((a for a, size in found if algebra.axes_of(size) == axes), None)
 
     def _advanced(self, index: int, branch: Branch, outcome: Outcome) -> Branch:
         node, held = self.graph.nodes[index], branch.held
@@ -195,8 +196,9 @@ class Exploration:
         return [*opposed, last.node]
 
 
-def _axes(size: Dim | Expression) -> frozenset[int]:
-    return algebra.axes_of(size) if isinstance(size, Expression) else frozenset()
+def as_expression(size: Dim | Expression) -> Expression:
+    """A free batch counts as zero, which equals no size."""
+    return size if isinstance(size, Expression) else algebra.number(0 if size == N else size)
 
 
 def _symbols(shape: Formulas, path: Path) -> Any:
@@ -205,6 +207,24 @@ def _symbols(shape: Formulas, path: Path) -> Any:
 
 def _formulas(shape: Iterable[Any]) -> Formulas:
     return tuple([conditions.shortest(s.expression) if type(s) is Symbol else s for s in shape])
+
+
+def _stands_for(first: Outcome, second: Outcome, region: Region) -> bool:
+    """Whether two formulas are the same in effect, as those on either side of a `max` often are."""
+    ours, theirs = first.tensors[0][1], second.tensors[0][1]
+    rest_alike = (ours.padding, first.tensors[1:], first.weights) == (
+        theirs.padding,
+        second.tensors[1:],
+        second.weights,
+    )
+    if not rest_alike or len(ours.shape) != len(theirs.shape):
+        return False
+    pairs = [(a, b) for a, b in zip(ours.shape, theirs.shape, strict=True) if a != b]
+    if any(N in pair for pair in pairs):
+        return False
+    needed = [conditions.equal(*map(as_expression, pair)) for pair in pairs]
+    needed += first.lossless ^ second.lossless
+    return all(conditions.holds_throughout(condition, region) for condition in needed)
 
 
 def _merged(branches: Sequence[Branch]) -> list[Branch]:

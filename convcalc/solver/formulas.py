@@ -13,16 +13,11 @@ from convcalc.solver import algebra, conditions, regions, words
 from convcalc.solver.algebra import Expression, Variable
 from convcalc.solver.conditions import Condition
 from convcalc.solver.effort import Undecided
-from convcalc.solver.exploring import Branch, Formulas
+from convcalc.solver.exploring import Branch, Formulas, as_expression
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.sizes import Sizes
 
 Pieces = dict[Expression, Region]
-
-
-def _expression(size: Dim | Expression) -> Expression:
-    """A free batch counts as zero, which equals no size."""
-    return size if isinstance(size, Expression) else algebra.number(0 if size == N else size)
 
 
 def _variable(axis: int) -> Expression:
@@ -39,7 +34,7 @@ class Output:
         self.same_rank = all(len(shape) == len(self.shape) for shape, _ in self.shapes)
 
     def axes_following(self, variable: int) -> list[int]:
-        sizes = enumerate(map(_expression, self.shape))
+        sizes = enumerate(map(as_expression, self.shape))
         return [axis for axis, size in sizes if algebra.axes_of(size) == {variable}]
 
     def giving(self, wanted: dict[int, Dim]) -> Region:
@@ -48,7 +43,7 @@ class Output:
         for shape, region in self.shapes:
             if len(shape) == len(self.shape):
                 pairs = [(shape[axis], size) for axis, size in wanted.items()]
-                equal = [conditions.equal(*map(_expression, pair)) for pair in pairs]
+                equal = [conditions.equal(*map(as_expression, pair)) for pair in pairs]
                 found += conditions.meeting(equal, region)
         return regions.simplified(found)
 
@@ -56,9 +51,9 @@ class Output:
         """An input in the box with the next smaller or larger sizes on those axes, and those."""
         found: list[tuple[Point, Point]] = []
         for shape, region in self.shapes if self.same_rank else ():
-            sizes = [_expression(shape[axis]) for axis in wanted]
+            sizes = [as_expression(shape[axis]) for axis in wanted]
             gaps = [
-                algebra.plus(a, _expression(b), -1)
+                algebra.plus(a, as_expression(b), -1)
                 for a, b in zip(sizes, wanted.values(), strict=True)
             ]
             if any(len(algebra.axes_of(gap)) > 1 for gap in gaps):
@@ -71,9 +66,9 @@ class Output:
 
     def _pieces(self, axis: int) -> Pieces:
         """The formula for the largest inputs comes first."""
-        pieces: Pieces = {_expression(self.shape[axis]): []}
+        pieces: Pieces = {as_expression(self.shape[axis]): []}
         for shape, region in self.shapes:
-            pieces.setdefault(_expression(shape[axis]), []).extend(region)
+            pieces.setdefault(as_expression(shape[axis]), []).extend(region)
         return pieces
 
     def text(self, axis: int, names: Sequence[str]) -> str | None:
@@ -90,7 +85,7 @@ class Output:
 
     def ratio(self, axis: int) -> Fraction | None:
         """Outputs for each input, in the long run."""
-        size = _expression(self.shape[axis])
+        size = as_expression(self.shape[axis])
         trend = algebra.trend(size) if len(algebra.axes_of(size)) == 1 else None
         if not (trend and trend.slope > 0 and self.same_rank):
             return None

@@ -162,8 +162,7 @@ class Proof:
         if self.equal_sides:
             raise Undecided("the axes depend on each other, and no equal sides work")
         *earlier, last = (self.graph.nodes[node].name for node in exploration.conflict())
-        reaching = regions.simplified(exploration.narrowings[-1].before)
-        box = regions.main_box(reaching, self.given)
+        box = regions.main_box(exploration.narrowings[-1].before, self.given)
         point = regions.nearest_point(box, self.given or regions.corner(box))
         error = self.trials.network(point).error()
         assert error

@@ -39,6 +39,9 @@ def confirm(trials: Trials, anchor: Point, exploration: Exploration, named: list
     """Raises Undecided unless the model does at every size tried what its recording says."""
     graph, region = exploration.graph, exploration.region
     box = regions.main_box(region, anchor)
+    others = regions.joined(regions.without(region, [box]))
+    ends = [tuple(side.most or side.least for side in other) for other in others]
+    named = [*named, *map(regions.corner, others), *ends]
     for point in dict.fromkeys([*named, *_probes(box, anchor)]):
         expected = any(regions.holds(part, point) for part in region)
         if trials.fits(point) != expected or (expected and not _alike(graph, trials.graph(point))):

@@ -17,8 +17,15 @@ def with_side(box: Box, axis: int, side: Sizes) -> Region:
     return [(*box[:axis], side, *box[axis + 1 :])] if side else []
 
 
+def length(region: Region) -> int:
+    """How many runs it takes to write, which is what working with it costs."""
+    return sum(max(sum(len(s.residues) for s in side.stretches) for side in box) for box in region)
+
+
 def hull(region: Region) -> Box:
-    return tuple(reduce(or_, sides) for sides in zip(*region, strict=True))
+    if len(region) == 1:
+        return region[0]
+    return tuple(reduce(or_, set(sides)) for sides in zip(*region, strict=True))
 
 
 def holds(box: Box, point: Sequence[int]) -> bool:
@@ -63,9 +70,11 @@ def joined(region: Region) -> Region:
 def simplified(region: Region) -> Region:
     """One box if the axes are independent."""
     region = joined(region)
-    if len(region) > 1 and not without([whole := hull(region)], region):
-        return [whole]
-    return region
+    if len(region) < 2:
+        return region
+    least = [min(side.least for side in sides) for sides in zip(*region, strict=True)]
+    may_be_one = any(holds(box, least) for box in region)
+    return [hull(region)] if may_be_one and not without([hull(region)], region) else region
 
 
 def nearest_point(box: Box, point: Point) -> Point:

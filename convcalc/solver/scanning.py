@@ -53,6 +53,7 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     solution.equal_sides = equal_sides
     if least:
         add_sides(solution, sides)
+        solution.rule = Values(f"{rule} (tried up to {last})" for rule in solution.rule)
         solution.max_size = question.blank().max_size
         solution.coupled = least not in known
         solution.min_size = solution.max_size if solution.coupled else solution.min_size

@@ -135,6 +135,8 @@ class Sizes:
         return min(around, key=lambda found: abs(found - size))
 
     def __and__(self, other: Sizes) -> Sizes:
+        if self.stretches == other.stretches:
+            return self
         ours, theirs, common = self.stretches, other.stretches, []
         i = j = 0
         while i < len(ours) and j < len(theirs):
@@ -164,7 +166,7 @@ def _trimmed(stretch: Stretch) -> Stretch | None:
     if not stretch.residues or start >= stop:
         return None
     if stretch.residues == ((0, stretch.period),):
-        return Stretch(start, stop)
+        return stretch if stretch == (start, stop, 1, _ALL) else Stretch(start, stop)
     first_runs = list(islice(stretch.between(start, stop), 2))
     if len(first_runs) < 2:
         return Stretch(*first_runs[0]) if first_runs else None
@@ -184,7 +186,7 @@ def _shortest_period(stretch: Stretch) -> tuple[int, Runs]:
 
 def _continued(first: Stretch, second: Stretch) -> Stretch | None:
     """One stretch for both, if the pattern of either also describes the other and the gap."""
-    if first[2:] == second[2:]:
+    if first.period == second.period and first.residues == second.residues:
         return first._replace(stop=second.stop) if first.up(first.stop) == second.start else None
     for pattern, other, start, stop in (
         (second, first, first.start, second.start),

@@ -32,46 +32,50 @@ class Tiling(NamedTuple):
 
 
 class _Refusal(Exception):
-    """Why there is no halo."""
+    """Why there is no halo, and then the layer that reads the whole axis, if one does."""
 
 
-def tiling(
-    network: Network,
-    source: Source,
-    axis: int,
-    longer: Callable[[int], tuple[Network, Source] | None],
-) -> Tiling:
-    """`longer(n)` is the network on an input that is n longer on this axis, if that fits."""
-    field, nodes = network.fields(source)[axis], network.graph.nodes
-    if field.global_from is not None and not field.doubt:
-        name = nodes[field.global_from].name
-        layer = f"{name} ({network.fitted[field.global_from].layer.name})"
-        reads = "all of its past" if field.causal() else "the whole axis"
-        return Tiling(refusal=f"no halo suffices: {layer} reads {reads}", culprit=name)
+Longer = Callable[[Sequence[int]], tuple[Network, Source] | None]
 
-    def strands_with(extra: int) -> list[Strand]:
-        other = longer(extra)
+
+def tilings(network: Network, source: Source, longer: Longer) -> list[Tiling]:
+    """`longer` gives the network on an input that is so much longer on each axis, if it fits."""
+    axes = range(len(network.position_axes))
+    aligns = [0] * len(axes)
+    for axis in axes:
+        with suppress(_Refusal):
+            aligns[axis] = _alignment(_strands(network, source, axis))
+    # Far enough on to be past any slice's end, except that a model has to be run there.
+    far = [a and a * (3 if network.graph.frozen else (_FAR // a) | 1) for a in aligns]
+    near = [a and -size % a for a, size in zip(aligns, network.input_sizes, strict=True)]
+
+    def strands_with(extras: Sequence[int], axis: int) -> list[Strand]:
+        other = longer(tuple(extras)) or longer(tuple(extras[a] * (a == axis) for a in axes))
         if other is None:
             raise _Refusal("the network does not take tiles of every length")
         return _strands(*other, axis)
 
-    try:
-        strands = _strands(network, source, axis)
-        align = lcm(*((s.jump * (s.map.period if s.map else 1)).numerator for s in strands))
-        # Far enough on to be past any slice's end. A model has to be run at that size.
-        extra = align * (3 if network.graph.frozen else (_FAR // align) | 1)
-        if unlike := _unlike(strands, strands_with(extra), extra):
-            raise _Refusal(_depends_on_size(network, unlike))
-        # Tiles may end at multiples of the alignment only if the layers then read alike.
-        with suppress(_Refusal):
-            if extra := -strands[0].size % align:
-                aligned = strands_with(extra)
+    def tiling(axis: int) -> Tiling:
+        try:
+            strands = _strands(network, source, axis)
+            if unlike := _unlike(strands, strands_with(far, axis), far[axis]):
+                raise _Refusal(_depends_on_size(network, unlike))
+            # Tiles may end at multiples of the alignment only if the layers then read alike.
+            with suppress(_Refusal):
+                aligned = strands_with(near, axis) if near[axis] else strands
                 strands = strands if _unlike(strands, aligned) else aligned
-        return Tiling(align, *_halo(strands, align))
-    except _Refusal as refusal:
-        return Tiling(refusal=str(refusal))
-    except TooScattered:
-        return Tiling(refusal="the positions read are too scattered to follow")
+            return Tiling(aligns[axis], *_halo(strands, aligns[axis]))
+        except _Refusal as refusal:
+            return Tiling(None, None, None, *refusal.args)
+        except TooScattered:
+            return Tiling(refusal="the positions read are too scattered to follow")
+
+    return [tiling(axis) for axis in axes]
+
+
+def _alignment(strands: Sequence[Strand]) -> int:
+    """The least shift of the input that moves every layer by whole periods."""
+    return lcm(*((s.jump * (s.map.period if s.map else 1)).numerator for s in strands))
 
 
 def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
@@ -80,7 +84,11 @@ def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
     if field.doubt:
         layer = nodes[field.doubt.node].name
         raise _Refusal(f"the field is only a bound: at {layer}, {field.doubt.reason}")
-    track = network.router.tracks[source][axis] if field.rf else None
+    track = network.router.tracks[source][axis] if field.rf != 0 else None
+    if field.global_from is not None:
+        name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
+        reads = "all of its past" if track and track.full and not track.kept else "the whole axis"
+        raise _Refusal(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
     if track is None or track.local is None or track.kept:
         raise _Refusal("the output does not run along this axis")
     wanted, strands = {track.local}, []
