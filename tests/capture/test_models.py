@@ -160,6 +160,7 @@ def test_a_free_batch():
 
     model = Net(forward, token=weight(1, 1, 4), w=weight(3, 4))
     assert analyze(model, ("N", 4, 2, 3)).output == ("N", *model(torch.ones(5, 4, 2, 3)).shape[1:])
+    assert analyze(nn.BatchNorm1d(6, track_running_stats=False), ("N", 6)).output == ("N", 6)
     assert analyze(Classifier(), ("N", 2, 12), train=True).output == ("N", 3)
 
 

@@ -129,6 +129,7 @@ EXACT = {
     "lazy": net(lambda m, x: m.c(x), c=nn.LazyConv1d(3, 3)),
     "numpy sizes": net(lambda m, x: m.c(x), c=nn.Conv1d(np.int64(4), np.int64(2), np.int64(3))),
     "max_pool1d": net(lambda m, x: F.max_pool1d(x, 3, 2, 1, ceil_mode=True)),
+    "functional indices": net(lambda m, x: F.max_pool1d(x, 2, return_indices=True)[0]),
     "pool indices": net(lambda m, x: m.p(x)[0], p=nn.MaxPool1d(2, return_indices=True)),
     "avg_pool2d": net(lambda m, x: F.avg_pool2d(x[:, :, None], (1, 3))[:, :, 0]),
     "lp_pool1d": net(lambda m, x: F.lp_pool1d(x, 2, 3)),

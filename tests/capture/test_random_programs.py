@@ -26,6 +26,7 @@ MOVES = {
     "time outermost": lambda m, x: x.mT.contiguous().mT,
     "channels last": lambda m, x: x[:, :, None].to(memory_format=torch.channels_last)[:, :, 0],
     "image pool": lambda m, x: F.avg_pool2d(x[:, :, None], (1, 3), 1, (0, 1))[:, :, 0],
+    "pool": lambda m, x: F.avg_pool1d(x, 3, 1, 1),
     "grouped": lambda m, x: x.reshape(2, 2, 2, 8).flatten(1, 2),
     "flat": lambda m, x: x.flatten(0, 1).view(SHAPE),
     "cat": lambda m, x: torch.cat(x.chunk(2, 1)[::-1], 1),

@@ -29,9 +29,10 @@ def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph
         if not record(_at(shape, 1)).failed:
             raise _refusal((first if first.failed else second).graph.nodes[-1])
     else:
-        # Batch statistics may reject a batch of one, and real values make a large one dear.
-        others = [1] * (not first.graph.train) + [_LARGE] * (not first.computed)
+        # Real values make a large batch dear, and batch statistics may reject a batch of one.
+        others = [1] + [_LARGE] * (not first.computed)
         runs += [(batch, record(_at(shape, batch))) for batch in others]
+        runs = [(batch, run) for batch, run in runs if batch > 1 or not run.failed]
     for batch, run in runs:
         _compare(nodes, shapes, batch, run, first)
     return first.graph._replace(nodes=nodes, input=shape)

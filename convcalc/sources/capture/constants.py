@@ -98,6 +98,10 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
+    if tensor.numel() <= limits.CONSTANT_ELEMENTS and tensor.layout == torch.strided:
+        return torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+        )
     return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 

@@ -5,13 +5,14 @@ The meta device could tell, but loading its rules takes longer than a whole reco
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from convcalc.layers import folded
 from convcalc.layers.declare import LayerType
 from convcalc.shapes import Shape, per_sample
 from convcalc.sources.capture import arithmetic, operations
@@ -35,6 +36,7 @@ def predicted(call: Call, sizes: Shape) -> Tensor:
             (call.args, call.kwargs),
         )
         like = next((t for t in call.tensors if pointwise and t.shape == shape), None)
+        like = None if name == "masked_fill" else like
         dtype = call.op(*args, **kwargs).dtype
         return hollow(shape, dtype) if like is None else _in_order(shape, dtype, like)
     if name in ("cat", "stack"):
@@ -43,9 +45,10 @@ def predicted(call: Call, sizes: Shape) -> Tensor:
         dtype = first.dtype.to_complex() if call.named.return_complex else first.dtype
         axes = first.dim() - 1, first.dim()  # torch computes it frame by frame
         return hollow(shape, dtype).transpose(*axes).contiguous().transpose(*axes)
-    if name == "scaled_dot_product_attention" and first.dim() == 4:
+    if name == "scaled_dot_product_attention" and first.dim() == 4 and first.stride(-1) == 1:
         return _in_order(shape, first.dtype, first)
-    make = _image if name in operations.IMAGE_RULES else _contiguous
+    circular = getattr(call.named, "mode", None) == "circular"
+    make = _laid_out("circularpad" if circular else name, name in operations.IMAGE_RULES, False)
     return make(shape, dtype or first.dtype, first)
 
 
@@ -58,7 +61,9 @@ def predicted_of_module(
     if not isinstance(module, nn.RNNBase | nn.MultiheadAttention):
         image = layer.rank or isinstance(module, nn.Upsample | nn.GroupNorm | nn.PixelShuffle)
         pointwise = layer.summary.startswith("Pointwise")
-        return (_in_order if pointwise else _image if image else _contiguous)(shape, dtype, x)
+        output = _laid_out(layer.name, bool(image), pointwise)(shape, dtype, x)
+        indexed = getattr(module, "return_indices", False)
+        return (output, hollow(shape, torch.long, output.stride())) if indexed else output
     # They compute with time outermost, and batch_first only transposes the result.
     swapped = module.batch_first and len(shape) == 3
     length, *batch, width = (shape[1], shape[0], shape[2]) if swapped else shape
@@ -70,6 +75,15 @@ def predicted_of_module(
     keys = length + (module.bias_k is not None) + module.add_zero_attn
     weights = hollow((*batch, *heads, length, keys), dtype)
     return output, weights if options.get("need_weights", True) else None
+
+
+def _laid_out(name: str, image: bool, pointwise: bool) -> Callable[..., Tensor]:
+    """How the operation or module of this name orders its result in memory."""
+    name = folded(name)
+    if pointwise or name.endswith(("glu", "avgpool1d")):
+        return _in_order
+    always = name.endswith(("avgpool3d", "convtranspose3d")) or name.startswith("circularpad")
+    return _image if image and not always else _contiguous
 
 
 def _contiguous(shape: Sequence[int], dtype: torch.dtype, like: Tensor) -> Tensor:

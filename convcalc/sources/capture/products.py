@@ -115,6 +115,8 @@ def mask_kind(low: Lowering, mask: Tensor | None, scores: tuple[int, ...], true_
     if low.is_live(mask) or mask.dim() > len(scores) or any(a not in (1, b) for a, b in pairs):
         return "unknown"
     low.count(low.memory.value(mask))
+    if scores[-2:] == (1, 1):
+        return "future"
     if mask.is_floating_point() and not low.hides(mask):
         return "nothing"
     if not has_values(mask):

@@ -128,7 +128,7 @@ class Recorder(TorchDispatchMode):
         results.afford(shape)
         twins = None
         if results.compute or call.sig.results > 1 or any(t.shape != shape for t in call.targets):
-            twins = results.by_torch(call.op, call.args, call.kwargs)
+            twins = results.by_trial(call)
         if call.targets:
             return self._written(call, [source])
         twins = predicted(call, shape) if twins is None else twins
@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
         if _shape_follows_values(call):
             twins = results.escaped(name, call.op, call.args, call.kwargs)
         else:
-            twins = results.by_torch(call.op, call.args, call.kwargs)
+            twins = results.by_trial(call)
         if not all(isinstance(twin, Tensor | list | None) for twin in _listed(twins)):
             results.escape(name)
         if call.sig.aliases:

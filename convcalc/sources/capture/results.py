@@ -18,7 +18,10 @@ from convcalc.shapes import shape_text
 from convcalc.sources.capture.ghosts import Ghost, Unrecorded, hollow, mapped, tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.memory import Value
+from convcalc.sources.capture.signatures import Call
 from convcalc.sources.capture.views import View
+
+_TRIAL_ELEMENTS = 2**18
 
 
 class Retry(BaseException):
@@ -82,6 +85,28 @@ class Results:
             if self.compute:
                 raise
             raise self.retry("values") from None
+
+    def by_trial(self, call: Call) -> Any:
+        """On real zeros where that is cheap: unlike the meta device, they are what torch does."""
+        operands = (*call.tensors, *call.targets)
+        if self.compute or call.sig.aliases or sum(t.numel() for t in operands) > _TRIAL_ELEMENTS:
+            return self.by_torch(call.op, call.args, call.kwargs)
+        try:
+            args, kwargs = mapped(self._sample, (call.args, call.kwargs))
+            made = call.op(*args, **kwargs)
+            return mapped(lambda t: hollow(t.shape, t.dtype, t.stride()), made)
+        except torch.linalg.LinAlgError:  # it is the zeros that are at fault
+            return self.by_torch(call.op, call.args, call.kwargs)
+        except Exception:
+            raise self.retry("values") from None
+
+    def _sample(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Ghost) or self.low.is_live(tensor):
+            options: dict[str, Any] = {"dtype": tensor.dtype, "device": tensor.device}
+            sample = torch.empty_strided(tensor.shape, tensor.stride(), **options)
+            cast(Any, sample.untyped_storage()).fill_(0)
+            return sample
+        return tensor.clone()
 
     def escape(self, how: str) -> None:
         """Values of the input leave torch, where nothing can follow them."""

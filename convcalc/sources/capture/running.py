@@ -120,7 +120,8 @@ class Run:
     def _forward(self) -> Source:
         x = self.results.live("input", INPUT, self._input())
         for module in self.model.modules():
-            if "forward" not in vars(module) and (layer := stock.layer_of(type(module))):
+            kind: type = type(module)
+            if "forward" not in vars(module) and (layer := stock.layer_of(kind)):
                 vars(module)["forward"] = partial(self._stock_forward, layer, module)
         with (
             register_module_forward_pre_hook(self._enter),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from itertools import cycle
 from operator import attrgetter
 from typing import Any
 
@@ -26,7 +27,7 @@ _METHODS = ("forward", "_conv_forward", "_apply_instance_norm")
 
 
 @cache
-def layer_of(kind: type[nn.Module]) -> LayerType | None:
+def layer_of(kind: type) -> LayerType | None:
     """The layer type of a class that computes just what torch's own does."""
     stock = next(base for base in kind.__mro__ if getattr(nn, base.__name__, None) is base)
     layer = layers.BY_NAME.get(layers.folded(stock.__name__))
@@ -69,7 +70,7 @@ def _lowered(
     elif isinstance(module, nn.RNNBase):
         if any(map(low.is_live, first_states)):
             return None
-    elif inputs[1:] or more or args.get("return_indices"):
+    elif inputs[1:] or more:
         return None
     if "track_running_stats" in args:
         tracked = module.running_mean is not None
@@ -149,5 +150,5 @@ def _returned(
     if getattr(module, "inplace", False):
         results.memory.write(results.memory.value(x), source)
         return x
-    remaining = iter(sources)
+    remaining = cycle(sources)  # a pool's indices read what its values read
     return mapped(lambda twin: results.live(layer.name, next(remaining), twin), twins)
