@@ -36,6 +36,7 @@ def spec_text(
     kept_cases = [] if changed else [case for case in cases if not case.overrides.vars]
     kept = [] if changed else list(graph.expectations)
 
+    description = origin.fields.get("description") if isinstance(origin, Spec) else None
     doubt = _first_guarded(graph)
     if doubt and report is None:
         problem = f"{doubt.name}: what this text omits matters at some input sizes"
@@ -46,7 +47,12 @@ def spec_text(
     elif len(kept_cases) < len(cases):
         lines.append(f"# Left out: {counted(len(cases) - len(kept_cases), 'case')} with `vars`.")
     lines += _key_lines(
-        {"name": graph.name, **_settings(graph), "frozen": graph.frozen or bool(doubt) or None}
+        {
+            "name": graph.name,
+            "description": description,
+            **_settings(graph),
+            "frozen": graph.frozen or bool(doubt) or None,
+        }
     )
 
     if report and expect:
@@ -56,7 +62,9 @@ def spec_text(
     ending += _key_lines({"ignore": _place_silences(graph, layers) or None})
     ending += ["cases:"] * bool(kept_cases)
     for case in kept_cases:
-        own, usual = _settings(lower(origin, case.overrides)), _settings(graph)
+        train = overrides.train if case.overrides.train is None else case.overrides.train
+        request = case.overrides._replace(train=train, rate=case.overrides.rate or overrides.rate)
+        own, usual = _settings(lower(origin, request)), _settings(graph)
         differing = {key: value or False for key, value in own.items() if value != usual[key]}
         ending += [f"  - name: {flow(case.name)}", *_key_lines(differing, "    ")]
         ending += expect_lines(_renamed(case.expectations, layers), "    ")

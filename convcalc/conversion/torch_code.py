@@ -36,6 +36,7 @@ _MEANINGS = {
     **dict.fromkeys(("padding", "dilation"), "reach"),
 }
 _INTEGER = re.compile(r"(?<![\w.])(?<!\de[-+])\d+(?![\w.])")
+_ONES = "The buffers hold ones, in place of their real values."
 _FROZEN = "Sizes that the captured forward computed are frozen at that input."
 
 
@@ -182,8 +183,10 @@ def _summary(network: Network) -> list[str]:
     ids = "token ids " * any(fitted.layer.integers == "need" for fitted in network.fitted)
     text = f'"""Maps {ids}{shown(network.input)} to {shown(network.tensor(network.output).shape)}.'
     lines = wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
-    if network.graph.frozen:
-        lines += ["", INDENT + _FROZEN, INDENT]
+    notes = [_FROZEN] * network.graph.frozen
+    notes += [_ONES] * any(fitted.layer.name == "constant" for fitted in network.fitted)
+    if notes:
+        lines += ["", *(INDENT + note for note in notes), INDENT]
     return [*lines[:-1], lines[-1] + '"""', ""]
 
 

@@ -1,6 +1,7 @@
 import contextlib
 import random
-from collections import OrderedDict
+import re
+from collections import Counter, OrderedDict
 
 import pytest
 import torch
@@ -48,6 +49,7 @@ PRINTED = f"{nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2))}\n"
         SOURCE.replace("\n", "\r\n").replace("    ", "\xa0\xa0"),
         SOURCE.encode("utf-8-sig"),
         SOURCE.replace("nn.", ""),
+        SOURCE.replace("nn.MaxPool2d(2),", "(nn.MaxPool2d(2)),  # f(x): Pool()"),
         ">>> model = " + SOURCE.strip().replace("\n", "\n... ") + f"\n>>> model\n{PRINTED}",
         "In [3]: " + SOURCE.strip().replace("\n", "\n   ...: "),
         f"My model:\n\n```python\n{SOURCE}```\nWhy does it fail?",
@@ -64,28 +66,28 @@ def test_text_is_read_as_people_paste_it(pasted, text):
     assert (report.output, report.params, report.rf) == ((1, 8, 5, 5), 224, (4, 4))
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "w = 4\nk, p = 5, 2\nw *= 2\nmodel = nn.Sequential(nn.Conv1d(3, w, k, padding=p))\nw = 1",
-        "N = 6\nsame = 2\nmodel = nn.Sequential(nn.Conv1d(3, N, 3, padding=same, device='cpu'))",
-        "w = [3, 5, 7]\nmodel = nn.Sequential(*[nn.Conv1d(w[i], w[i + 1], 3) for i in range(2)])",
-        "conv = nn.Conv1d(3, 3, 3)\nmodel = nn.Sequential(conv, nn.ReLU(True), conv)",
-        "block = nn.Sequential(nn.Conv1d(3, 3, 3))\nmodel = nn.Sequential(block, *block, block)",
-        "parts = [nn.Conv1d(3, 3, 3)] * 3 + [nn.Identity(4, a=1)]\nmodel = nn.Sequential(*parts)",
-        "parts = [nn.Conv1d(3, 3, 3)]\nparts += [nn.MaxPool1d(2)]\nmodel = nn.Sequential(*parts)",
-        "model = nn.Sequential(OrderedDict([('input', nn.Conv1d(3, 4, 3)), ('b', nn.Tanh())]))",
-        "model = nn.Sequential(OrderedDict(a=nn.Conv1d(3, 4, 3), b=nn.Sequential())).to('cpu')",
-        "model = nn.Sequential(OrderedDict({'a b': nn.Conv1d(3, 4, 3)}))\nmodel.eval()",
-        "model = nn.Sequential(OrderedDict((f'c{d}', nn.Conv1d(3, 3, 2, d)) for d in (1, 2)))",
-        "model = nn.Sequential()\nmodel.add_module('a', nn.PReLU())\nmodel.append(nn.MaxPool1d(2))",
-        "a = []\nb = a\na.append(nn.Conv1d(3, 5, 3))\nmodel = nn.Sequential(*b)",
-        "bn = False\nmodel = nn.Sequential(nn.BatchNorm1d(3) if bn else nn.PReLU())",
-        "import torch.nn as t\nfrom torch.nn import Conv1d as C\nmodel = t.Sequential(C(3, 4, 3))",
-        "model = nn.Sequential(nn.LazyLinear(2))\nx = torch.ones(2, 3, 16)\nprint(model(x).shape)",
-        "model = nn.Sequential(nn.PReLU(3))\nloss = nn.MSELoss()\nw = list(model.parameters())",
-    ],
-)
+PROGRAMS = [
+    "w = 4\nk, p = 5, 2\nw *= 2\nmodel = nn.Sequential(nn.Conv1d(3, w, k, padding=p))\nw = 1",
+    "N = 6\nsame = 2\nmodel = nn.Sequential(nn.Conv1d(3, N, 3, padding=same, device='cpu'))",
+    "w = [3, 5, 7]\nmodel = nn.Sequential(*[nn.Conv1d(w[i], w[i + 1], 3) for i in range(2)])",
+    "conv = nn.Conv1d(3, 3, 3)\nmodel = nn.Sequential(conv, nn.ReLU(True), conv)",
+    "block = nn.Sequential(nn.Conv1d(3, 3, 3))\nmodel = nn.Sequential(block, *block, block)",
+    "parts = [nn.Conv1d(3, 3, 3)] * 3 + [nn.Identity(4, a=1)]\nmodel = nn.Sequential(*parts)",
+    "parts = [nn.Conv1d(3, 3, 3)]\nparts += [nn.MaxPool1d(2)]\nmodel = nn.Sequential(*parts)",
+    "model = nn.Sequential(OrderedDict([('input', nn.Conv1d(3, 4, 3)), ('b', nn.Tanh())]))",
+    "model = nn.Sequential(OrderedDict(a=nn.Conv1d(3, 4, 3), b=nn.Sequential())).to('cpu')",
+    "model = nn.Sequential(OrderedDict({'a b': nn.Conv1d(3, 4, 3)}))\nmodel.eval()",
+    "model = nn.Sequential(OrderedDict((f'c{d}', nn.Conv1d(3, 3, 2, d)) for d in (1, 2)))",
+    "model = nn.Sequential()\nmodel.add_module('a', nn.PReLU())\nmodel.append(nn.MaxPool1d(2))",
+    "a = []\nb = a\na.append(nn.Conv1d(3, 5, 3))\nmodel = nn.Sequential(*b)",
+    "bn = False\nmodel = nn.Sequential(nn.BatchNorm1d(3) if bn else nn.PReLU())",
+    "import torch.nn as t\nfrom torch.nn import Conv1d as C\nmodel = t.Sequential(C(3, 4, 3))",
+    "model = nn.Sequential(nn.LazyLinear(2))\nx = torch.ones(2, 3, 16)\nprint(model(x).shape)",
+    "model = nn.Sequential(nn.PReLU(3))\nloss = nn.MSELoss()\nw = list(model.parameters())",
+]
+
+
+@pytest.mark.parametrize("code", PROGRAMS)
 def test_source_means_what_it_means_to_python(pasted, code):
     names = {"nn": nn, "torch": torch, "OrderedDict": OrderedDict}
     exec(code, names)
@@ -154,6 +156,7 @@ ONE = "model = nn.Sequential(nn.Conv1d(3, 3, 1))\n"
         ("nn.Sequential(OrderedDict([('a', nn.ReLU()), ('a', nn.Tanh())]))", 1, "same name"),
         ("nn.Sequential(*[nn.ReLU()] * 10**12)", 1, "limit"),
         ("a = nn.Sequential()\n" + "a = nn.Sequential(a, a)\n" * 40, 41, "limit"),
+        ("r = range(10**5)\nnn.Sequential(*[[a for a in r if 0] for b in r])", 2, "limit"),
         ("nn.Sequential()", 1, "no layers"),
         ("nn.Conv1d(3, 3, 1)", 1, "no nn.Sequential"),
     ],
@@ -162,6 +165,22 @@ def test_what_the_text_leaves_open_is_refused_with_its_line(pasted, text, line, 
     with pytest.raises(SpecError, match=message) as caught:
         analyze(pasted(text), (1, 3, 8))
     assert caught.value.place.line == line
+
+
+def test_mangled_text_is_read_or_refused_without_a_crash(pasted):
+    texts = [PRINTED, ">>> m = " + SOURCE, "```\n" + PRINTED, *PROGRAMS]
+    words = [word for text in texts for word in re.findall(r"\w+|\W", text)]
+    rng, outcomes = random.Random(0), Counter()
+    for _ in range(CASES or 2000):
+        pieces = re.findall(r"\w+|\W", rng.choice(texts))
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(pieces) + 1)
+            pieces[at : at + rng.randint(0, 3)] = rng.sample(words, rng.randint(0, 2))
+        try:
+            outcomes[type(analyze(pasted("".join(pieces)), (2, 3, 16)))] += 1
+        except Error as error:
+            outcomes[type(error)] += 1
+    assert len(outcomes) == 3
 
 
 def test_nothing_is_run(pasted, tmp_path):

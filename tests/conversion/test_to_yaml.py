@@ -111,6 +111,17 @@ def test_expectations_for_another_input_are_left_out_and_it_says_so():
     assert not analyze(reread(text)).network.graph.expectations
 
 
+def test_cases_keep_their_own_settings_and_take_the_rest_from_the_request(cli):
+    cases = [
+        {"size": 9, "expect": {"output": [1, 2, 7], "rf": "global", "local_rf_ms": 30}},
+        {"train": False, "rate": 1000, "expect": {"rf_ms": 3}},
+    ]
+    spec = {"description": "a: b", "input": [2, 2, 5], "layers": ["conv:k3 bn"], "cases": cases}
+    text = convert(spec, train=True, rate=100)
+    assert len(reread(text).cases()) == 2 and 'description: "a: b"' in text
+    assert cli("check", "-", stdin=text).returncode == 0
+
+
 def test_todays_figures_catch_a_later_change(cli):
     text = convert(["conv:k3,d1/2/4,causal"], size=47, expect=True)
     assert "  rf: [15]\n" in text

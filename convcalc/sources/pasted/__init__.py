@@ -25,7 +25,7 @@ class Pasted(Spec):
 
     def graph(self, overrides: Overrides) -> Graph:
         """Read anew each time, because `--set` replaces the constants of the code."""
-        if any(CHILD.match(row.text) for row in self.rows):
+        if any(CHILD.match(row.text.partition("#")[0]) for row in self.rows):
             top, left = read_printed(self.rows, self.file), overrides.vars
         else:
             top, left = read_code(self.rows, self.file, overrides.vars)

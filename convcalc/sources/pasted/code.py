@@ -147,7 +147,7 @@ class _Reader:
                     self.held[name] = built
             else:
                 self._need_untouched(target)
-        self.constants.assign(targets, value, has_run=problem is None)
+        self.constants.assign(targets, None if built else value)
 
     def _need_untouched(self, node: ast.AST | None) -> None:
         """Code that is skipped may look at a module or call it, but must not change it."""
@@ -191,7 +191,7 @@ class _Reader:
                     self._spend(len(items) * max(count, 0))
                     return items * count
             case ast.ListComp(item, [loop]) | ast.GeneratorExp(item, [loop]):
-                return [self._built(item) for _ in self.constants.looping(loop)]
+                return [self._built(item) for _ in self.constants.looping(loop, self._spend)]
             case ast.IfExp(test, body, otherwise):
                 return self._built(body if self.constants.value(test) else otherwise)
             case _ if (name := dotted(node)) in self.held:

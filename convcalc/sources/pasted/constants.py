@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -47,21 +47,25 @@ class Constants(ast.NodeTransformer):
     def is_assigned(self, name: str) -> bool:
         return name in self._assigned
 
-    def assign(self, targets: Sequence[ast.expr], node: ast.expr, has_run: bool) -> None:
-        """A name whose value cannot be worked out has none, which matters only if it is used."""
+    def assign(self, targets: Sequence[ast.expr], node: ast.expr | None) -> None:
+        """A module (None) or a value that cannot be worked out leaves its names without one."""
         names = [name for target in targets for name in _names_in(target)]
         kept = {n: self.scope[n] for n in names if n in self.settings and n not in self._assigned}
+        if not (node and self._bound(targets, node)):
+            for name in names:
+                self.scope.pop(name, None)
+        self.scope |= kept
+        self._assigned.update(names)
+
+    def _bound(self, targets: Sequence[ast.expr], node: ast.expr) -> bool:
         try:
             value = self.value(node)
             for target in targets:
                 self._bind(target, value)
         except SpecError:
-            if not has_run:
-                self._forget_lists_if_named([node, *targets])
-            for name in names:
-                self.scope.pop(name, None)
-        self.scope |= kept
-        self._assigned.update(names)
+            self._forget_lists_if_named([node, *targets])
+            return False
+        return True
 
     def _forget_lists_if_named(self, nodes: Sequence[ast.expr]) -> None:
         """Skipped code may change a list that it names, and other names may hold the same list."""
@@ -80,11 +84,12 @@ class Constants(ast.NodeTransformer):
         else:
             raise SpecError(f"cannot assign to {quoted(ast.unparse(target))}")
 
-    def looping(self, loop: ast.comprehension) -> Iterator[None]:
+    def looping(self, loop: ast.comprehension, spend: Callable[[int], None]) -> Iterator[None]:
         """Gives the loop's variables each of their values in turn."""
         items, outside = self.value(loop.iter), self.scope
         if not isinstance(items, tuple | list):
             raise SpecError(f"cannot loop over {quoted(items)}")
+        spend(len(items) + len(outside))
         self.scope = dict(outside)
         try:
             for item in items:
