@@ -77,14 +77,14 @@ def multiple(a: Expression, times: int) -> Expression:
 def product(a: Expression, b: Expression) -> Expression:
     if not (a.terms and b.terms):
         return multiple(a, b.constant) if a.terms else multiple(b, a.constant)
-    times, factors = 1, list[Expression]()
+    times, found = 1, list[Expression]()
     for side in (a, b):
         common = gcd(side.constant, *(coefficient for _, coefficient in side.terms))
         times, side = times * common, quotient(side, common)
         atom = next(iter(side.terms))[0]
-        factors += atom.factors if type(atom) is Product and side == alone(atom) else [side]
-    factors.sort(key=lambda factor: (min(axes_of(factor)), hash(factor)))
-    return multiple(alone(Product(tuple(factors))), times)
+        found += atom.factors if type(atom) is Product and side == alone(atom) else [side]
+    found.sort(key=lambda factor: (min(axes_of(factor)), hash(factor)))
+    return multiple(alone(Product(tuple(found))), times)
 
 
 @lru_cache(maxsize=4096)
@@ -133,6 +133,12 @@ def parts(atom: Atom) -> Sequence[Expression]:
     return atom.factors if isinstance(atom, Product) else (atom.inner,)
 
 
+def factors(a: Expression) -> Sequence[Expression]:
+    """The sizes that a flattened size was made from, or else the size itself."""
+    atoms = [atom for atom, _ in a.terms]
+    return atoms[0].factors if len(atoms) == 1 and isinstance(atoms[0], Product) else (a,)
+
+
 def replaced(a: Expression, old: Atom, value: int) -> Expression:
     total = number(a.constant)
     for atom, coefficient in a.terms:
@@ -149,10 +155,10 @@ def replaced(a: Expression, old: Atom, value: int) -> Expression:
     return total
 
 
-def product_of(factors: Iterable[Expression]) -> Expression:
+def product_of(sizes: Iterable[Expression]) -> Expression:
     total = number(1)
-    for factor in factors:
-        total = product(total, factor)
+    for size in sizes:
+        total = product(total, size)
     return total
 
 

@@ -184,8 +184,9 @@ class Exploration:
         wanted: Region = []
         try:
             for branch in self._stuck:
-                anywhere = Branch([self.box], None, branch.held)
-                wanted += [box for _, part in self._outcomes(last.node, anywhere) for box in part]
+                if anywhere := self._with_inputs(last.node, branch):
+                    outcomes = self._outcomes(last.node, Branch(anywhere, None, branch.held))
+                    wanted += [box for _, part in outcomes for box in part]
         except Undecided:
             wanted = [self.box]
         opposed = []
@@ -194,6 +195,13 @@ class Exploration:
             if regions.without(asked, after):
                 opposed.append(node)
         return [*opposed, last.node]
+
+    def _with_inputs(self, index: int, branch: Branch) -> Region:
+        """All sizes for which the formulas of a layer's inputs give no empty axis."""
+        sources = [source for source in self.graph.nodes[index].sources if source in branch.held]
+        sizes = {size for s in sources for size in branch.shape(s) if isinstance(size, Expression)}
+        factors = [part for size in sizes for part in algebra.factors(size)]
+        return conditions.meeting([Condition(algebra.shifted(f, -1)) for f in factors], [self.box])
 
 
 def as_expression(size: Dim | Expression) -> Expression:

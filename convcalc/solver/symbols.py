@@ -169,7 +169,10 @@ class Symbol:
     def __rfloordiv__(self, other: int) -> int:
         return other // self.__index__()
 
-    def __rmod__(self, other: int) -> int:
+    def __rmod__(self, other: int) -> Any:
+        """An index that counts from either end."""
+        if -self <= other < self:
+            return other if other >= 0 else self + other
         return other % self.__index__()
 
     def _truth(self, difference: Any, equality: bool = False, wanted: bool = True) -> Any:
