@@ -1,30 +1,42 @@
 """What the outputs near the ends really read, where padding copies inputs.
 
 Zero padding only removes reads, so the unending axis covers it. Reflect, replicate and circular
-padding add reads, which may lie ahead.
+padding add reads, which may lie ahead. One number per strand, the last input that its padding can
+have copied, usually shows that they do not; otherwise it steers a search for the real reads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Generator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from convcalc.analysis.strands import Strand, Strands
+from convcalc import limits
+from convcalc.analysis.strands import Strand, Strands, frame_end
 from convcalc.analysis.tables import NO_LAST, Read, Table
-from convcalc.indexing.maps import Prefix
+from convcalc.indexing.maps import Border, Prefix
+
+Output = tuple[Strand, int]
 
 
 class Ends(NamedTuple):
-    """The last real input of each output outside `inner`; inside, the table is right."""
-
-    inner: range
-    lasts: dict[int, Read]
     table: Table
+    inner: range  # the outputs for which the table is right
+    copied: Read  # no other output reads past both this and its entry in the table
+    last_input: int
 
-    def last(self, output: int) -> Read:
-        if output in self.lasts:
-            return self.lasts[output]
-        return self.table.at(self.table.lasts, (output,))[0]
+    def ceiling(self, output: int) -> Read:
+        return min(max(self.table.last(output), self.copied), self.last_input)
+
+
+class Ahead(NamedTuple):
+    lookahead: Read
+    witness: int | None  # an output that reads that far ahead; None where this is only a bound
+
+
+class _TooDear(Exception):
+    pass
 
 
 def interior(strand: Strand, sources: Sequence[range]) -> range:
@@ -32,8 +44,8 @@ def interior(strand: Strand, sources: Sequence[range]) -> range:
 
     Where there are none, the start lies past the stop by as many outputs as are lacking.
     """
-    start = max((inner.start for inner in sources), default=0)
-    stop = min((inner.stop for inner in sources), default=strand.size)
+    start = max([inner.start for inner in sources], default=0)
+    stop = min([inner.stop for inner in sources], default=strand.size)
     if strand.map:
         cone = strand.map.cone()
         start = cone.outputs(range(start - 1, start)).stop
@@ -41,58 +53,95 @@ def interior(strand: Strand, sources: Sequence[range]) -> range:
     return range(max(start, 0), min(stop, strand.size))
 
 
-def real_ends(strands: Strands) -> dict[Strand, Ends]:
-    """The ends of every strand behind copying padding. One that was too dear is left out."""
-    wanted = {strand for strand in strands.made.values() if strand.copies}
-    for strand in reversed(strands.made.values() if wanted else ()):
-        if strand in wanted:
-            wanted.update(strand.sources)
-    ends: dict[Strand, Ends] = {}
-    for strand in strands.made.values() if wanted else ():
-        sources = [ends[source] for source in strand.sources if source in ends]
-        ready = strand in wanted and len(sources) == len(strand.sources)
-        if ready and (found := _ends(strand, sources, strands)):
-            ends[strand] = found
-    return ends
+class Borders:
+    """`ends` has every strand that is tabled all the way from the input."""
+
+    def __init__(self, strands: Strands) -> None:
+        self.ends: dict[Strand, Ends] = {}
+        self.work = limits.BORDER_WORK
+        self._lasts: dict[Output, Read] = {}
+        for strand in strands.made.values():
+            sources = [self.ends[source] for source in strand.sources if source in self.ends]
+            if strand.table and len(sources) == len(strand.sources):
+                self.ends[strand] = _ends(strand, strand.table, sources)
+
+    def further(self, strand: Strand, lookahead: Read) -> Ahead | None:
+        """How far ahead the strand's ends read, if further than `lookahead`."""
+        ends, found = self.ends[strand], None
+        inner = ends.inner or range(0)
+        for output in chain(range(inner.start), range(inner.stop, strand.size)):
+            frame = frame_end(output, strand.jump)
+            if ends.copied - frame <= lookahead:
+                break
+            try:
+                ahead = self._real_last((strand, output)) - frame
+            except _TooDear:
+                return Ahead(ends.copied - frame, None)
+            if ahead > lookahead:
+                lookahead, found = ahead, Ahead(ahead, output)
+        return found
+
+    def _real_last(self, wanted: Output) -> Read:
+        """Runs `_search` on a stack of its own, since networks are deeper than Python's."""
+        stack, answer = [(wanted, self._search(*wanted))], None
+        while stack:
+            self._spend()
+            output, search = stack[-1]
+            try:
+                asked = search.send(answer)
+            except StopIteration as done:
+                answer = self._lasts[output] = done.value
+                stack.pop()
+            else:
+                answer = self._lasts.get(asked)
+                if answer is None:
+                    stack.append((asked, self._search(*asked)))
+        return answer
+
+    def _search(self, strand: Strand, output: int) -> Generator[Output, Read, Read]:
+        """The last real input of one output. Yields what it needs to know of the sources."""
+        ends = self.ends[strand]
+        if output in ends.inner:
+            return ends.table.last(output)
+        taps = strand.map.real(output) if strand.map else (output,)
+        last, most = NO_LAST, ends.ceiling(output)
+        for source in sorted(strand.sources, key=lambda source: self.ends[source].inner.stop):
+            before = self.ends[source]
+            for tap in reversed(taps):
+                self._spend()
+                if last < before.ceiling(tap) and tap < source.size:
+                    last = max(last, (yield source, tap))
+                elif before.table.rising:
+                    break
+                if last == most:
+                    return last
+        return last
+
+    def _spend(self) -> None:
+        self.work -= 1
+        if self.work < 0:
+            raise _TooDear
 
 
-def _ends(strand: Strand, sources: list[Ends], budget: Strands) -> Ends | None:
-    if strand.table is None:
-        return None
-    index_map, size = strand.map, strand.size
-    if isinstance(index_map, Prefix):
-        return _running(strand, sources[0], strand.table, budget)
-    taps = max(len(index_map.taps(0)), 2) if index_map else len(sources)
-    inner = interior(strand, [source.inner for source in sources]) or range(0)
-    count = size - len(inner)
-    if not budget.afford(count, count * taps):
-        return None
-    if index_map:
-        last = sources[0].last
-        lasts = {t: max(map(last, index_map.real(t)), default=NO_LAST) for t in _outer(inner, size)}
-    else:
-        lasts = {t: max(source.last(t) for source in sources) for t in _outer(inner, size)}
-    return Ends(inner, lasts, strand.table)
+def _ends(strand: Strand, table: Table, sources: Sequence[Ends]) -> Ends:
+    if not sources:
+        return Ends(table, range(strand.size), NO_LAST, strand.size - 1)
+    inner, source = interior(strand, [ends.inner for ends in sources]), sources[0]
+    copied = max([ends.copied for ends in sources])
+    if type(strand.map) is Border:
+        copied = min(max(copied, _copied(strand.map, source.table)), source.last_input)
+    elif type(strand.map) is Prefix:
+        # A prefix remembers what the start read, until its own reads catch up.
+        caught_up = bisect_left(range(strand.size), copied, key=table.last)
+        settled = inner.start + (0 if source.table.rising else len(source.table.lasts))
+        inner = range(max(settled, caught_up), inner.stop)
+    return Ends(table, inner, copied, source.last_input)
 
 
-def _outer(inner: range, size: int) -> Iterator[int]:
-    yield from range(inner.start)
-    yield from range(inner.stop, size)
-
-
-def _running(strand: Strand, source: Ends, table: Table, budget: Strands) -> Ends | None:
-    """A prefix remembers what the start read, until its own reads catch up."""
-    ends, latest, start = Ends(source.inner, {}, table), NO_LAST, 0
-    while start < strand.size:
-        latest = max(latest, source.last(start))
-        if start in source.inner and latest == ends.last(start):
-            break
-        if not budget.afford(start, 2):
-            return None
-        ends.lasts[start] = latest
-        start += 1
-    stop = max(source.inner.stop, start)
-    latest = ends.last(stop - 1) if stop else NO_LAST
-    for output in range(stop, strand.size):
-        latest = ends.lasts[output] = max(latest, source.last(output))
-    return ends._replace(inner=range(start, stop))
+def _copied(border: Border, table: Table) -> Read:
+    """The last input behind what the padding copies, where that is not plainly in its past."""
+    pads = [range(min(border.left, border.size_out))]
+    if not table.rising:
+        pads.append(range(max(border.inside[1], 0), border.size_out))
+    copies = (sorted([*border.real(pad[0]), *border.real(pad[-1])]) for pad in pads if pad)
+    return max((table.extremes(range(a, b + 1))[1] for a, b in copies), default=NO_LAST)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
 from math import ceil, floor
 from typing import NamedTuple
 
-from convcalc.analysis.borders import real_ends
-from convcalc.analysis.strands import Jump, Strand, Strands
+from convcalc.analysis.borders import Ahead, Borders
+from convcalc.analysis.strands import Jump, Strand, Strands, frame_end
 from convcalc.analysis.tables import NO_FIRST, NO_LAST, Read
 from convcalc.analysis.tracks import Doubt, Track
 
@@ -42,22 +43,27 @@ class Spans(NamedTuple):
     doubt: Doubt | None = None
 
 
-def frame_end(output: int, jump: Jump) -> int:
-    """The last input of an output's own frame."""
-    return -((output + 1) * jump.numerator // -jump.denominator) - 1
-
-
 class Fields:
     """Reads figures off finished strands, each strand once."""
 
     def __init__(self, strands: Strands, input_sizes: Iterable[int]) -> None:
-        self.ends = real_ends(strands)
-        self.longest = max(input_sizes, default=1)
-        self._spans: dict[Strand, Spans] = {}
+        self.strands, self.longest = strands, max(input_sizes, default=1)
+        self._unending: dict[Strand, Spans] = {}
+        self._with_borders: dict[Strand, Spans] = {}
         self._bounded: dict[Strand, Doubt] = {}
         for strand in strands.made.values():
             if not strand.table:
                 self._note_untabled(strand)
+
+    @cached_property
+    def borders(self) -> Borders:
+        return Borders(self.strands)
+
+    def settle(self, tracks: Iterable[Track]) -> None:
+        """Borders share one budget, so which figures are bounds must not hang on who asks first."""
+        if any(strand.copies for strand in self.strands.made.values()):
+            for track in tracks:
+                self.field(track)
 
     def _note_untabled(self, strand: Strand) -> None:
         """These depend on their sources, so they are taken in order, without recursion."""
@@ -66,21 +72,15 @@ class Fields:
             own = Doubt(strand.node, "its pattern of reads is too long to list")
             self._bounded[strand] = min(doubts, default=own)
             return
-        spans = [self.spans(source) for source in strand.sources]
-        self._spans[strand] = Spans(
-            max(some.widest for some in spans),
-            min(some.narrowest for some in spans),
-            min((some.start for some in spans if some.start is not None), default=None),
-            max(some.lookahead for some in spans),
-            None,
-            min((some.doubt for some in spans if some.doubt), default=None),
-        )
+        self._unending[strand] = _side_by_side([self.unending(s) for s in strand.sources])
+        if strand.copies:
+            self._with_borders[strand] = _side_by_side([self.spans(s) for s in strand.sources])
 
     def field(self, track: Track) -> Field:
         timing = track.timing()
         if track.local is None or timing is None:
             return Field(None, None, None, track.global_from, None, None, None, track.doubt)
-        local, placed = self.spans(track.local), self.spans(timing.local)
+        local, placed = self.unending(track.local), self.unending(timing.local)
         ahead = timing.full and self.spans(timing.full)
         bounded, doubt = track.global_from is None, track.doubt
         if not (bounded or local.widest or doubt):
@@ -96,20 +96,31 @@ class Fields:
             doubt or local.doubt or placed.doubt or (ahead.doubt if ahead else None),
         )
 
+    def unending(self, strand: Strand) -> Spans:
+        if strand not in self._unending:
+            read = self._from_table if strand.table else self._from_envelope
+            self._unending[strand] = read(strand)
+        return self._unending[strand]
+
     def spans(self, strand: Strand) -> Spans:
-        if strand not in self._spans:
-            spans = self._from_table(strand) if strand.table else self._from_envelope(strand)
-            self._spans[strand] = self._at_borders(strand, spans) if strand.copies else spans
-        return self._spans[strand]
+        """The figures of the unending axis, with the lookahead of the real borders too."""
+        if not strand.copies:
+            return self.unending(strand)
+        if strand not in self._with_borders:
+            self._with_borders[strand] = self._at_borders(strand, self.unending(strand))
+        return self._with_borders[strand]
 
     def _from_table(self, strand: Strand) -> Spans:
         table = strand.table
         assert table
-        outputs = range(strand.size if table.advance is None else len(table.firsts))
-        firsts, lasts = table.at(table.firsts, outputs), table.at(table.lasts, outputs)
+        firsts, lasts = table.firsts, table.lasts
+        if table.advance is None:
+            firsts, lasts = (table.at(some, range(strand.size)) for some in (firsts, lasts))
         widths = [b - a + 1 for a, b in zip(firsts, lasts, strict=True) if a != NO_FIRST] or [0]
         start = None if firsts[0] == NO_FIRST else firsts[0]
-        return Spans(max(widths), min(widths), start, *_furthest(enumerate(lasts), strand.jump))
+        ahead = [last - frame_end(output, strand.jump) for output, last in enumerate(lasts)]
+        furthest = max(ahead)
+        return Spans(max(widths), min(widths), start, furthest, ahead.index(furthest))
 
     def _from_envelope(self, strand: Strand) -> Spans:
         assert strand.envelope
@@ -119,17 +130,23 @@ class Fields:
         return Spans(width, width, ceil(low), floor(ahead), None, self._bounded[strand])
 
     def _at_borders(self, strand: Strand, spans: Spans) -> Spans:
-        if strand not in self.ends:
-            doubt = spans.doubt or Doubt(strand.node, "its borders are too wide to list")
-            ahead = max(spans.lookahead, self.longest - 1)
-            return spans._replace(lookahead=ahead, witness=None, doubt=doubt)
-        ahead, witness = _furthest(self.ends[strand].lasts.items(), strand.jump)
-        return (
-            spans._replace(lookahead=ahead, witness=witness) if ahead > spans.lookahead else spans
-        )
+        if strand in self.borders.ends:
+            further = self.borders.further(strand, spans.lookahead)
+        else:
+            further = Ahead(max(spans.lookahead, self.longest - 1), None)
+        if further is None:
+            return spans
+        if further.witness is None and not spans.doubt:
+            spans = spans._replace(doubt=Doubt(strand.node, "its borders are too wide to list"))
+        return spans._replace(lookahead=further.lookahead, witness=further.witness)
 
 
-def _furthest(lasts: Iterable[tuple[int, Read]], jump: Jump) -> tuple[Read, int | None]:
-    ahead = {output: last - frame_end(output, jump) for output, last in lasts}
-    witness = max(ahead, key=ahead.__getitem__, default=None)
-    return (NO_LAST, None) if witness is None else (ahead[witness], witness)
+def _side_by_side(spans: list[Spans]) -> Spans:
+    return Spans(
+        max(some.widest for some in spans),
+        min(some.narrowest for some in spans),
+        min((some.start for some in spans if some.start is not None), default=None),
+        max(some.lookahead for some in spans),
+        None,
+        min((some.doubt for some in spans if some.doubt), default=None),
+    )

@@ -47,10 +47,12 @@ class Flow(NamedTuple):
         return Flow((*self.roles[:axis], *roles, *self.roles[axis + count :]), self.parts)
 
     def changed(self, positions: Collection[int], change: Callable[[Track], Track]) -> Flow:
-        parts = [
-            Part(box, tuple([change(t) if p in positions else t for p, t in enumerate(tracks)]))
-            for box, tracks in self.parts
-        ]
+        parts = []
+        for box, tracks in self.parts:
+            new = list(tracks)
+            for position in positions:
+                new[position] = change(tracks[position])
+            parts.append(Part(box, tuple(new)))
         return Flow(self.roles, tuple(parts))
 
     def everywhere(self, change: Callable[[Track], Track]) -> Flow:

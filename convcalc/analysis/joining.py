@@ -45,8 +45,10 @@ class Joiner:
         if len(all_tracks) == 1:
             return all_tracks[0]
         aligned = {p: type(role) is not Scrambled for role in roles for p in positions_in(role)}
-        by_axis = enumerate(zip(*all_tracks, strict=True))
-        tracks = tuple([united(some, self.strands, aligned.get(p)) for p, some in by_axis])
+        by_axis = [(some, aligned.get(p)) for p, some in enumerate(zip(*all_tracks, strict=True))]
+        # The axes of a square image read alike, and are united only once.
+        once = {key: united(key[0], self.strands, key[1]) for key in dict.fromkeys(by_axis)}
+        tracks = tuple([once[key] for key in by_axis])
         if len(tracks) > 1 and not _separable(all_tracks, tracks):
             doubt = self.doubt("its inputs have gaps that differ on several axes")
             return tuple(track.doubted(doubt) for track in tracks)

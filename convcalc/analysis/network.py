@@ -31,6 +31,7 @@ class Network:
         self.router = route(graph, shape, self.layout, self.fitted)
         self.input_sizes = [per_sample(shape)[axis] for axis in self.position_axes]
         self.figures = Fields(self.router.strands, self.input_sizes)
+        self.figures.settle(track for tracks in self.router.tracks.values() for track in tracks)
         self._fields: dict[int, tuple[Field, ...]] = {}
 
     def tensor(self, source: Source) -> Tensor:

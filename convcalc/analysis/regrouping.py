@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
+from convcalc import limits
 from convcalc.analysis.flows import (
     BATCH,
     BLURRED,
@@ -95,7 +96,7 @@ def merge(joiner: Joiner, flow: Flow, step: Merge) -> Flow:
         slots = tuple(1 if r == found[0] else n for r, n in zip(old, sizes, strict=True))
         flow = moved(flow, Merge(axis, slots)).with_roles(axis, len(sizes), role)
         return fused(joiner, flow, axis)
-    if isinstance(role, Packed):
+    if isinstance(role, Packed) or (not scrambled and prod(sizes) > limits.CHANNEL_WIDTH):
         flow = joiner.blurred(flow, axes)
         role = _role_of(_factors(flow.roles[axis : axes.stop], sizes))
     flattened = PLAIN in old and not flow.has_features(outside=axes)

@@ -25,6 +25,7 @@ from convcalc.graph import INPUT, Graph, Source
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import (
     Blocks,
+    Border,
     Dense,
     IndexMap,
     Masked,
@@ -38,7 +39,6 @@ from convcalc.indexing.maps import (
     Whole,
     Window,
 )
-from convcalc.indexing.runs import TooScattered
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split
 from convcalc.shapes import Shape, per_sample
 
@@ -60,20 +60,23 @@ class Router(Joiner):
 
     def visit(self, index: int, sources: Sequence[Source], fitted: Fitted) -> None:
         self.strands.node = index
-        fit = fitted.fit
+        fit, output = fitted.fit, Source(index)
         if len(sources) == 1 and not fit.routes[0]:
-            output = Source(index)
-            self.flows[output], self.tracks[output] = (
-                self.flows[sources[0]],
-                self.tracks[sources[0]],
-            )
+            self.flows[output] = self.flows[sources[0]]
+            self.tracks[output] = self.tracks[sources[0]]
             return
         pairs = zip(sources, fit.routes, strict=True)
         read = [(self.flows[source], route) for source, route in pairs if route is not None]
         read = [(flow, route) for flow, route in read if flow.parts]
-        flows = [self._follow(flow, route, len(read) == 1, fitted) for flow, route in read]
-        constant = Flow((PLAIN,) * len(fit.shape), ())
-        self._keep(Source(index), self.merged(flows) if flows else constant)
+        if not read:
+            flow = Flow((PLAIN,) * len(fit.shape), ())
+        elif self.most_parts == 1 and (axis := _channels_joined(read)) is not None:
+            flow = self.blurred(self.merged([flow for flow, _ in read]), range(axis, axis + 1))
+            flow = flow.with_roles(axis, 1, BLURRED)
+        else:
+            alone = len(read) == 1
+            flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
+        self._keep(output, flow)
         for name, state in fit.states.items():
             flow = self._follow(self.flows[sources[0]], state.route, False, fitted)
             self._keep(Source(index, name), flow)
@@ -157,13 +160,9 @@ class Router(Joiner):
 
     def _along_features(self, flow: Flow, step: Along, alone: bool) -> Flow:
         axis, index_map = step
-        blurred = flow.roles[axis] == BLURRED
-        if (
-            isinstance(index_map, Dense | Blocks)
-            and len(flow.parts) == 1
-            and not flow.varies_along(axis)
-        ):
+        if type(index_map) in (Dense, Blocks) and not flow.varies_along(axis):
             return flow
+        blurred = flow.roles[axis] == BLURRED
         grows = (
             isinstance(index_map, Spread | Resample | Repeat)
             and index_map.size_out > index_map.size_in
@@ -175,13 +174,14 @@ class Router(Joiner):
         if isinstance(index_map, Whole):
             flow = flow.with_roles(axis, 1, PLAIN) if blurred else flow
             return self.tidied(regrouping.moved(flow, step))
-        try:
-            if blurred and not _reads_all(index_map):
-                flow = self.unblurrable(flow)
-            return self.tidied(regrouping.moved(flow, step))
-        except TooScattered:
-            flow = self.blurred(flow, range(axis, axis + 1)).with_roles(axis, 1, BLURRED)
-            return self.unblurrable(flow)
+        simple = index_map.solid and type(index_map) is not Border
+        if not (simple or type(index_map) is Segment or _narrow(index_map)):
+            varies = flow.varies_along(axis)
+            flow = self.blurred(flow, range(axis, axis + 1))
+            return self.unblurrable(flow) if varies else flow
+        if blurred and not _reads_all(index_map):
+            flow = self.unblurrable(flow)
+        return self.tidied(regrouping.moved(flow, step))
 
     def _along_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
         axis, index_map = step
@@ -221,6 +221,20 @@ class Router(Joiner):
         if index_map.size_out != index_map.size_in or (isinstance(index_map, Dense) and not tokens):
             return flow.with_roles(axis, 1, PLAIN)
         return flow
+
+
+def _channels_joined(read: Sequence[tuple[Flow, Route]]) -> int | None:
+    """The axis of a concatenation along channels. Dense skips make too many to follow each."""
+    if len(read) < 2 or len(read[0][1]) != 1 or type(step := read[0][1][0]) is not Along:
+        return None
+    plain = type(step.map) is Segment and all(type(f.roles[step.axis]) is str for f, _ in read)
+    return step.axis if plain else None
+
+
+def _narrow(index_map: IndexMap) -> bool:
+    """Whether following the map channel by channel is affordable."""
+    taps = len(index_map.taps(index_map.size_out // 2))
+    return max(index_map.size_in, index_map.size_out * taps) <= limits.CHANNEL_WIDTH
 
 
 def _reads_all(index_map: IndexMap) -> bool:

@@ -19,6 +19,11 @@ from convcalc.indexing.maps import Border, IndexMap, Resample, Segment
 Jump = int | Fraction
 
 
+def frame_end(output: int, jump: Jump) -> int:
+    """The last input of an output's own frame."""
+    return -((output + 1) * jump.numerator // -jump.denominator) - 1
+
+
 class Strand:
     """One axis of a tensor: the input itself, a map of one source, or a merge of several."""
 

@@ -25,7 +25,9 @@ class Table:
     ) -> None:
         self.firsts, self.lasts, self.advance, self.origin = firsts, lasts, advance, origin
         # Then a window's extremes lie at its two ends.
-        self.rising: bool = NO_FIRST not in firsts and self._rises(firsts) and self._rises(lasts)
+        self.rising: bool = NO_FIRST not in firsts and (
+            len(firsts) == 1 or (self._rises(firsts) and self._rises(lasts))
+        )
 
     def _rises(self, values: list[Read]) -> bool:
         wraps = self.advance is None or values[-1] <= values[0] + self.advance
@@ -36,15 +38,25 @@ class Table:
         advance, period, origin = self.advance, len(values), self.origin
         if advance is None:
             return [values[index - origin] for index in indices]
+        if indices == range(period):
+            return values
         return [values[index % period] + index // period * advance for index in indices]
+
+    def last(self, index: int) -> Read:
+        if self.advance is None:
+            return self.lasts[index - self.origin]
+        periods, phase = divmod(index, len(self.lasts))
+        return self.lasts[phase] + periods * self.advance
 
     def extremes(self, taps: Sequence[int]) -> tuple[Read, Read]:
         """The first and last input that any of `taps` reads."""
+        if self.rising and taps:
+            return self.at(self.firsts, taps[:1])[0], self.last(taps[-1])
         # A tap one period later reads strictly later, so the middle of a long window never counts.
-        some = 1 if self.rising else len(self.firsts) if isinstance(taps, range) else len(taps)
+        some = len(self.firsts) if isinstance(taps, range) else len(taps)
         return (
             min(self.at(self.firsts, taps[:some]), default=NO_FIRST),
-            max(self.at(self.lasts, taps[len(taps[:some]) * -1 :]), default=NO_LAST),
+            max(self.at(self.lasts, taps[-some:]), default=NO_LAST),
         )
 
 
@@ -65,12 +77,14 @@ def through(table: Table, index_map: IndexMap, outputs: range, advance: int | No
         firsts, lasts = table.at(table.firsts, outputs), list(accumulate(lasts, max))[lead:]
     elif table.rising and isinstance(index_map, Window):
         stride, reach = index_map.stride, index_map.span - 1
-        start, stop = (
-            outputs.start * stride - index_map.left,
-            outputs.stop * stride - index_map.left,
-        )
+        start = outputs.start * stride - index_map.left
+        stop = start + len(outputs) * stride
         firsts = table.at(table.firsts, range(start, stop, stride))
         lasts = table.at(table.lasts, range(start + reach, stop + reach, stride))
+    elif table.rising and index_map.solid:
+        taps = list(map(index_map.taps, outputs))
+        firsts = table.at(table.firsts, [some[0] for some in taps])
+        lasts = table.at(table.lasts, [some[-1] for some in taps])
     else:
         pairs = [table.extremes(index_map.taps(output)) for output in outputs]
         firsts, lasts = [first for first, _ in pairs], [last for _, last in pairs]
@@ -79,8 +93,8 @@ def through(table: Table, index_map: IndexMap, outputs: range, advance: int | No
 
 def widest(tables: Sequence[Table], outputs: range, advance: int | None) -> Table:
     """The table of a merge: the extremes, entry by entry."""
-    firsts = map(min, *(table.at(table.firsts, outputs) for table in tables))
-    lasts = map(max, *(table.at(table.lasts, outputs) for table in tables))
+    firsts = map(min, *[table.at(table.firsts, outputs) for table in tables])
+    lasts = map(max, *[table.at(table.lasts, outputs) for table in tables])
     return Table(list(firsts), list(lasts), advance, outputs.start)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import cached_property
 from math import gcd
 from typing import NamedTuple
 
@@ -359,8 +360,13 @@ class Segment(IndexMap):
     def __init__(self, size_in: int, size_out: int, offset: int) -> None:
         super().__init__(size_in, size_out, offset)
         self.offset = offset
-        self.shift = Window(size_in, left=offset, right=size_out - size_in - offset)
         self.identity = size_in == size_out
+
+    @cached_property
+    def shift(self) -> Window:
+        return Window(
+            self.size_in, left=self.offset, right=self.size_out - self.size_in - self.offset
+        )
 
     def taps(self, output: int) -> Sequence[int]:
         index = output - self.offset

@@ -139,7 +139,7 @@ class Evidence:
             return
         seen = [run.seen[output, self.position] for run in self._runs_with(output)]
         if field.rf is None:
-            mixed = [inf] if seen and seen[0].mixed else []
+            mixed: list[Figure] = [inf] if seen and seen[0].mixed else []
             yield self._row(f"rf {letter}", inf, mixed, "global")
         figures = (
             ("rf" if field.rf else "local_rf", "span", field.local_rf, track.local),

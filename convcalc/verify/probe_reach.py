@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 from math import inf, prod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +65,10 @@ def compact(planes: Tensor) -> Tensor:
 def summarised(planes: Tensor) -> Tensor:
     summary = torch.tensor([0, 0, inf, SUMMARY]).view(4, *[1] * (planes.dim() - 1))
     return summary.where(planes[FULL] > 0, 0)
+
+
+def _common_shape(tensors: Sequence[Tensor]) -> list[int]:
+    return [max(sizes) for sizes in zip(*(x.shape for x in tensors), strict=True)]
 
 
 def _gathered(planes: Tensor, axis: int, taps: Tensor) -> Tensor:
@@ -144,7 +149,7 @@ class Passage:
             return self._whole(planes, axis)
         if planes.shape[dim] == 1 or groups == 1:
             return planes.amax(dim, keepdim=True)
-        by_group = planes.unflatten(dim, (groups, -1)).amax(dim + 1)
+        by_group = torch.unflatten(planes, dim, (groups, -1)).amax(dim + 1)
         return by_group.repeat_interleave(self.shape_out[axis] // groups, dim)
 
     def _mixed(self, planes: Tensor, held: Sequence[int]) -> Tensor:
@@ -202,7 +207,7 @@ class Passage:
         if axis not in fixed:
             shape[axis] = size
         widths = dict.fromkeys(("in_features", "out_features"), shape[-1])
-        changed = {"keepdim": True, "num_layers": 1, "dim_feedforward": 1, **widths}
+        changed: dict[str, Any] = {"keepdim": True, "num_layers": 1, "dim_feedforward": 1, **widths}
         return Copy(self.node, self.fitted, self.setup, **changed), shape
 
     def _pattern(self, axis: int) -> str:
@@ -247,7 +252,8 @@ class Passage:
             x = plane.expand(self.shapes[0])
             y = self._folded(copy, x) if self.name == "Fold" else copy(x, *others)
             moved.append(compact(y.unsqueeze(0))[0])
-        return torch.stack(torch.broadcast_tensors(*moved))
+        common = _common_shape(moved)
+        return torch.stack([plane.expand(common) for plane in moved])
 
     def _folded(self, copy: Copy, x: Tensor) -> Tensor:
         """Fold sums what overlaps, so it gets one slot of the kernel at a time."""
@@ -259,7 +265,7 @@ class Passage:
     def _merged(self, inputs: Sequence[Tensor]) -> Tensor:
         rank = len(self.shape_out)
         aligned = [x.view(4, *[1] * (rank + 1 - x.dim()), *x.shape[1:]) for x in inputs]
-        common = [max(sizes) for sizes in zip(*(x.shape for x in aligned), strict=True)]
+        common = _common_shape(aligned)
         if self.name != "cat":
             afford(prod(common) // 4)
             return reduce(torch.maximum, aligned)

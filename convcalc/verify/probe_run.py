@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convcalc.analysis.fields import Field, frame_end
+from convcalc.analysis.fields import Field
 from convcalc.analysis.flows import Packed, positions_in
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import Strand
+from convcalc.analysis.strands import Strand, frame_end
 from convcalc.graph import INPUT, Source
 from convcalc.shapes import per_sample
 from convcalc.verify.probe_layers import Unmeasurable, afford
@@ -126,7 +126,7 @@ class Run:
         field = fields[position]
         mixed, local = int(planes[MIXED].max()), tracks[position].local if tracks else None
         seen = Seen(mixed > 0, None if planes[FULL].any() else 0)
-        rows = local and self._by_output(source, position, planes, local.size)
+        rows = self._by_output(source, position, planes, local.size) if local else None
         faults: list[str] = []
         if local and rows is not None and field.rf != 0:
             # Each output is held to its prediction only where no padding can have hidden a read.
