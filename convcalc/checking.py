@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from convcalc.api import lower, report_of, with_real_values
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
+from convcalc.report.problems import Problem, problem_of
 from convcalc.report.report import Report
-from convcalc.report.verdict import Problem, Verdict, judge, problem_of
 from convcalc.sources.contract import Contract
 from convcalc.sources.opening import STDIN, open_file, open_source
 from convcalc.sources.origin import Origin, Overrides
 from convcalc.sources.spec import Case, Spec
+from convcalc.verdict import Verdict, judge
 
 if TYPE_CHECKING:
     from convcalc.verify import Verification

@@ -42,7 +42,7 @@ def show(
     from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
     from convcalc.output.text import diagnose
-    from convcalc.report.verdict import judge
+    from convcalc.verdict import judge
 
     if get and form != "table":
         raise SpecError("--get prints bare values, so it takes no --format")

@@ -6,7 +6,7 @@ import sys
 from typing import Any, TextIO
 
 from convcalc.output.text import printable, say
-from convcalc.report.verdict import Problem
+from convcalc.report.problems import Problem
 
 
 def print_problem(problem: Problem, stream: TextIO) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 from convcalc.errors import ShapeError
 from convcalc.output.problems import problem_dict
 from convcalc.output.text import printable, say
+from convcalc.report.problems import problem_of
 from convcalc.report.values import bare, exact_value
-from convcalc.report.verdict import Verdict, problem_of
+from convcalc.verdict import Verdict
 
 
 def print_values(verdict: Verdict, keys: Sequence[str], layer: str | None, status: int) -> None:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convcalc.errors import SpecError
 from convcalc.graph import Condition, Expectation
 from convcalc.keys import KEYS
-from convcalc.report.report import Report
-from convcalc.report.rows import Row
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import N
 from convcalc.sources.expectations import ANY, ANY_AXES
+
+if TYPE_CHECKING:
+    from convcalc.report.report import Report
+    from convcalc.report.rows import Row
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.fields import Field
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import Jump
 from convcalc.analysis.tracks import Doubt
 from convcalc.errors import Place, SpecError
 from convcalc.graph import Source
+from convcalc.report.values import exact_value, plain
 from convcalc.shapes import Shape
 
 if TYPE_CHECKING:
@@ -31,10 +31,6 @@ class Values(tuple[Any, ...]):
         return not self == other
 
     __hash__ = tuple.__hash__
-
-
-def plain(jump: Jump | None) -> float | None:
-    return jump if jump is None or isinstance(jump, int) else float(jump)
 
 
 class Row:
@@ -162,14 +158,12 @@ class Row:
 
     def get(self, key: str) -> Any:
         """What `--get KEY` prints. An unbounded figure is `math.inf`; a bound is refused."""
-        from convcalc.report.values import exact_value
-
         return exact_value(self, key)
 
     def expect(self, *lines: str, **conditions: Any) -> None:
         """Raise AssertionError unless all hold, as in `expect("rf>=96", output=("N", 10))`."""
         __tracebackhide__ = True  # pytest then points at the caller
-        from convcalc.report.verdict import unmet
+        from convcalc.report.problems import unmet
 
         if problems := unmet(self, [*lines, conditions]):
             raise AssertionError(

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from math import inf
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convcalc.analysis.fields import Field
+from convcalc.analysis.strands import Jump
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.keys import KEYS
 from convcalc.layers import folded
-from convcalc.report.rows import Row, plain
+
+if TYPE_CHECKING:
+    from convcalc.report.rows import Row
 
 UNPROVEN = "?"
 _BY_SPELLING = {folded(name): name for name in KEYS}
@@ -41,6 +44,10 @@ def bare(value: Any) -> str:
     if isinstance(value, float):
         return "global" if value == inf else repr(value).removesuffix(".0")
     return str(value)
+
+
+def plain(jump: Jump | None) -> float | None:
+    return jump if jump is None or isinstance(jump, int) else float(jump)
 
 
 def field_value(field: Field, key: str) -> Value:

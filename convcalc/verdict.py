@@ -1,39 +1,18 @@
-"""Everything that can be wrong with one network, gathered for `show`, `check` and pytest."""
+"""Everything that can be wrong with one network, gathered for `show` and `check`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from math import floor, isfinite
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from convcalc.errors import Error, Place, ShapeError, SpecError, unknown
+from convcalc.errors import Error, ShapeError, unknown
 from convcalc.graph import Expectation, Graph
 from convcalc.report.expect import Outcome, outcomes, rejection_outcome
+from convcalc.report.problems import Problem, advice, failure, problem_of
 from convcalc.report.report import Report
-from convcalc.report.rows import Row
-from convcalc.sources.expectations import expectations_of
 
 if TYPE_CHECKING:
     from convcalc.verify import Verification
-
-Level = Literal["error", "failed", "warning", "note"]
-
-
-class Problem(NamedTuple):
-    level: Level
-    code: str
-    message: str
-    place: Place | None = None
-    layer: str | None = None
-    fix: str | None = None
-    details: Sequence[str] = ()
-    outcome: Outcome | None = None
-
-    def lines(self) -> list[str]:
-        return [self.message, *self.details, *([f"fix: {self.fix}"] if self.fix else [])]
-
-    def fails(self, strict: bool) -> bool:
-        return self.level in ("error", "failed") or (strict and self.level == "warning")
 
 
 class Verdict(NamedTuple):
@@ -47,11 +26,6 @@ class Verdict(NamedTuple):
         if self.error and self.error.exit_status > 1:
             return self.error.exit_status
         return int(any(problem.fails(strict) for problem in self.problems))
-
-
-def problem_of(error: Error, details: Sequence[str] = ()) -> Problem:
-    code, layer = ("shape", error.layer) if isinstance(error, ShapeError) else ("spec", None)
-    return Problem("error", code, error.problem, error.place, layer, error.fix, details)
 
 
 def judge(
@@ -81,13 +55,6 @@ def judge(
             Problem("error", "verify", f"torch disagrees at {layer}: {message}", place, layer)
         )
     return Verdict(report, error, found, problems, verification)
-
-
-def unmet(row: Row, conditions: Sequence[Any]) -> list[Problem]:
-    expectations = expectations_of(conditions, {}, None if row is row.report else row.name)
-    if not expectations:
-        raise SpecError("expect() was given nothing to check")
-    return [failure(row.report, o) for o in outcomes(row.report, expectations) if not o.passed]
 
 
 def _after_rejection(
@@ -121,50 +88,3 @@ def _check_names(graph: Graph, expectations: Sequence[Expectation]) -> None:
         layer = expectation.layer
         if layer is not None and layer not in names and layer.rpartition(".")[0] not in names:
             raise unknown("layer", layer, sorted(names)[:2000], expectation.place)
-
-
-def failure(report: Report | None, outcome: Outcome) -> Problem:
-    expectation = outcome.expectation
-    problem = Problem(
-        "failed", "expect", str(outcome), expectation.place, expectation.layer, outcome=outcome
-    )
-    allowed = _allowed_lookahead(expectation, report) if report else None
-    if report is None or allowed is None:
-        return problem
-    from convcalc.analysis.leak import find_leak
-
-    leak = find_leak(report.network, report.row(expectation.layer).source, allowed)
-    if leak is None:
-        return problem
-    node = report.network.graph.nodes[leak.node]
-    begins = f"the leak begins at {node.name}" + (f" ({node.place})" if node.place else "")
-    return problem._replace(details=(f"{begins}: {leak.witness}",), fix=leak.fix)
-
-
-def _allowed_lookahead(expectation: Expectation, report: Report) -> int | None:
-    """The most that an output may read ahead, if that is what the expectation limits."""
-    comparison, value, milliseconds = expectation.condition
-    if expectation.key == "causal":
-        return 0 if value == (comparison == "=") else None
-    if expectation.key not in ("lookahead", "lookahead_ms") or isinstance(value, tuple):
-        return None
-    if comparison not in ("=", "<", "<=") or not isfinite(value):
-        return None
-    if milliseconds or expectation.key == "lookahead_ms":
-        value = value * (report.network.graph.rate or 0) / 1000
-    return int(-floor(-value) - 1 if comparison == "<" else floor(value))
-
-
-def advice(report: Report) -> list[Problem]:
-    nodes = report.network.graph.nodes
-    return [
-        Problem(
-            "warning" if finding.is_warning else "note",
-            finding.code,
-            f"{nodes[finding.node].name}: {finding.message} [{finding.code}]",
-            nodes[finding.node].place,
-            nodes[finding.node].name,
-            finding.fix,
-        )
-        for finding in report.findings
-    ]
