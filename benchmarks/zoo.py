@@ -31,7 +31,7 @@ FAILED = "FAILED"
 COLUMNS = {
     "Shapes and parameters equal": ("shapes", "equal"),
     "Field exact and measured": ("field", "measured"),
-    "Global, confirmed": ("field", "global"),
+    "Global, local field not measured": ("field", "global"),
     "Marked as a bound": ("field", "bound"),
     "Round trips keep every figure": ("trips", "kept"),
     "Refused by name": ("trips", "refused"),
@@ -52,12 +52,11 @@ def check_model(entry: Entry) -> Result:
         report = convcalc.analyze(model, entry.input or (1, *model.default_cfg["input_size"]))
     except convcalc.Error as error:
         return {"shapes": f"{FAILED}: {error}"}
-    model.requires_grad_(False)
     return {
         "local_rf": list(report.local_rf),
         "shapes": outcome(partial(checks.shapes, model, report)),
-        "field": outcome(partial(checks.field, entry, model, report)),
         "trips": outcome(partial(checks.round_trips, model, report)),
+        "field": outcome(partial(checks.field, entry, model.requires_grad_(False), report)),
     }
 
 

@@ -43,6 +43,8 @@ class Transparent(TorchFunctionMode):
         if name == "scaled_dot_product_attention":
             alike = [tensor for tensor in args[:3] if tensor.shape[:-1] == args[0].shape[:-1]]
             return func(*args, **kwargs).detach() + sum(t.mean(-1, keepdim=True) for t in alike)
+        if name == "matmul" and all(tensor.requires_grad for tensor in args):  # attention scores
+            return func(*args).detach()
         dims = args[1] if len(args) == 2 else kwargs.get("dim")
         spatial = name in _REDUCTIONS and isinstance(dims, tuple | list) and len(dims) > 1
         if (spatial or name.startswith("adaptive_")) and args[0].requires_grad:
@@ -79,8 +81,7 @@ def _inputs(shape: Sequence[int], axis: int, length: int) -> Iterator[list[int]]
         sizes = [*shape[:first], *(width or size for size in shape[first:])]
         sizes[axis] = length
         yield sizes
-    if shape[axis] >= length:
-        yield list(shape)
+    yield list(shape)
 
 
 def _span(x: Tensor, axis: int, features: Tensor, along: int, phase: int) -> int:
