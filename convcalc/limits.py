@@ -57,3 +57,6 @@ PROBE_LAYERS = 20_000
 PROBE_LENGTH = 2**18  # a longer axis is probed on a shorter input
 PROBE_ELEMENTS = 2**24
 PROBE_TAPS = 1_100
+
+# On a longer axis a picture, drawn in floats, could not tell neighbouring positions apart.
+PLOT_POSITIONS = 10**12

@@ -41,6 +41,7 @@ def trace(
       convcalc trace specs/resnet50.yaml --layer layer2 --at 0,-1 --counts
       convcalc trace specs/unet.yaml --input-at 100,100
     """
+    from convcalc.analysis import tracing
     from convcalc.api import lower, report_of
     from convcalc.errors import SpecError
     from convcalc.output.formats import print_json
@@ -52,7 +53,8 @@ def trace(
     report = report_of(lower(request.origin, request.overrides))
     row = report.row(layer)
     name = layer or report.name_of(row.source)
-    found = row.trace(at, input_at, counts or any(key.startswith("counts") for key in get or ()))
+    counts |= any(key.startswith("counts") for key in get or ())
+    found = tracing.trace(report.network, row.source, at, input_at, counts)
     if get:
         print("\n".join([value_text(found, key) for key in get]))
     elif form == "json":

@@ -7,9 +7,10 @@ from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
-from convcalc.analysis.fields import Field, frame_end
+from convcalc.analysis.fields import Field
 from convcalc.analysis.leak.fixes import Fixes
 from convcalc.analysis.network import Network
+from convcalc.analysis.strands import frame_end
 from convcalc.analysis.tracing import Trace
 from convcalc.analysis.tracing.places import Places
 from convcalc.analysis.tracing.sweep import links_into
@@ -88,9 +89,13 @@ class _Search:
         elif field.lookahead is None:
             sentence = f"an output{of} can read any number of steps ahead"
         elif field.jump == 1:
-            sentence = f"on a longer input, output t{of} reads input {_offset(field.lookahead)}"
+            sentence = (
+                f"on a long enough input, output t{of} reads input {_offset(field.lookahead)}"
+            )
         else:
-            sentence = f"on a longer input, an output{of} reads {field.lookahead:,} past its frame"
+            sentence = (
+                f"on a long enough input, an output{of} reads {field.lookahead:,} past its frame"
+            )
         return sentence, None, None
 
     def _traced(self, tensor: Source) -> Iterator[tuple[float, int, int]]:
@@ -98,14 +103,14 @@ class _Search:
         field, axes = self.field(tensor), range(len(self.network.position_axes))
         if not self.has_time(tensor) or field.jump is None:
             return
-        for output in self._suspects(tensor):
-            with suppress(TooScattered):
+        with suppress(TooScattered):
+            for output in self._suspects(tensor):
                 at = tuple(output if axis == self.time else None for axis in axes)
                 trace = Trace(self.network, tensor, at, forward=False)
                 if trace.exact and (read := trace.runs[self.time]):
-                    last = read[-1][1] - 1
-                    yield last - frame_end(output, field.jump), output, last
-                    if last - frame_end(output, field.jump) == field.lookahead:
+                    ahead = read[-1][1] - 1 - frame_end(output, field.jump)
+                    yield ahead, output, read[-1][1] - 1
+                    if ahead == field.lookahead:
                         return
 
     def _suspects(self, tensor: Source) -> list[int]:

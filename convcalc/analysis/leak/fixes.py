@@ -60,10 +60,12 @@ class Fixes:
         return f"{border.mode} padding copies later inputs to the start: use zeros or replicate"
 
     def _upsampling(self, index_map: IndexMap, culprit: Source) -> str | None:
-        if isinstance(index_map, Spread) and index_map.padding:
+        field = self._field(culprit)
+        trimmed = index_map.padding if isinstance(index_map, Spread) else 0
+        if trimmed * (field.jump or 0) >= (field.lookahead or 0) - self.allowed:
             return (
-                f"padding={index_map.padding} trims the start of its output: use padding=0, and"
-                f" crop {2 * index_map.padding} from the end"
+                f"padding={trimmed} trims the start of its output: use padding=0, and crop"
+                f" {2 * trimmed} from the end"
             )
         if not isinstance(index_map, Resample | Spread) or index_map.period <= index_map.advance:
             return None
@@ -104,8 +106,8 @@ class Fixes:
             )
         if args.get("bidirectional"):
             return "its second direction starts at the end: set bidirectional=False"
-        if "S" in fitted.fit.roles:
-            return "it attends to later steps: mask them with causal=True"
+        if flag := next((name for name in ("causal", "is_causal") if name in args), None):
+            return f"it attends to later steps: mask them with {flag}=True"
         if "eps" in args:
             when = "in train mode " if args.get("track_running_stats") else ""
             return (

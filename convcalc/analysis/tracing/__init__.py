@@ -55,7 +55,7 @@ class Trace:
 
     @property
     def unknown(self) -> str | None:
-        """A layer on the way that has no rule, and so is taken to read everything."""
+        """A layer on the way whose reads are only bounded, for want of a rule."""
         node = self._sweep.unknown
         return None if node is None else self.network.graph.nodes[node].name
 

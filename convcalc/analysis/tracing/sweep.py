@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import is_not
 from typing import NamedTuple
 
 from convcalc import limits
@@ -12,8 +13,9 @@ from convcalc.analysis.tracing.regions import united
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.boxes import Box
+from convcalc.indexing.maps import Masked, Shuffled, Window
 from convcalc.indexing.runs import Run, Runs, TooScattered
-from convcalc.indexing.steps import Along, Opaque, Route
+from convcalc.indexing.steps import Along, Opaque, Route, Step
 from convcalc.shapes import per_sample
 
 
@@ -26,13 +28,16 @@ class Link(NamedTuple):
 
 
 def links_into(network: Network, made: Source) -> list[Link]:
+    """Those from constants are left out: they lead to no input."""
     if made == INPUT:
         return []
     sources, fit = network.graph.nodes[made.node].sources, network.fitted[made.node].fit
-    if made.state:
-        return [Link(sources[0], made, fit.states[made.state].route)]
-    pairs = zip(sources, fit.routes, strict=True)
-    return [Link(source, made, route) for source, route in pairs if route is not None]
+    routes = [fit.states[made.state].route] if made.state else fit.routes
+    return [
+        Link(source, made, route)
+        for source, route in zip(sources, routes, strict=False)
+        if route is not None and network.router.flows[source].parts
+    ]
 
 
 def links_to(network: Network, source: Source, since: Source = INPUT) -> list[Link]:
@@ -55,6 +60,33 @@ def through(route: Route, some: Sequence[Box], forward: bool) -> Sequence[Box]:
     return some
 
 
+def _is_a_bound(step: Step) -> bool:
+    return isinstance(step, Opaque) or (
+        type(step) is Along and type(step.map) in (Masked, Shuffled)
+    )
+
+
+def _gapless(step: Step) -> Step:
+    """A strided window widened until it skips nothing; any other step as it is."""
+    if type(step) is not Along or not isinstance(old := step.map, Window):
+        return step
+    if old.solid or old.stride == 1:
+        return step
+    kernel = max(old.span, old.stride)
+    right = old.right + kernel - old.span
+    return Along(step.axis, Window(old.size_in, kernel, old.stride, 1, old.left, right, old.ceil))
+
+
+class _Budget:
+    def __init__(self, layers: int) -> None:
+        self.left = limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * layers
+
+    def spend(self, stretches: int) -> None:
+        self.left -= stretches
+        if self.left < 0:
+            raise TooScattered
+
+
 class Sweep:
     """The elements of each tensor that `start` reads, or, going forward from the input, reaches."""
 
@@ -66,33 +98,50 @@ class Sweep:
         forward: bool = False,
         since: Source = INPUT,
     ) -> None:
-        self.network = network
-        self.unknown: int | None = None  # a layer on the way that has no rule
+        self.network, self.forward = network, forward
+        self.unknown: int | None = None  # a layer on the way whose reads are only bounded
         self._held = {INPUT if forward else source: start}
-        self._untidy: set[Source] = set()
+        self._arriving: dict[Source, list[tuple[Route, Sequence[Box]]]] = {}
         links = links_to(network, source, since)
-        work = limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * len(links)
+        self._budget = _Budget(len(links))
         for read, made, route in reversed(links) if forward else links:
             old, new = (read, made) if forward else (made, read)
-            if not (some := self.held(old)):
-                continue
-            if any(isinstance(step, Opaque) for step in route):
-                self.unknown = made.node
-            moved = through(route, some, forward)
-            if new in self._held or len(moved) > 1:
-                self._untidy.add(new)
-            self._held[new] = [*self._held.get(new, ()), *moved]
-            if route:
-                work -= len(moved) ** 2 + sum(len(held or ()) for box in moved for held in box)
-            if work < 0:
-                raise TooScattered
+            if some := self.held(old):
+                self._arriving.setdefault(new, []).append((route, some))
+                # Along channels that all read alike, an unknown rule changes no position.
+                if any(map(_is_a_bound, route)) and any(f.doubt for f in network.fields(made)):
+                    self.unknown = made.node
 
     def held(self, source: Source) -> Sequence[Box]:
-        if source in self._untidy:
-            self._untidy.remove(source)
-            sizes = per_sample(self.network.tensor(source).shape)
-            self._held[source] = united(self._held[source], sizes)
+        if arriving := self._arriving.pop(source, None):
+            self._held[source] = self._gathered(source, arriving)
         return self._held.get(source, ())
+
+    def _gathered(
+        self, source: Source, arriving: Sequence[tuple[Route, Sequence[Box]]]
+    ) -> Sequence[Box]:
+        def tidy(some: Sequence[Box]) -> Sequence[Box]:
+            return united(some, per_sample(self.network.tensor(source).shape)) if some[1:] else some
+
+        held: Sequence[Box] = []
+        strided = []
+        for route, some in arriving:
+            gapless = route if self.forward or not arriving[1:] else list(map(_gapless, route))
+            if any(map(is_not, route, gapless)):
+                strided.append((route, gapless, some))
+            else:
+                held = [*held, *self._moved(route, some)]
+        held = tidy(held)
+        # A strided shortcut scatters over the whole input, but seldom adds to its main branch.
+        for route, gapless, some in strided:
+            if tidy([*held, *self._moved(gapless, some)]) != held:
+                held = tidy([*held, *self._moved(route, some)])
+        return held
+
+    def _moved(self, route: Route, some: Sequence[Box]) -> Sequence[Box]:
+        moved = through(route, some, self.forward)
+        self._budget.spend(len(moved) ** 2 + sum([len(on or ()) for box in moved for on in box]))
+        return moved
 
 
 def upstream(network: Network, ends: Sequence[Strand]) -> Iterator[Strand]:
@@ -108,9 +157,11 @@ def unending_field(network: Network, end: Strand, output: int) -> Runs:
     """What one output would read along an axis if the input went on: padding counts."""
     held: dict[Strand, list[Run]] = {end: [(output, output + 1)]}
     some: Runs = ()
+    budget = _Budget(len(network.router.strands.made))
     for strand in upstream(network, [end]):
         some = runs.joined(held.pop(strand))
         read = strand.map.pull_unending(some) if strand.map else some
+        budget.spend(len(read) * len(strand.sources))
         for source in strand.sources:
             held.setdefault(source, []).extend(read)
     return some

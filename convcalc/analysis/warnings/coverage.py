@@ -12,7 +12,7 @@ from math import lcm
 from convcalc import limits
 from convcalc.analysis.strands import Strand
 from convcalc.analysis.tables import NO_FIRST, Table
-from convcalc.indexing.maps import Window
+from convcalc.indexing.maps import Resample, Segment, Window
 
 # Shifting this many bits takes about as long as looking at one entry.
 _BITS_PER_UNIT = 2048
@@ -64,7 +64,8 @@ class Coverage:
         if isinstance(window := strand.map, Window):
             return window.kernel == 1 or _touching(tables[0], window.dilation)
         if strand.map:
-            return False
+            resized = isinstance(strand.map, Resample) and _touching(tables[0], 1)
+            return resized or isinstance(strand.map, Segment)
         outputs = _outputs(table)
         firsts = map(max, *(some.at(some.firsts, outputs) for some in tables))
         lasts = map(min, *(some.at(some.lasts, outputs) for some in tables))

@@ -23,7 +23,9 @@ def series_findings(network: Network) -> Iterator[Finding]:
         return
     track = network.router.tracks[network.output][time]
     assert track.local
-    yield from _too_short(network, track.local, network.input_sizes[time])
+    # A network that reads its whole input at every step has no history to fill.
+    if field.lookahead is not None:
+        yield from _too_short(network, track.local, network.input_sizes[time])
     if field.causal():
         yield from _leaks_in_training(network, time)
     elif not track.kept:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from math import gcd
+from math import gcd, isfinite
 
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
@@ -62,7 +62,11 @@ class _Axis:
         self.coverage = Coverage(self.strands[::-1])
 
     def findings(self) -> Iterator[Finding]:
-        if found := self._between_outputs() or self._holes():
+        # Inputs skipped all along the axis make holes and ragged ends too: it is one mistake.
+        if found := self._between_outputs():
+            yield found
+            return
+        if found := self._holes():
             yield found
         elif strand := self.coverage.gave_up:
             message = "the pattern of reads is too long to check for holes and skipped inputs"
@@ -73,7 +77,7 @@ class _Axis:
         end = self.ends[0]
         holed = [bits for bits in self.coverage.bits.get(end, ()) if bits]
         # A few outputs with holes are a seam, as after a concatenation along the axis.
-        if not holed or 2 * len(holed) < len(self.coverage.bits[end]):
+        if not (holed and end.table) or 2 * len(holed) < sum(map(isfinite, end.table.firsts)):
             return None
         widest = max(holed, key=int.bit_length)
         culprit = origin(end, self.coverage.bits.get)

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from convcalc import limits
 from convcalc.errors import Place, SpecError
 from convcalc.output.files import write_file
 from convcalc.report.report import Report
@@ -29,6 +30,9 @@ def plot(
     if form not in _FORMATS:
         fix = "end the name in .svg or .png"
         raise SpecError("this is no picture format", Place(os.fspath(path)), fix)
+    if max(report.network.input_sizes, default=0) > limits.PLOT_POSITIONS:
+        problem = f"a plot takes at most {limits.PLOT_POSITIONS:,} positions on an axis"
+        raise SpecError(problem, fix="use a smaller input")
     if find_spec("matplotlib") is None:
         fix = "pip install matplotlib, or pip install '.[plot]' in a clone"
         raise SpecError("plots need matplotlib", fix=fix)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
+from convcalc.analysis.network import Network
 from convcalc.analysis.tracing import Trace
 from convcalc.analysis.tracing.places import Places
 from convcalc.analysis.tracing.regions import shadow
@@ -18,7 +19,7 @@ from convcalc.output.plot import style
 from convcalc.output.plot.stages import Stage
 from convcalc.output.trace.views import View
 
-_MOST_LINES = 2_500
+_MOST_LINES = 500
 _MOST_DOTS = 160
 _BAR_CELLS = 300
 
@@ -26,8 +27,8 @@ _BAR_CELLS = 300
 class _Level:
     """One stage's positions, each drawn over the inputs that it stands for."""
 
-    def __init__(self, trace: Trace, stage: Stage, causal: bool) -> None:
-        self.tensor = stage.last
+    def __init__(self, trace: Trace, stage: Stage, row: int, causal: bool) -> None:
+        self.tensor, self.row = stage.last, row
         (self.size,), region = trace.passing(stage.last)
         self.held = shadow(region, 0)
         field, length = stage.fields[0], trace.sizes[0]
@@ -51,24 +52,27 @@ class _Level:
 
 def draw_cone(panel: Axes, trace: Trace, stages: Sequence[Stage]) -> None:
     causal = bool(stages[-1].fields[0].causal())
-    levels = [_Level(trace, stage, causal) for stage in stages]
-    taking_part = [(row, level) for row, level in enumerate(levels) if level.held]
+    levels = [_Level(trace, stage, row, causal) for row, stage in enumerate(stages)]
+    taking_part = [level for level in levels if level.held]
     length, local = trace.sizes[0], trace.local_fields[0] or ()
-    # Behind an axis-wide layer the whole input is read, and the cone above it would be a line.
-    cut = not trace.fields[0] and local and 8 * runs.size(local) < trace.total
+    # Below an axis-wide layer a long input is read whole, and the cone above would be a line.
+    cut = not trace.fields[0] and _MOST_DOTS <= 8 * runs.size(local) < trace.total
     view = View.of(local if cut else runs.joined(trace.runs[0] + local), length, 48)
-    ends = [x for _, level in taking_part for x in level.ends() if not cut]
-    left, right = min([view.start, *ends]) - 1, max([view.stop - 1, *ends]) + 1
-    lefts, rights = zip(*(level.ends() for _, level in taking_part), strict=True)
-    rows = [row for row, _ in taking_part]
+    ends = [x for level in taking_part for x in level.ends() if not cut]
+    left, right = min([view.start, *ends]), max([view.stop - 1, *ends])
+    margin = max((right - left) / 60, 0.5)
+    left, right = left - margin, right + margin
+    lefts, rights = zip(*(level.ends() for level in taking_part), strict=True)
+    rows = [level.row for level in taking_part]
     panel.fill_betweenx(rows, lefts, rights, color=style.BLUE, alpha=0.07, linewidth=0)
-    if lines := _lines(trace, levels):
-        width = 0.7 if len(lines) < 700 else 0.3
+    for lower, upper in pairwise(levels):
+        lines = _lines(trace.network, lower, upper)
+        width = 0.7 if len(lines) < 130 else 0.4
         panel.add_collection(LineCollection(lines, colors=style.BLUE, linewidths=width, alpha=0.4))
-    for row, level in enumerate(levels):
-        _draw_level(panel, level, row, left, right)
+    for level in levels:
+        _draw_level(panel, level, left, right)
     for start, stop in ((left, -0.5), (length - 0.5, right)):
-        if stop - start > 0.5:
+        if stop - start > margin:
             panel.axvspan(start, stop, color=style.ORANGE, alpha=0.08, linewidth=0)
             if stop - start > (right - left) / 10:
                 middle = (start + stop) / 2
@@ -78,24 +82,34 @@ def draw_cone(panel: Axes, trace: Trace, stages: Sequence[Stage]) -> None:
     panel.set_xlabel(f"input position{', near the local field' if cut else ''}")
 
 
-def _draw_level(panel: Axes, level: _Level, row: int, left: float, right: float) -> None:
+def _draw_level(panel: Axes, level: _Level, left: float, right: float) -> None:
+    row = level.row
     first = max(int((left - level.origin) / level.step), 0)
     stop = min(int((right - level.origin) / level.step) + 1, level.size)
     held = runs.clipped(level.held, first, stop)
-    area = min(max(1100 * level.step / (right - left), 4), 26)
+    gaps = [later - stop + 1 for (_, stop), (later, _) in pairwise(held)]
+    apart = 1 if runs.size(held) > len(held) else min(gaps, default=level.size)
+    area = min(max(1100 * apart * level.step / (right - left), 4), 22)
     if stop - first <= _MOST_DOTS:
         idle = [level.x(t) for t in range(first, stop) if not runs.holds(held, t)]
-        panel.scatter(idle, [row] * len(idle), s=area / 2, color="#cbd5e1", linewidths=0, zorder=2)
+        panel.scatter(
+            idle,
+            [row] * len(idle),
+            s=min(area, 900 / (stop - first or 1)) / 2,
+            color="#cbd5e1",
+            linewidths=0,
+            zorder=2,
+        )
     else:
         panel.plot([level.x(first), level.x(stop - 1)], [row, row], color=style.FAINT, zorder=0)
     if runs.size(held) <= _MOST_DOTS:
         xs = list(map(level.x, runs.members(held)))
         panel.scatter(xs, [row] * len(xs), s=area, color=style.BLUE, linewidths=0, zorder=3)
     else:
-        _draw_bars(panel, level, row, held)
+        _draw_bars(panel, level, held)
 
 
-def _draw_bars(panel: Axes, level: _Level, row: int, held: Runs) -> None:
+def _draw_bars(panel: Axes, level: _Level, held: Runs) -> None:
     """Too many for dots. Stretches too fine to tell apart are drawn paler."""
     scale = -((held[-1][1] - held[0][0]) // -_BAR_CELLS)
     view = View(held[0][0], held[-1][1], scale)
@@ -108,24 +122,24 @@ def _draw_bars(panel: Axes, level: _Level, row: int, held: Runs) -> None:
         ]
     for some, alpha in pieces:
         bars = [(level.x(start - 0.5), (stop - start) * level.step) for start, stop in some]
-        panel.broken_barh(bars, (row - 0.08, 0.16), color=style.BLUE, alpha=alpha, linewidth=0)
+        panel.broken_barh(
+            bars, (level.row - 0.08, 0.16), color=style.BLUE, alpha=alpha, linewidth=0
+        )
 
 
-def _lines(trace: Trace, levels: Sequence[_Level]) -> list[list[tuple[float, float]]]:
+def _lines(network: Network, lower: _Level, upper: _Level) -> list[list[tuple[float, float]]]:
     """From each position to those that it reads one stage down; none if they are too many."""
-    lines: list[list[tuple[float, float]]] = []
-    if sum(runs.size(level.held) for level in levels) > _MOST_LINES:
+    count, layers = runs.size(upper.held), upper.tensor.node - lower.tensor.node
+    if count > _MOST_DOTS or count * layers > _MOST_LINES * 4:
         return []
-    network = trace.network
-    for row, (lower, upper) in enumerate(pairwise(levels)):
-        below, above = Places(network, lower.tensor), Places(network, upper.tensor)
-        if upper.tensor.node - lower.tensor.node > 64:
+    below, above = Places(network, lower.tensor), Places(network, upper.tensor)
+    lines: list[list[tuple[float, float]]] = []
+    for position in runs.members(upper.held):
+        start = above.spread((((position, position + 1),),))
+        sweep = Sweep(network, upper.tensor, start, since=lower.tensor)
+        read = shadow(tuple(block for block, _ in below.located(sweep.held(lower.tensor))), 0)
+        if len(lines) + runs.size(read) > _MOST_LINES:
             return []
-        for position in runs.members(upper.held):
-            start = above.spread((((position, position + 1),),))
-            sweep = Sweep(network, upper.tensor, start, since=lower.tensor)
-            read = shadow(tuple(block for block, _ in below.located(sweep.held(lower.tensor))), 0)
-            lines += [[(upper.x(position), row + 1), (lower.x(t), row)] for t in runs.members(read)]
-            if len(lines) > _MOST_LINES:
-                return []
+        top = (upper.x(position), upper.row)
+        lines += [[top, (lower.x(t), lower.row)] for t in runs.members(read)]
     return lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import warnings
+from math import prod
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ _NAME_LENGTH = 28
 def picture(report: Report, source: Source, at: Any, form: str) -> bytes:
     stages = stages_to(report.network, source)
     # A summary reads everything alike; the last layer that has positions tells more.
-    spread = [stage for stage in stages[1:] if max(Places(report.network, stage.last).sizes) > 1]
+    spread = [stage for stage in stages[1:] if prod(Places(report.network, stage.last).sizes) > 1]
     if at is None and spread and any(field.rf is None for field in stages[-1].fields):
         source = spread[-1].last
     found = trace(report.network, source, at)

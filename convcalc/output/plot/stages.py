@@ -28,12 +28,15 @@ def stages_to(network: Network, source: Source) -> list[Stage]:
 
     def look(tensor: Source) -> object:
         figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
-        return figures, Places(network, tensor).sizes, tensor == INPUT
+        return figures, Places(network, tensor).sizes
 
     path = [source]
-    while links := links_into(network, path[-1]):
-        path.append(max((link.read for link in links), key=reach))
+    while path[-1] != INPUT:
+        read = (link.read for link in links_into(network, path[-1]))
+        path.append(max(read, key=reach, default=INPUT))
     groups = [list(group) for _, group in groupby(reversed(path), look)]
+    # Pointwise layers at the start are the input's stage, unless there is nothing else to show.
+    groups[:1] = [[INPUT]] if len(groups) > 1 or source == INPUT else [[INPUT], [source]]
     if len(groups) > _MOST:
         groups = [groups[slot * (len(groups) - 1) // (_MOST - 1)] for slot in range(_MOST)]
     return [Stage(group[0], group[-1], network.fields(group[-1])) for group in groups]

@@ -28,5 +28,7 @@ SETTINGS = {
 
 
 def whole_numbers(axis: Axis, largest: float) -> None:
-    axis.set_major_locator(MaxNLocator(6 if largest < 1e5 else 3, integer=True, min_n_ticks=1))
+    axis.set_major_locator(
+        MaxNLocator(7 if largest < 1e5 else 4, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+    )
     axis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

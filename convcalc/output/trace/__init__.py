@@ -24,7 +24,7 @@ _MOST_BOXES = 6
 def print_trace(trace: Trace, name: str) -> None:
     say(_headline(trace, name))
     if not trace.exact:
-        say(f"a bound: there is no rule for {trace.unknown}, so it is taken to read everything")
+        say(f"this is a bound: what {trace.unknown} reads is not known exactly")
     if not trace.region:
         return
     print()
@@ -110,9 +110,10 @@ def _print_region(trace: Trace, room: int) -> None:
     if len(trace.axes) == 2:
         pictures = [("", *drawing.plane(trace.region, fields, trace.sizes, room))]
     else:
+        titles = [f"along {letter}" if len(trace.axes) > 1 else "" for letter in trace.axes]
         pictures = [
-            (f"along {letter}" if len(trace.axes) > 1 else "", *drawing.strip(*axis, room))
-            for letter, *axis in zip(trace.axes, trace.runs, fields, trace.sizes, strict=True)
+            (title, *drawing.strip(trace.runs[axis], fields[axis], trace.sizes[axis], room))
+            for axis, title in enumerate(titles)
         ]
     for title, lines, views in pictures:
         used = [f"{sign} {word}" for sign, word in signs.items() if sign in "".join(lines)]

@@ -17,7 +17,7 @@ def value_text(trace: Trace, path: str) -> str:
         raise unknown("key", key, [known for known in figures if known != "boxes"])
     if not trace.exact and key not in ("axes", "at", "input_at", "size", "exact"):
         raise SpecError(
-            f"{key} is only a bound: there is no rule for {trace.unknown}",
+            f"{key} is only a bound: what {trace.unknown} reads is not known exactly",
             fix="trace an earlier layer with --layer, or read the bound from --format json",
         )
     value: Any = trace.positions if key == "positions" else figures[key]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from convcalc.indexing import runs
 from convcalc.indexing.runs import Runs
 
 
@@ -19,7 +20,7 @@ class View(NamedTuple):
         """The whole axis, unless `shown` would lose detail or shrink to a speck on it."""
         first, end = (shown[0][0], shown[-1][1]) if shown else (0, size)
         start, stop = min(first, 0), max(end, size)
-        if stop - start > room and (end - first <= room or 3 * (end - first) < stop - start):
+        if stop - start > room and (end - first <= room or 2 * (end - first) < stop - start):
             spare = room - (end - first)
             margin = min(spare // 2, max(end - first, 4)) if spare >= 0 else (end - first) // 8
             start, stop = max(first - margin, start), min(end + margin, stop)
@@ -37,12 +38,13 @@ class View(NamedTuple):
 
     def tally(self, some: Runs) -> list[int]:
         """How many of the positions lie in each cell."""
-        counts, first = [0] * len(self.cells), self.cells.start
-        for start, stop in some:
-            for cell in range(start // self.scale, (stop - 1) // self.scale + 1):
-                if cell in self.cells:
-                    low, high = cell * self.scale, (cell + 1) * self.scale
-                    counts[cell - first] += min(stop, high) - max(start, low)
+        cells, scale = self.cells, self.scale
+        counts = [0] * len(cells)
+        for start, stop in runs.clipped(some, cells.start * scale, cells.stop * scale):
+            for cell in range(start // scale, (stop - 1) // scale + 1):
+                counts[cell - cells.start] += min(stop, (cell + 1) * scale) - max(
+                    start, cell * scale
+                )
         return counts
 
     def edges(self, size: int) -> tuple[int, int]:

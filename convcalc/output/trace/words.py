@@ -27,7 +27,7 @@ def _pieces(some: Runs) -> Iterator[str]:
             last = first
             yield _run_text(some[first])
         else:
-            yield f"{_run_text(some[first])}, {_run_text(some[first + 1])}, …, {_run_text(some[last])}"
+            yield "{}, {}, …, {}".format(*(_run_text(some[i]) for i in (first, first + 1, last)))
         first = last + 1
 
 
@@ -42,7 +42,7 @@ def ranges_text(some: Runs) -> str:
 
 def number_text(number: int | Fraction) -> str:
     if number >= 10**6:
-        return f"{float(number):.1e}".replace("e+0", "e").replace("e+", "e")
+        return f"{float(number):.1e}".replace("e+0", "e").replace("e+", "e").replace(".0e", "e")
     return f"{round(number):,}" if number >= 100 else f"{float(number):.3g}"
 
 
