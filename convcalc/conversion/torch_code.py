@@ -199,7 +199,9 @@ def torch_code(network: Network) -> str:
     lines = [line for name, line in _IMPORTS.items() if name in writer.imports]
     # A class is surveyed after those that it uses, so they stand above it.
     for written in writer.classes.values():
-        written.name = written.name or names.fresh(camel_case(written.label, "Block"))
+        # A Sequential that holds a function call is one no longer.
+        label = "" if written.label == "Sequential" else written.label
+        written.name = written.name or names.fresh(camel_case(label, "Block"))
         _choose_parameters(written)
         lines += writer.class_lines(written, _summary(network) if written is top else ())
     return "\n".join([*lines, ""])
