@@ -5,10 +5,9 @@ from graphlib import TopologicalSorter
 
 from tests.conftest import ROOT
 
-ORDER = (
-    "errors words limits shapes keys indexing layers graph sources analysis verify report"
-    " api examples solver conversion verdict checking output cli __main__"
-).split()
+FLOW = """errors words limits shapes keys indexing layers graph sources analysis verify report
+    api examples solver conversion verdict checking output cli __main__"""
+ORDER = FLOW.split()
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "convcalc").rglob("*.py")

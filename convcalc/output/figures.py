@@ -13,8 +13,8 @@ from convcalc.layers import kinds
 from convcalc.layers.declare import INFERRED, REQUIRED, Param
 from convcalc.report.values import bare, field_value
 
-_WIDTHS_IN = ("in_channels", "in_features", "input_size")
-_WIDTHS_OUT = ("out_channels", "out_features", "hidden_size")
+_WIDTHS_IN = ("in_channels", "in_features", "input_size", "num_embeddings")
+_WIDTHS_OUT = ("out_channels", "out_features", "hidden_size", "embedding_dim")
 # They change no shape and no field, so they are the first to go where space is short.
 _MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentum")
 
@@ -70,7 +70,7 @@ def duration_text(positions: float | Fraction | None, rate: float) -> str:
     return (
         ""
         if positions is None
-        else f"{float(positions * 1000 / rate):,.3f}".rstrip("0").rstrip(".") + " ms"
+        else f"{float(positions * 1000 / rate):,.4f}".rstrip("0").rstrip(".") + " ms"
     )
 
 
@@ -83,7 +83,11 @@ def settings_text(fitted: Fitted, brief: bool = False) -> str:
         value = _one_if_alike(values[param.name]) if param.kind.per_axis else values[param.name]
         minor = param.name in _MINOR or param.kind in (kinds.NUMBER, kinds.PROBABILITY)
         if value != param.default and param.default is not INFERRED and not (brief and minor):
-            words += [] if param.name in _WIDTHS_OUT else [_setting(param, value, fitted)]
+            words += (
+                []
+                if param.name in (*_WIDTHS_IN, *_WIDTHS_OUT)
+                else [_setting(param, value, fitted)]
+            )
     return " ".join(words)
 
 
@@ -103,5 +107,5 @@ def _setting(param: Param, value: Any, fitted: Fitted) -> str:
         return param.letter + text
     if param.name in ("output_size", "size") and param.kind.per_axis:
         return f"to {text}"
-    leading = param.default is REQUIRED or (param is fitted.layer.params[0] and value is not False)
-    return text if leading else f"{param.name}={text}"
+    alone = param.variadic or (len(fitted.layer.params) == 1 and param.default is REQUIRED)
+    return text if alone else f"{param.name}={text}"

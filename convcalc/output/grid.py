@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from rich.table import Table
 from convcalc.output import text
 
 _GAP = 2
+# Where a word that is too long for its column breaks.
+_PIECES = re.compile(r"[^_=.,×→]*[_=.,×→]|.+")
+_NUMBERS = re.compile(r"\d[\d.]*.?")
 
 
 class Column(NamedTuple):
@@ -35,38 +39,45 @@ def _natural(column: Column) -> int:
     return max(_length(text.printable(cell)) for cell in {column.header, *column.cells})
 
 
+def _narrowest(column: Column) -> int:
+    """A number is never broken."""
+    if column.least is None:
+        return _natural(column)
+    numbers = _NUMBERS.findall(" ".join(set(column.cells)))
+    return min(_natural(column), max([column.least, *map(len, numbers)]))
+
+
 def fits(columns: Sequence[Column], wrapping: bool) -> bool:
     """Whether the terminal has room, as it is or with every column at its narrowest."""
     room = text.width()
     if room is None:
         return True
-    widths = [_natural(column) for column in columns]
-    if wrapping:
-        widths = [min(n, column.least or n) for n, column in zip(widths, columns, strict=True)]
+    widths = map(_narrowest if wrapping else _natural, columns)
     return sum(widths) + (1 if wrapping else _GAP) * (len(columns) - 1) <= room
 
 
 def _widths(columns: Sequence[Column], gap: int) -> list[int]:
     widths = [_natural(column) for column in columns]
     excess = sum(widths) + gap * (len(widths) - 1) - (text.width() or sys.maxsize)
-    for _ in range(excess):
-        spare = [i for i, column in enumerate(columns) if widths[i] > (column.least or widths[i])]
-        if not spare:
-            break
-        widths[max(spare, key=lambda i: widths[i] - (columns[i].least or 0))] -= 1
+    if excess > 0:
+        least = [_narrowest(column) for column in columns]
+        for _ in range(min(excess, sum(widths) - sum(least))):
+            widths[max(range(len(widths)), key=lambda i: widths[i] - least[i])] -= 1
     return widths
 
 
 def _wrapped(cell: str, width: int) -> list[str]:
-    """Broken between words. A word that is too long goes on in the next line."""
     indent = " " * min(len(cell) - len(cell.lstrip()), width // 2)
-    lines = [indent]
+    lines = [""]
     for word in cell.split():
-        if lines[-1].strip() and _length(f"{lines[-1]} {word}") <= width:
-            lines[-1] += f" {word}"
-        else:
-            pieces = chop_cells(word, width - len(indent))
-            lines[len(lines) - (not lines[-1].strip()) :] = [indent + piece for piece in pieces]
+        fitting = len(indent) + _length(word) <= width
+        for index, piece in enumerate([word] if fitting else _PIECES.findall(word)):
+            joined = lines[-1] + " " * (index == 0) + piece if lines[-1] else indent + piece
+            if _length(joined) <= width:
+                lines[-1] = joined
+            else:
+                chopped = [indent + part for part in chop_cells(piece, width - len(indent))]
+                lines[len(lines) - (not lines[-1]) :] = chopped
     return lines
 
 

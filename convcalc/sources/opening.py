@@ -65,4 +65,4 @@ def _other_path(path: str) -> str | None:
         return "a layer goes after -l, and a module after --model"
     folder, file = os.path.split(path)
     guess = nearest(file, os.listdir(folder or ".") if os.path.isdir(folder or ".") else ())
-    return guess if guess and guess.startswith("did") else None
+    return guess if guess and guess.startswith("did") else "`convcalc examples` lists ready specs"
