@@ -107,6 +107,8 @@ class Borders:
         last, most = NO_LAST, ends.ceiling(output)
         for source in sorted(strand.sources, key=lambda source: self.ends[source].inner.stop):
             before = self.ends[source]
+            if len(taps) > 2 and taps[0] not in before.inner:  # a mirror puts the last read first
+                last = max(last, (yield source, taps[0]))
             for tap in reversed(taps):
                 self._spend()
                 if last < before.ceiling(tap) and tap < source.size:

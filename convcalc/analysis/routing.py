@@ -68,9 +68,12 @@ class Router(Joiner):
         pairs = zip(sources, fit.routes, strict=True)
         read = [(self.flows[source], route) for source, route in pairs if route is not None]
         read = [(flow, route) for flow, route in read if flow.parts]
+        axis = _channels_joined(read)
+        if axis is not None and any(tensor.shape[axis] == 1 for tensor in fitted.inputs):
+            read = self._stacked(read)
         if not read:
             flow = Flow((PLAIN,) * len(fit.shape), ())
-        elif self.most_parts == 1 and (axis := _channels_joined(read)) is not None:
+        elif self.most_parts == 1 and axis is not None:
             flow = self.blurred(self.merged([flow for flow, _ in read]), range(axis, axis + 1))
             flow = flow.with_roles(axis, 1, BLURRED)
         else:
@@ -80,6 +83,19 @@ class Router(Joiner):
         for name, state in fit.states.items():
             flow = self._follow(self.flows[sources[0]], state.route, False, fitted)
             self._keep(Source(index, name), flow)
+
+    def _stacked(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
+        """Single steps stacked along a new axis, as by a loop over time, are positions again."""
+        held = {p for flow, _ in read for role in flow.roles for p in positions_in(role)}
+        rebuilt = []
+        for position in set(range(len(self.tracks[INPUT]))) - held:
+            steps = {part.tracks[position].local for flow, _ in read for part in flow.parts}
+            kinds = {(step.size, step.jump) for step in steps if step}
+            picks = len(steps) > 1 and {size for size, _ in kinds} == {1}
+            if picks or (len(kinds) > 1 and len({jump for _, jump in kinds}) == 1):
+                rebuilt.append(position)
+        doubt = self.doubt("it rebuilds an axis from single steps")
+        return [(f.changed(rebuilt, lambda t: t.doubted(doubt).untimed()), r) for f, r in read]
 
     def _keep(self, source: Source, flow: Flow) -> None:
         self.flows[source], self.tracks[source] = flow, self.overall(flow)

@@ -119,8 +119,9 @@ def united(tracks: Sequence[Track], strands: Strands, aligned: bool | None) -> T
 def _patchy(tracks: Sequence[Track]) -> bool:
     """Whether a later stride or crop could keep only outputs that are less global than the rest."""
     widest = max((track.full is None, track.global_from is not None) for track in tracks)
-    alike = [t for t in tracks if (t.full is None, t.global_from is not None) == widest]
-    return len(alike) < len(tracks) and all(t.local and t.local.gaps and not t.kept for t in alike)
+    alike = {t for t in tracks if (t.full is None, t.global_from is not None) == widest}
+    others = {track.local for track in tracks if track not in alike} - {t.local for t in alike}
+    return bool(others) and all(t.local and t.local.gaps and not t.kept for t in alike)
 
 
 def _joined(timings: Sequence[Timing], strands: Strands, aligned: bool) -> Timing:

@@ -17,7 +17,7 @@ from convcalc.verify.kit import Setup, TorchKit
 
 # Primes, so that a comb's teeth seldom line up with a dilation.
 _SPACINGS = (3, 7, 17, 37, 67, 131, 263, 521, limits.PROBE_TAPS)
-_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError)
 NOTHING = -1
 
 
@@ -110,13 +110,13 @@ def window_taps(copy: Copy, shape: Sequence[int], axis: int) -> Tensor:
     for narrow in _ever_wider(shape, axis, crops + max(amounts) + 1 if crops else 1):
         try:
             lit = _rows(copy.along(axis, torch.ones(narrow, dtype=torch.float64)), axis)
-        except _REFUSALS:
+        except REFUSALS:
+            if narrow == list(shape):
+                raise
             continue
         lit = lit.nan_to_num(neginf=0).abs()
-        if lit.any() or narrow == list(shape):
+        if lit.any():
             break
-    else:
-        raise Unmeasurable("does not run as a narrow copy")
     column = int(lit.sum(0).argmax())
 
     def respond(values: Tensor) -> Tensor:
@@ -169,10 +169,7 @@ def disturbed(
     """
     afford(torch.Size(shape).numel())
     x = torch.rand(*shape, dtype=torch.float64)
-    try:
-        y = copy.along(axis, x.clone())
-    except _REFUSALS:
-        raise Unmeasurable("does not run as a narrow copy") from None
+    y = copy.along(axis, x.clone())
     changes = []
     for stretch in stretches:
         poked = x.clone()

@@ -36,13 +36,19 @@ BACK, AHEAD, FULL, MIXED = range(4)
 IN_PLACE, SUMMARY = 1, 2  # a summary has no place on the axis, so BACK and AHEAD leave it out
 
 _FAMILY = {layer.name: family for family, layers in FAMILIES.items() for layer in layers}
+_FAMILY |= {
+    "pointwise": "Merging",
+    "statistic": "Reduction",
+    "cumsum": "Activation and dropout",
+    "frames": "Slicing",
+}
 _WINDOWS = ("Convolution", "Pooling", "Resizing", "Padding")
 _SEQUENCES = ("Recurrence", "Attention")
 _MIXERS = ("Reduction", "Dense", "Normalisation", "Activation and dropout", *_SEQUENCES)
 _MOVERS = ("Patches", "Slicing", "Rearranging")
 _VIEWS = ("transpose", "permute", "squeeze", "unsqueeze", "expand")
 _SHORT = 5  # positions enough to tell pointwise, prefix and whole apart
-_NARROW = {"in_channels": 1, "out_channels": 1, "groups": 1, "value": 0, "norm_type": 1}
+_NARROW = {"in_channels": 1, "out_channels": 1, "groups": 1, "value": 0}
 
 
 def of_input(shape: Sequence[int], axis: int) -> Tensor:
@@ -102,7 +108,7 @@ class Passage:
             return inputs[0].unsqueeze(-1)
         if self.family in _WINDOWS or self.name == "pad_like":
             return compact(self._slid(inputs[0], held))
-        if self.family in _MIXERS:
+        if self.family in _MIXERS and len(inputs) == 1:
             return self._mixed(inputs[0], held)
         if self.family in _MOVERS or self.name == "expand":
             return self._moved(inputs[0])
@@ -133,7 +139,8 @@ class Passage:
 
     def _taps(self, shape: Sequence[int], axis: int) -> Tensor:
         if axis not in self.taps:
-            copy = Copy(self.node, self.fitted, self.setup, summing=True, **_NARROW)
+            norm = inf if abs(getattr(self.fitted.args, "norm_type", 1)) == inf else 1
+            copy = Copy(self.node, self.fitted, self.setup, True, norm_type=norm, **_NARROW)
             taps = window_taps(copy, shape, axis)
             if self.family == "Resizing" and axis > 1:
                 check_rounding(copy, axis, taps)

@@ -16,7 +16,7 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand, frame_end
 from convcalc.graph import INPUT, Source
 from convcalc.shapes import per_sample
-from convcalc.verify.probe_layers import Unmeasurable, afford
+from convcalc.verify.probe_layers import REFUSALS, Unmeasurable, afford
 from convcalc.verify.probe_reach import (
     AHEAD,
     BACK,
@@ -85,7 +85,10 @@ class Run:
         if passage.family == "Merging" and len(inputs) > 1:
             inputs = list(self._broadcast(index, position, inputs))
         held = self._held(node.sources[0], position) if inputs else []
-        output = passage.output(inputs, held)
+        try:
+            output = passage.output(inputs, held)
+        except REFUSALS:
+            raise Unmeasurable("does not run as a narrow copy") from None
         return [output, *(passage.state(output, held) for _ in fitted.states)]
 
     def _broadcast(self, index: int, position: int, inputs: Sequence[Tensor]) -> Iterator[Tensor]:

@@ -7,15 +7,15 @@ from convcalc.verify.probe import measure
 from tests.fields import oracle
 
 
-def check_network(network, counts: Counter, bounds_allowed=False):
+def check_network(network, counts: Counter):
     """`counts` tallies what could be checked for equality, so that no check is idle unnoticed."""
     report = convcalc.analyze(network.spec)
     for tensor in network.tensors[1:]:
         row = report[tensor.name]
         assert row.output == (1, *tensor.lit.shape[1:]), tensor.name
         counts["exact" if row.exact else "bound"] += 1
-        if tensor.ordinary and not bounds_allowed and not row.exact:
-            counts[f"bound: {row.doubt.reason}"] += 1
+        if not row.exact:
+            counts[row.doubt.reason] += 1
         clear = all(oracle.shows_every_phase(tensor, p) for p in range(len(tensor.sizes)))
         for position, field in enumerate(row.fields):
             where = f"{tensor.name}, axis {position}: {field}"

@@ -27,7 +27,7 @@ def need(condition):
 class Network:
     """`spec` is for convcalc; `tensors` hold what torch does, after each drawn step."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, plain=False):
         self.random = random.Random(seed)
         torch.manual_seed(seed)
         rank = self.pick(1, 1, 1, 2, 2, 3)
@@ -39,7 +39,7 @@ class Network:
         self.layers, self.tensors = [], [probed_input(channels, sizes)]
         with torch.no_grad():
             for _ in range(self.random.randint(1, 8 - rank)):
-                self.tensors.append(self.grown(self.tensors[-1], STEPS))
+                self.tensors.append(self.grown(self.tensors[-1], PLAIN_STEPS if plain else STEPS))
         self.spec = {
             "input": [1, channels, *sizes],
             "layout": "NC" + "DHW"[-rank:],
@@ -202,7 +202,7 @@ class Network:
 
     def shuffle(self, x):
         """Trades channels for positions, or back."""
-        factor, (rows, channels, *shape) = self.pick(2, 2, 3), x.lit.shape
+        factor, shape = self.pick(2, 2, 3), x.shape
         need(len(shape) < 3)
         up = self.chance(0.5)
         if len(shape) == 2:
@@ -434,6 +434,19 @@ _WEIGHTS = {
 STEPS = [
     _pointwise,
     *(_with_positions(getattr(Network, name)) for name, n in _WEIGHTS.items() for _ in range(n)),
+]
+
+
+def _dense_skip(network, x):
+    y = network.conv(network.conv(x, same=True), same=True)
+    name = network.write([x.name, y.name], "cat")
+    return replace(y, name=name, lit=torch.cat([x.lit, y.lit], 1))
+
+
+# What everyday networks are made of, for which a bound is never good enough.
+PLAIN_STEPS = [
+    *(Network.conv, Network.transposed, Network.pool, Network.pad, Network.resize),
+    *(Network.adaptive, Network.norm, Network.sequence, Network.excite, _dense_skip),
 ]
 BRANCH_STEPS = [
     *[_same_conv] * 6,

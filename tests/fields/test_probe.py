@@ -1,0 +1,120 @@
+"""What --verify measures, and that it notices a wrong index map."""
+
+import pytest
+
+from convcalc import analyze, limits
+from convcalc.analysis.fields import Fields
+from convcalc.indexing import maps
+from convcalc.layers import attention, conv, norm, pad
+from convcalc.verify.probe import measure
+from tests.conftest import ROOT
+
+SPECS = sorted((ROOT / "specs").glob("*.yaml"))
+
+
+def measured(layers, shape=(1, 2, 64)):
+    return measure(analyze([layers], input=shape).network)
+
+
+def by_figure(measurement):
+    return {row.figure: row.measured for row in measurement.rows}
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=lambda path: path.stem)
+def test_every_figure_of_the_examples_is_confirmed(spec):
+    measurement = measure(analyze(spec).network)
+    assert measurement.rows
+    assert all(row.agrees for row in measurement.rows)
+    assert not measurement.disagreements
+
+
+def test_a_field_wider_than_the_input_is_measured_on_a_longer_one():
+    figures = by_figure(measure(analyze(ROOT / "specs/resnet50.yaml").network))
+    assert (figures["rf H"], figures["local_rf H"], figures["jump W"]) == ("global", "427", "32")
+
+
+def test_a_very_long_input_is_measured_on_a_shorter_one():
+    figures = by_figure(measured("conv:k3,d1/2/4,causal", (1, 1, 10**9)))
+    assert figures == {"rf L": "15", "jump L": "1", "lookahead L": "0"}
+
+
+def test_borders_are_measured():
+    assert by_figure(measured("ReflectionPad1d((6,0)) conv:k7"))["lookahead L"] == "6"
+
+
+def test_a_power_pool_with_an_infinite_norm_is_measured():
+    assert by_figure(measured("LPPool1d(-inf,(2,))"))["rf L"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "why"),
+    [
+        (f"conv:k{limits.PROBE_TAPS + 1}", (1, 1, 2000), "windows of more than"),
+        ("Upsample(scale_factor=(1,1.4))", (1, 1, 2, 2), "torch rounds"),
+        ("reshape:1,1,4 conv:k9,same", (1, 1, 4), "no output shows all of it"),
+        ("relu transformerdecoderlayer:2,causal,from=-1+input", (1, 2, 4), "has no probe"),
+    ],
+)
+def test_what_cannot_be_measured_is_not_confirmed(layers, shape, why):
+    measurement = measured(layers, shape)
+    assert not measurement.disagreements
+    assert any(row.agrees is None for row in measurement.rows)
+    assert why in " ".join(measurement.notes)
+
+
+def shifted(size, kernel, stride, dilation, left, right):
+    return maps.Window(size, kernel, stride, dilation, left + 1, right - 1)
+
+
+def wider(size, kernel, stride, dilation, left, right):
+    return maps.Window(size, kernel + 1, stride, dilation, left + dilation, right)
+
+
+def narrower(size, kernel, stride, dilation, left, right):
+    return maps.Window(size, kernel - 1, stride, dilation, left - dilation, right)
+
+
+def late(size, kernel, stride, dilation, padding, extra):
+    return maps.Spread(size, kernel, stride, dilation, padding + 1, extra + 2)
+
+
+def replicating(size, left, right, mode):
+    return maps.Border(size, left, right, "replicate")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "planted", "layers"),
+    [
+        (conv, "Window", shifted, "conv:k3,p1"),
+        (conv, "Window", wider, "conv:k3,p1"),
+        (conv, "Window", narrower, "conv:k3,p1"),
+        (conv, "Window", wider, "conv:k3,d64,p64"),  # only a longer input shows this one
+        (conv, "Window", wider, "groupnorm:1 conv:k3,p1"),
+        (conv, "Spread", late, "convtranspose:k4,s2"),
+        (pad, "Border", replicating, "ReflectionPad1d((6,0))"),
+        (norm, "Whole", maps.Window, "InstanceNorm1d(2)"),
+        (attention, "Whole", maps.Prefix, "transpose:1,2 mha:num_heads=1,batch_first=true"),
+        (attention, "Prefix", maps.Whole, "transpose:1,2 mha:num_heads=1,batch_first=true,causal"),
+    ],
+)
+def test_a_planted_index_map_fails(monkeypatch, family, name, planted, layers):
+    layers = [f"relu {layers}", "relu"]
+    assert analyze(layers, input=(1, 2, 64)).verify().agrees
+    monkeypatch.setattr(family, name, planted)
+    report = analyze(layers, input=(1, 2, 64))
+    assert not report.verify().agrees
+    ((culprit, _),) = measure(report.network).disagreements
+    assert culprit == report.layers[-2].name
+
+
+@pytest.mark.parametrize("figure", ["widest", "lookahead"])
+@pytest.mark.parametrize("error", [-1, 1])
+def test_a_planted_figure_fails(monkeypatch, figure, error):
+    right = Fields._from_table
+
+    def wrong(self, strand):
+        spans = right(self, strand)
+        return spans._replace(**{figure: getattr(spans, figure) + error}) if strand.map else spans
+
+    monkeypatch.setattr(Fields, "_from_table", wrong)
+    assert measured("conv:k3,s2 convtranspose:k3,s2").disagreements
