@@ -18,10 +18,11 @@ Lines = Iterator[tuple[str, str]]
 
 
 def print_values(solution: Solution, keys: Sequence[str]) -> None:
-    """All of them or, if one is not known, none. Lists of lists print as JSON."""
+    """All of them or, if one is not known, none. JSON stands in where commas would mislead."""
     for value in [solution.get(key) for key in keys]:
-        nested = isinstance(value, list) and any(isinstance(v, list | dict) for v in value)
-        print(text.printable(json.dumps(value) if nested else bare(value)))
+        entries = value if isinstance(value, list) else []
+        nested = any(isinstance(v, list) or ("," in str(v) and len(entries) > 1) for v in entries)
+        print(text.printable(json.dumps(value, ensure_ascii=False) if nested else bare(value)))
 
 
 def print_solution(solution: Solution) -> None:
@@ -67,7 +68,10 @@ def _sizes(solution: Solution) -> Lines:
         yield "Coupled", f"the axes depend on each other{where}; these sizes work too:"
         for rules in solution.alternatives[:_ALTERNATIVES]:
             sides = zip(solution.axes, rules, strict=True)
-            yield "Coupled", " with ".join(f"{letter} {rule}" for letter, rule in sides)
+            yield (
+                "Coupled",
+                " with ".join(f"{letter} {rule.removeprefix('only ')}" for letter, rule in sides),
+            )
         if (more := len(solution.alternatives) - _ALTERNATIVES) > 0:
             yield "Coupled", f"and {more:,} more, which --format json lists"
 
@@ -136,8 +140,9 @@ def _rounding(solution: Solution) -> Lines:
 
 def _tiles(solution: Solution) -> Lines:
     yield from _by_axis(solution, "Tiling", [_tile(solution, a) for a in range(len(solution.axes))])
-    for history, align in zip(solution.history, solution.align, strict=True):
-        if history is not None and len(solution.axes) == 1:
+    for letter, history, align in zip(solution.axes, solution.history, solution.align, strict=True):
+        # An image's first axis may be causal too, but nobody streams along it.
+        if history is not None and (letter == "T" or len(solution.axes) == 1):
             chunks = f", in chunks that are multiples of {align}" if align > 1 else ""
             yield "Streaming", f"causal: keep a history of {text.counted(history, 'input')}{chunks}"
 

@@ -53,13 +53,13 @@ class Question(NamedTuple):
         wanted, kept = self.wanted, sorted({axis for axis in axes if axis is not None})
         if kept and len(wanted) in (1, len(kept)):
             return dict(zip(kept, wanted * (len(kept) // len(wanted)), strict=True))
-        if len(wanted) == len(shape):
-            pairs = enumerate(zip(wanted, shape, strict=True))
+        if (first := len(shape) - len(wanted)) in (0, 1):
+            pairs = enumerate(zip(wanted, shape[first:], strict=True), first)
             return {axis: size for axis, (size, has) in pairs if N not in (size, has)}
-        some = f"its {len(kept)} position axes, or for all" if kept else "all"
+        some = f"its {len(kept)} position axes, or " if kept else ""
         raise SpecError(
-            f"--output {shape_text(wanted)} does not match the output's axes",
-            fix=f"give a size for {some} {len(shape)} of its axes",
+            f"--output {shape_text(wanted)} does not match the output, which has {len(shape)} axes",
+            fix=f"give {some}its whole shape",
         )
 
     def add_tiling(self, solution: Solution, network: Network) -> None:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from convcalc.analysis import layout
 from convcalc.analysis.fitting import Rejection, walk
+from convcalc.errors import SpecError
 from convcalc.graph import Graph, Source
-from convcalc.shapes import Shape, per_sample
+from convcalc.shapes import N, Shape, per_sample
 from convcalc.solver import algebra
 from convcalc.solver.effort import Budget
 from convcalc.solver.exploring import Exploration
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
+
+_LONGER = 2**12
+_MOST_AXES = 5
 
 
 class Frame(NamedTuple):
@@ -38,12 +44,7 @@ class Frame(NamedTuple):
         return tuple(changed.get(axis, size) for axis, size in enumerate(self.shape))
 
     def fits(self, graph: Graph, point: Point) -> bool:
-        try:
-            for _ in walk(graph, self.at(point), layout.time_axis(self.layout)):
-                pass
-        except Rejection:
-            return False
-        return True
+        return _fitted(graph, self.at(point), layout.time_axis(self.layout)) == len(graph.nodes)
 
     def explored(
         self, graph: Graph, budget: Budget, kept: Source | None = None, equal_sides: bool = False
@@ -53,3 +54,31 @@ class Frame(NamedTuple):
         sizes = [algebra.alone(algebra.Variable(0 if equal_sides else a)) for a in range(count)]
         box = (Sizes.span(),) * (1 if equal_sides else count)
         return Exploration(graph, self.at(sizes), box, layout.time_axis(self.layout), budget, kept)
+
+
+def frame_of(graph: Graph, shape: Shape) -> Frame:
+    """An input that is too short may be rejected by the very layer that shows its layout.
+
+    The positions are then the axes that get past that layer when they are made longer.
+    """
+    frame, reached = Frame(shape, layout.layout_of(graph, shape)), _fitted(graph, shape)
+    if graph.layout or reached == len(graph.nodes) or len(shape) > _MOST_AXES:
+        return frame
+    start = graph._replace(nodes=graph.nodes[: reached + 1])
+    free = [axis for axis, size in enumerate(shape) if size != N]
+    for axes in (frame.axes, *map(list, combinations(free, len(frame.axes)))):
+        sizes = enumerate(zip(shape, per_sample(shape), strict=True))
+        longer = tuple(n + _LONGER if axis in axes else size for axis, (size, n) in sizes)
+        with suppress(SpecError):
+            other = Frame(shape, layout.layout_of(start, longer))
+            if other.axes == axes and _fitted(start, longer) > reached:
+                return frame if axes == frame.axes else other
+    return frame
+
+
+def _fitted(graph: Graph, shape: Shape, time: int | None = None) -> int:
+    """How many layers fit before one is rejected."""
+    try:
+        return sum(1 for _ in walk(graph, shape, time))
+    except Rejection as rejection:
+        return rejection.index

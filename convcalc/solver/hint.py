@@ -8,16 +8,17 @@ from convcalc.errors import SpecError
 from convcalc.shapes import shape_text
 from convcalc.solver import regions
 from convcalc.solver.effort import Budget, Undecided
-from convcalc.solver.frame import Frame
+from convcalc.solver.frame import frame_of
 
 
 def nearest_sizes(network: Network) -> str | None:
     """One sentence, or None if no size helps or the search is not quick."""
-    graph, frame = network.graph, Frame(network.input, network.layout)
+    graph = network.graph
     too_long = len(graph.nodes) > limits.SOLVE_HINT_STEPS
-    if network.rejection is None or graph.frozen or too_long or not frame.axes:
+    if network.rejection is None or graph.frozen or too_long or not network.position_axes:
         return None
     try:
+        frame = frame_of(graph, network.input)
         region = frame.explored(graph, Budget(limits.SOLVE_HINT_STEPS, "")).region
         if not region:
             return None

@@ -9,7 +9,8 @@ from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.errors import ShapeError
 from convcalc.graph import Source
-from convcalc.report.rows import Values, plain
+from convcalc.report.rows import Values
+from convcalc.report.values import plain
 from convcalc.shapes import shape_text
 from convcalc.solver import recorded, regions, words
 from convcalc.solver.asking import Question, Unsolvable, add_sides, continued_axes

@@ -34,7 +34,8 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     """`anchor` is a size that is known to work."""
     trials, given, solution = question.trials, question.given, question.blank()
     graph = trials.first
-    reach = max(0 if graph.frozen else _LAYERS_FITTED // len(graph.nodes), _LEAST_REACH)
+    affordable = 0 if graph.frozen else _LAYERS_FITTED // len(graph.nodes)
+    reach = min(max(affordable, _LEAST_REACH), limits.SOLVE_SCAN)
     works = trials.fits if question.wanted is None else cache(partial(_gives_wanted, question))
     count, centre = len(trials.frame.axes), given or anchor
     sides, last, equal_sides, below, above = _scan(works, count, centre, reach)

@@ -123,7 +123,8 @@ class Sizes:
     def above(self, size: int) -> int | None:
         """The first member from `size` on."""
         later = (stretch for stretch in self.stretches if stretch.stop > size)
-        return next((stretch.up(max(size, stretch.start)) for stretch in later), None)
+        found = next((stretch.up(max(size, stretch.start)) for stretch in later), END)
+        return found if found < END else None
 
     def below(self, size: int) -> int | None:
         """The last member up to `size`."""

@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from convcalc import limits
-from convcalc.analysis.layout import layout_of
 from convcalc.api import lower
 from convcalc.errors import Place, SpecError, quoted
 from convcalc.graph import Expectation, Graph
@@ -19,11 +18,12 @@ from convcalc.solver import recorded
 from convcalc.solver.asking import Question, Unsolvable
 from convcalc.solver.conditions import Entangled
 from convcalc.solver.effort import Undecided
-from convcalc.solver.frame import Frame
+from convcalc.solver.frame import frame_of
 from convcalc.solver.proving import Proof
 from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import Trials
+from convcalc.solver.variables import Variable
 from convcalc.sources.expectations import expectations_of
 from convcalc.sources.expression import UNKNOWN
 from convcalc.sources.opening import open_source
@@ -98,7 +98,7 @@ def _sizes(
     layer: str | None,
 ) -> Solution:
     assert graph.input is not None
-    frame = Frame(graph.input, layout_of(graph, graph.input))
+    frame = frame_of(graph, graph.input)
     if not frame.axes:
         raise SpecError(
             f"there is no size to solve for: layout {frame.layout or 'none'} has no position axis",
@@ -152,21 +152,20 @@ def _value(
     values: range | None,
     layer: str | None,
 ) -> Solution:
-    from convcalc.solver.variables import smallest
-
     shown = "?" if name == UNKNOWN else name
     if name in overrides.vars:
         raise SpecError(f"{shown} is both set and searched for", fix="leave it out of --set")
-    tried, report, miss, known = smallest(origin, overrides, name, expectations, values)
+    variable = Variable(origin, overrides, name, expectations)
+    tried, report, misses, known = variable.smallest(values)
     ends = Values((tried.start, tried.stop - 1))
     if report is None:
-        problem = f"no value of {shown} from {ends[0]} to {ends[1]} works: {miss}"
+        problem = f"no value of {shown} from {ends[0]} to {ends[1]} works: {'; '.join(misses)}"
         fix = f"{known} works: search on with --range {tried.stop}..{known}" if known else None
         return Solution(variable=shown, range=ends, layer=layer, error=Unsolvable(problem, fix=fix))
     solution = Solution(name=report.name, layout=report.layout, layer=layer)
     report.row(layer)
     # The value stands even if the network has no position axis to solve for.
     with suppress(SpecError):
-        found = overrides._replace(vars={**overrides.vars, name: ends[1]})
+        found = variable.overrides_at(ends[1])
         solution = _sizes(origin, found, report.network.graph, True, None, layer)
     return replace(solution, variable=shown, value=ends[1], range=ends, report=report, error=None)

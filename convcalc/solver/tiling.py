@@ -82,8 +82,8 @@ def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
     """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:
-        layer = nodes[field.doubt.node].name
-        raise _Refusal(f"the field is only a bound: at {layer}, {field.doubt.reason}")
+        name = nodes[field.doubt.node].name
+        raise _Refusal(f"the field is only a bound: at {name}, {field.doubt.reason}")
     track = network.router.tracks[source][axis] if field.rf != 0 else None
     if field.global_from is not None:
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer

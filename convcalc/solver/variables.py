@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from convcalc import limits
 from convcalc.api import lower, report_of
-from convcalc.errors import Error, ShapeError, SpecError
+from convcalc.errors import Error, SpecError
 from convcalc.graph import Expectation
 from convcalc.report.expect import outcomes
 from convcalc.report.report import Report
@@ -21,79 +22,89 @@ _WITH_A_VALUE_IN_SIGHT = 25  # times the usual work
 class Search(NamedTuple):
     tried: range
     report: Report | None  # at the last value tried, if that meets the expectations
-    miss: str | None = None  # what was wrong with a value
+    misses: Sequence[str] = ()  # what was wrong with the most telling values
     known: int | None = None  # a value beyond those tried that meets them
 
 
-class _Attempts:
-    def __init__(
-        self, origin: Origin, overrides: Overrides, name: str, wanted: Sequence[Expectation]
-    ) -> None:
-        self.origin, self.overrides, self.name, self.wanted = origin, overrides, name, wanted
-        self.layers = 0  # of the latest network
-        self.error: Error | None = None
-        self.misses: dict[type, tuple[int, str]] = {}
-
-    def meeting(self, value: int) -> Report | None:
-        """With no expectations given, those of the spec count."""
-        overrides = self.overrides._replace(vars={**self.overrides.vars, self.name: value})
-        self.error = None
-        try:
-            graph = lower(self.origin, overrides)
-            self.layers = len(graph.nodes)
-            report = report_of(graph)
-            failed = [
-                o for o in outcomes(report, self.wanted or graph.expectations) if not o.passed
-            ]
-        except Error as error:
-            self.error = error
-            if type(error) not in self.misses or value <= 1:
-                self.misses[type(error)] = value, error.problem
-            return None
-        if failed:
-            self.misses[Report] = value, str(failed[0])
-        return None if failed else report
+class _Attempt(NamedTuple):
+    value: int
+    layers: int
+    report: Report | None = None  # if it meets the expectations
+    miss: str = ""
+    error: Error | None = None
 
     @property
     def past_a_limit(self) -> bool:
-        return isinstance(self.error, SpecError) and "past the limit" in self.error.problem
+        return isinstance(self.error, SpecError) and "past the limit" in self.miss
 
-    def leap(self) -> int | None:
+
+class Variable(NamedTuple):
+    """With nothing `wanted`, the spec's own expectations count."""
+
+    origin: Origin
+    overrides: Overrides
+    name: str
+    wanted: Sequence[Expectation]
+
+    def overrides_at(self, value: int) -> Overrides:
+        return self.overrides._replace(vars={**self.overrides.vars, self.name: value})
+
+    def smallest(self, values: range | None) -> Search:
+        """Tries every value in turn, since nothing says that more of it is better."""
+        known, work = None, inf
+        if values is None:
+            known = self._leap()
+            values = range((known or limits.SOLVE_VALUES) + 1)
+            work = limits.SOLVE_LAYERS * (_WITH_A_VALUE_IN_SIGHT if known else 1)
+        attempts: list[_Attempt] = []
+        for attempt in map(self._attempt, values):
+            if attempt.report:
+                return Search(range(values.start, attempt.value + 1), attempt.report)
+            if attempt.past_a_limit and attempts:
+                break
+            attempts.append(attempt)
+            if (work := work - attempt.layers - _OVERHEAD) < 0:
+                break
+        _refuse_if_unusable(attempts)
+        return Search(values[: len(attempts)], None, _misses(attempts), known)
+
+    def _leap(self) -> int | None:
         """Some value that meets them, looked for in doubling steps, to know how far to search."""
-        value = 1
-        while value < limits.SOLVE_RANGE and self.layers < _LARGEST_LEAP and not self.past_a_limit:
-            if self.meeting(value):
-                return value
-            value *= 2
+        attempts: list[_Attempt] = []
+        for power in range(limits.SOLVE_RANGE.bit_length()):
+            attempts.append(attempt := self._attempt(2**power))
+            if attempt.report:
+                return attempt.value
+            if attempt.layers > _LARGEST_LEAP or attempt.past_a_limit:
+                break
+        # A fault that no value changes, such as an unknown name, needs no search.
+        if len({attempt.miss for attempt in attempts}) == 1:
+            _refuse_if_unusable(attempts)
         return None
 
+    def _attempt(self, value: int) -> _Attempt:
+        layers = 0
+        try:
+            graph = lower(self.origin, self.overrides_at(value))
+            layers, report = len(graph.nodes), report_of(graph)
+            found = outcomes(report, self.wanted or graph.expectations)
+        except Error as error:
+            # Without its frames and its report, since thousands of these may be kept.
+            bare = type(error) is SpecError and SpecError(error.problem, error.place, error.fix)
+            return _Attempt(value, layers, None, error.problem, bare or Error(error.problem))
+        miss = next((str(outcome) for outcome in found if not outcome.passed), "")
+        return _Attempt(value, layers, None if miss else report, miss)
 
-def smallest(
-    origin: Origin,
-    overrides: Overrides,
-    name: str,
-    wanted: Sequence[Expectation],
-    values: range | None,
-) -> Search:
-    """Tries every value in turn, since nothing says that more of it is better."""
-    attempts, known, work = _Attempts(origin, overrides, name, wanted), None, float("inf")
-    if values is None:
-        known = attempts.leap()
-        values = range((known or limits.SOLVE_VALUES) + 1)
-        work = limits.SOLVE_LAYERS * (_WITH_A_VALUE_IN_SIGHT if known else 1)
-    attempts.misses.clear()
-    stop, unusable = values.start, None
-    for value in values:
-        if report := attempts.meeting(value):
-            return Search(range(values.start, value + 1), report)
-        unusable = attempts.error if value <= 1 or unusable is None else unusable
-        if attempts.past_a_limit:
-            break
-        stop, work = value + 1, work - attempts.layers - _OVERHEAD
-        if work < 0:
-            break
-    miss = attempts.misses.get(Report) or attempts.misses.get(ShapeError)
-    if miss is None:
-        assert unusable
-        raise unusable
-    return Search(range(values.start, stop), None, f"at {miss[0]}, {miss[1]}", known)
+
+def _refuse_if_unusable(attempts: Sequence[_Attempt]) -> None:
+    """Many variables cannot be 0, so the fault at the next value says more."""
+    errors = [attempt.error for attempt in attempts if isinstance(attempt.error, SpecError)]
+    if len(errors) == len(attempts):
+        raise errors[attempts[0].value == 0 and len(errors) > 1]
+
+
+def _misses(attempts: Sequence[_Attempt]) -> list[str]:
+    """The last value that fits and the one after it, or else an early one."""
+    fitting = [index for index, attempt in enumerate(attempts) if attempt.error is None]
+    telling = attempts[fitting[-1] : fitting[-1] + 2] if fitting else attempts[:2][-1:]
+    return [f"at {attempt.value}, {attempt.miss}" for attempt in telling]

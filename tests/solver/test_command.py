@@ -65,7 +65,7 @@ def test_json_says_why_there_is_no_answer(cli):
         ([UNET, "--output", "390"], 1, "588×588 gives 404×404"),
         (["-i", "1,1,9", "-l", "upsample:2 flatten Linear(7,2)"], 1, "no input size works"),
         (["--size", 9, "-l", "conv:k3,p?", "--expect", "rf>5", "--range", "1..9"], 1, "1 to 9"),
-        ([UNET, "--output", "1x2x3"], 2, "does not match"),
+        ([UNET, "--output", "1x2x3x4x5"], 2, "does not match"),
         ([UNET, "--expect", "rf>=3"], 2, "nothing to search for"),
         ([UNET, "--for", "depth"], 2, "unknown variable"),
         ([UNET, "--layer", "nowhere"], 2, "unknown layer"),

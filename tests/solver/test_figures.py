@@ -139,6 +139,18 @@ def test_where_no_size_works_the_layers_are_named(layers, conflict):
     assert hint([layers], input=(1, 1, 100)) is None
 
 
+def test_an_input_too_short_to_show_its_layout():
+    layers = ["transpose(1, 2)", "Conv1d(4, 4, 5)"]
+    solution = convcalc.solve(layers, input=(2, 3, 4))
+    assert (solution.layout, solution.above) == ("NLC", [5])
+    assert hint(layers, input=(2, 3, 4)).endswith("is 5")
+
+
+def test_a_flattened_output_is_wanted_without_its_batch():
+    solution = convcalc.solve("specs/lenet5.yaml", layer="features", output=400)
+    assert solution.coupled and solution.min_size == [32, 32]
+
+
 def test_shared_weights_tie_a_size():
     first = {"type": "linear:4", "name": "first"}
     second = {"type": "linear:4", "shares": "first"}
