@@ -117,7 +117,14 @@ def test_token_ids_with_a_tied_head_and_learned_positions():
     assert analyze(model, size=7).input == (1, 7)
 
 
-@pytest.mark.parametrize("lookup", [lambda m, x: m.table[x], lambda m, x: F.one_hot(x, 4).float()])
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda m, x: m.table[x],
+        lambda m, x: F.one_hot(x, 4).float(),
+        lambda m, x: F.embedding(x + torch.ones(12).long(), m.table),
+    ],
+)
 def test_other_ways_to_look_up_ids(lookup):
     model = Net(lambda m, x: m.a(lookup(m, x).mT), a=conv(), table=weight(9, 4))
     report = analyze(model, (2, 12))
@@ -255,6 +262,14 @@ def test_a_huge_input_is_never_allocated():
     assert (report.output, report.rf, report.exact) == ((64, 8, 99_998, 99_998), [3, 3], True)
     with pytest.raises(SpecError, match="must run on real values"):
         analyze(Net(lambda m, x: x * x.max().item()), (64, 3, 10**5, 10**5))
+
+
+def test_a_long_causal_mask_is_still_read():
+    def forward(m, x):
+        past = torch.ones(x.size(1), x.size(1), dtype=torch.bool).tril()
+        return F.scaled_dot_product_attention(x, x, x, past)
+
+    assert analyze(Net(forward), (1, 3000, 4), layout="NLC").causal is True
 
 
 def test_a_rule_that_differs_from_torch_is_reported(monkeypatch):

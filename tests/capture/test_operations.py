@@ -56,6 +56,13 @@ def unrolled(m, x):
     return torch.stack(outputs, -1)
 
 
+def reversed_by_writes(m, x):
+    y = torch.zeros_like(x)
+    for step in range(12):
+        y[..., step] = x[..., 11 - step]
+    return y
+
+
 def packed(m, x):
     sequences = nn.utils.rnn.pack_padded_sequence(tokens(x), [12, 9], batch_first=True)
     return tokens(nn.utils.rnn.pad_packed_sequence(m.r(sequences)[0], batch_first=True)[0])
@@ -265,6 +272,9 @@ BOUNDED = {
         )
     ),
     "frozen mask": net(lambda m, x: x @ m.p, p=nn.Parameter(PAST.T.float(), requires_grad=False)),
+    "LSTMCell": net(unrolled, r=nn.LSTMCell(4, 3)),
+    "steps in reverse": net(lambda m, x: torch.stack(x.unbind(-1)[::-1], -1)),
+    "steps written in reverse": net(reversed_by_writes),
     "gather": net(lambda m, x: x.gather(2, torch.arange(12).roll(5).expand(x.shape))),
     "index": net(lambda m, x: x[..., torch.tensor([7, 1, 1])]),
     "boolean index": net(lambda m, x: x * x[x > 0].sum()),

@@ -66,13 +66,17 @@ def _freed(first: Node | None, second: Node | None) -> Node:
 
 
 def _shapes(nodes: Sequence[Node], shape: Shape, run: Recording) -> list[Shape]:
-    """Each node's shape under N, by its own rule."""
+    """Each node's shape under N, by its own rule. One that failed must fail under N too."""
     known = {INPUT: shape}
-    for index, node in enumerate(nodes[: len(run.shapes)]):
+    for index, node in enumerate(nodes):
         try:
             fit = fitted(node.layer, node.args, [known[s] for s in node.sources], run.graph.train)
-        except (Misfit, SpecError):
+        except (Misfit, SpecError) as error:
+            if index == len(run.shapes) and isinstance(error, Misfit):
+                break
             raise _refusal(node) from None
+        if index == len(run.shapes):
+            raise _refusal(node)
         known[Source(index)] = fit.shape
         known |= {Source(index, name): state.shape for name, state in fit.states.items()}
     return [known[Source(index)] for index in range(len(run.shapes))]

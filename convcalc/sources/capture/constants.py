@@ -69,7 +69,9 @@ def _result(results: Results, call: Call) -> Any:
     shape = _large_shape(call)
     results.afford(shape)
     hollow = any(isinstance(tensor, Ghost) for tensor in (*call.tensors, *call.targets))
-    if results.compute or not (hollow or prod(shape) > limits.CONSTANT_ELEMENTS):
+    # A matrix may be an attention mask, whose values decide whether the model is causal.
+    most = limits.CONSTANT_ELEMENTS * (16 if len(shape) == 2 else 1)
+    if results.compute or not (hollow or prod(shape) > most):
         return call.op(*mapped(_real, call.args), **mapped(_real, call.kwargs))
     if not all(isinstance(target, Ghost) for target in call.targets):
         raise results.retry("values")

@@ -49,13 +49,14 @@ def _linear(low: Lowering, call: Named) -> Source | None:
 
 
 def _embedding(low: Lowering, call: Named) -> Source | None:
-    if low.is_live(call.self) or low.source(call.indices) not in low.tape.raw:
+    if low.is_live(call.self):
         return None
     count, width = call.self.shape
     args = {"num_embeddings": count, "embedding_dim": width}
-    if source := low.weighted("Embedding", args, call.indices, [call.self]):
+    raw = low.source(call.indices) in low.tape.raw
+    if raw and (source := low.weighted("Embedding", args, call.indices, [call.self])):
         return source
-    # A fixed or shared table reads each id just as an Embedding does.
+    # A fixed or shared table, or one for computed ids, reads each id just as an Embedding does.
     low.count(low.memory.value(call.self))
     return _looked_up(low, call.indices, width, "mul")
 

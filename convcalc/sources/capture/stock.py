@@ -76,6 +76,8 @@ def _lowered(
         tracked = module.running_mean is not None
         if module.training != low.tape.train or tracked != args["track_running_stats"]:
             return None
+        if low.is_live(module.running_mean) or low.is_live(module.running_var):
+            return None
     if layer.integers == "need" and low.source(x) not in low.tape.raw:
         return None
     _, fit = low.tape.draft(layer, args, low.source(x))
