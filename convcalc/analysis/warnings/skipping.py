@@ -57,7 +57,7 @@ def origin(strand: Strand, at_fault: Callable[[Strand], object]) -> Strand:
 class _Axis:
     def __init__(self, network: Network, axis: int, ends: Sequence[Strand]) -> None:
         self.field, self.size = network.fields(network.output)[axis], network.input_sizes[axis]
-        self.ends = ends
+        self.ends, self.spans = ends, network.figures.spans
         self.strands = list(upstream(network, ends))
         self.coverage = Coverage(self.strands[::-1])
 
@@ -106,6 +106,8 @@ class _Axis:
         if read == period:
             return None
         culprit = origin(self.ends[0], self._skips)
+        if self.size < period + self.spans(culprit).widest:
+            return None  # the axis is all border, and too short for the pattern to show
         window, common = culprit.map, gcd(read, period)
         if not isinstance(window, Window):
             fix = "average before shrinking, as mode=area or a pool does"
