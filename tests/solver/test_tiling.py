@@ -100,6 +100,24 @@ def test_the_padded_unet_needs_96_on_tiles_aligned_to_16():
     assert not torch.allclose(misaligned, model(x)[..., 256:384], 0, 1e-9)
 
 
+def test_each_axis_of_an_image_has_its_own_halo():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.PixelUnshuffle(2),
+        nn.Conv2d(4, 4, (3, 7), (1, 2), (1, 3)),
+        nn.Conv2d(4, 9, 3, padding=(2, 1), dilation=(2, 1)),
+        nn.PixelShuffle(3),
+    ).double()
+    solution, x = convcalc.solve(model, (1, 1, 96, 96)), torch.randn(2, 1, 96, 96).double()
+    assert solution.align == [2, 4]
+    for axis, run in enumerate((lambda x: model(x.mT).mT, model)):
+        jump, align = Fraction(solution.align[axis], 3), solution.align[axis]
+        before, after = solution.halo_before[axis], solution.halo_after[axis]
+        assert tiles_agree(run, x, jump, 24, before, after)
+        assert not tiles_agree(run, x, jump, 24, before - align, after)
+        assert not tiles_agree(run, x, jump, 24, before, after - align)
+
+
 def test_a_causal_network_needs_a_history():
     solution = convcalc.solve("specs/tcn.yaml")
     assert (solution.history, solution.halo_after) == ([60], [0])  # its field is 61
