@@ -51,6 +51,7 @@ def found(layers, shape=None, **spec):
         ("1,1,40", "conv:k3,d1/2/4,causal select(2)", "unread-input", "select1", "first 25"),
         ("1,1,11", "conv:k3,d1/2/4,causal", "short-input", "conv3", "15 steps against 11"),
         ("1,1,23", "relu maxpool:4", "dropped-tail", "maxpool1", "last 3"),
+        ("1,1,64", "conv:k8,s4,causal convt:k4,s4", "dropped-tail", "conv1", "pad 4 at the start"),
         ("1,1,20", "pad(2,-2) conv:k3,causal", "dropped-tail", "pad1", "last 2"),
         ("1,1,20", "conv:k3,causal bn relu bn", "train-leak", "batchnorm1", "--train"),
         ("1,1,20", "relu conv:k3 conv:k5", "shifted", "conv1", "shifted by 6"),

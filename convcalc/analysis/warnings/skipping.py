@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from math import gcd, isfinite
 
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import Strand
+from convcalc.analysis.strands import Jump, Strand
 from convcalc.analysis.tracing.sweep import upstream
 from convcalc.analysis.warnings.coverage import Coverage
 from convcalc.analysis.warnings.finding import Finding, finding
@@ -141,11 +141,17 @@ class _Axis:
             yield finding("unread-input", culprit.node, message, _keeping(culprit, read))
         if tail := read and self.size - read.stop:
             culprit = self._dropper(wanted, lambda strand, kept: kept.stop < strand.size)
-            delay = -(self.field.lookahead or 0)
-            harmless = tail < (self.field.jump or 1) + max(delay, 0)
-            code = "dropped-tail" if harmless else "unread-input"
+            code = "dropped-tail" if tail < self._frame() else "unread-input"
             message = f"the last {_inputs(tail)} never read"
             yield finding(code, culprit.node, message, _keeping(culprit, read))
+
+    def _frame(self) -> Jump:
+        """How many inputs may wait at the end for an output of their own."""
+        jump = self.field.jump or 1
+        if self.ends[0].size * jump >= self.size:
+            # No output is missing, as in a codec, whose frames are those of its bottleneck.
+            jump = max(strand.jump for strand in self.strands)
+        return jump + max(-(self.field.lookahead or 0), 0)
 
     def _dropper(
         self, wanted: dict[Strand, range], is_cut: Callable[[Strand, range], bool]
@@ -183,4 +189,10 @@ def _keeping(culprit: Strand, read: range) -> str:
         return f"the step that it takes reads only {count:,}: widen the field, or shorten the input"
     if isinstance(window, Window) and window.kernel == window.stride == 1:
         return "crop less, or shorten the input"
-    return "the stride does not divide the size: pad the end, or pick a size with `solve`"
+    if isinstance(window, Window) and window.size_in % window.stride == 0:
+        enough = window.span - window.stride
+        if 0 <= enough < window.left:
+            return (
+                f"its windows end before their frames: pad {enough} at the start, not {window.left}"
+            )
+    return "its last window ends early: pad the end, or pick a size with `solve`"
