@@ -118,7 +118,9 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     if grouped is None:
         doubt = joiner.doubt("the reshape cuts across a position axis")
         positions = positions_in(role)
-        flow = flow.settled().changed(positions, lambda track: track.doubted(doubt).untimed())
+        flow = flow.settled().changed(
+            positions, lambda track: track.scrambled(doubt, joiner.strands)
+        )
         roles: list[Role] = [Scrambled(frozenset(positions), joiner.strands.node)] * len(sizes)
         return moved(flow, step).with_roles(axis, 1, *roles)
     groups, cuts = grouped

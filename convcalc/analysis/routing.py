@@ -208,13 +208,22 @@ class Router(Joiner):
             isinstance(index_map, Window) and index_map.kernel == 1
         ):
             if not (isinstance(index_map, Segment) or _reads_all(index_map)):
-                doubt = self.doubt("it takes part of a flattened axis")
-                flow = flow.everywhere(lambda track: track.doubted(doubt))
+                flow = self._part_of_packed(flow, role)
             return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
         if regrouping.finer(role):
             return self._along(regrouping.fused(self, flow, axis), step, True)
         flow = self._lost(flow, "it slides along a flattened axis", positions)
         return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
+
+    def _part_of_packed(self, flow: Flow, role: Packed | Scrambled) -> Flow:
+        """Exact only where every entry reads it all, as when a class token is taken."""
+        since = role.node if isinstance(role, Scrambled) else -1
+        alike = isinstance(role, Scrambled) or all(inner != BLURRED for _, inner in role.factors)
+        held = [part.tracks[position] for part in flow.parts for position in positions_in(role)]
+        if alike and all(t.full is None and (t.global_from or 0) > since for t in held):
+            return flow
+        doubt = self.doubt("it takes part of a flattened axis")
+        return flow.everywhere(lambda track: track.doubted(doubt))
 
     def _across_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
         """An axis-wide layer on a flattened axis."""

@@ -64,6 +64,13 @@ class Track(NamedTuple):
         kept = self.kept and Track(*self.kept).slid(frames, strands).timing()
         return self.slid(frames, strands)._replace(kept=kept)
 
+    def scrambled(self, doubt: Doubt, strands: Strands) -> Track:
+        """In no known order, so that the channels of one output may lie a whole axis apart."""
+        if self.local is None or not self.local.aligned:
+            return self.lost(doubt)
+        size = self.local.size
+        return self.slid(Window(size, size, right=size - 1), strands).doubted(doubt).untimed()
+
     def stretched(self, size: int, strands: Strands) -> Track:
         """On an axis that an axis-wide layer has given another length."""
         if self.local is None or self.local.size == size:

@@ -21,6 +21,7 @@ from convcalc.verify.probe_reach import (
     AHEAD,
     BACK,
     FULL,
+    IN_PLACE,
     MIXED,
     SUMMARY,
     Passage,
@@ -136,6 +137,8 @@ class Run:
             clear = all(t.local and self._settled(t.local) for t in tracks)
             strict = clear and mixed != SUMMARY and not any(f.doubt for f in fields)
             seen = self._seen(rows.double(), source, position, strict, faults)
+        if mixed == IN_PLACE and field.lookahead is None and planes[FULL].max() == inf:
+            seen = seen._replace(lookahead=inf)  # tokens have no frames, but read all of them
         faults += _excesses(seen, field, bool(planes[FULL].any()))
         self.seen[source, position] = seen
         if faults:

@@ -153,10 +153,30 @@ def test_adaptive_pooling_reads_its_real_windows():
     assert figures(report, "rf_min", "rf", "jump") == (2, 3, 5 / 3)
 
 
+def test_a_class_token_reads_the_whole_image():
+    layers = [
+        {"type": "conv:8,k4,s4 Flatten(2) transpose:1,2", "name": "patches"},
+        "Parameter(1, 1, 8)",
+        {"type": "cat", "from": [-1, "patches"]},
+        "transformer_layer:nhead=2,batch_first=true select:1,0",
+    ]
+    report = analyze(layers, input=(1, 3, 16, 16))
+    assert report.exact
+    assert figures(report, "rf", "local_rf", "jump", "lookahead") == (None, 4, 4, None)
+    assert all(row.agrees for row in measure(report.network).rows)
+
+
 def test_steps_stacked_in_reverse_are_not_called_causal():
     steps = [["select:2,2 unsqueeze:2"], ["select:2,0 unsqueeze:2"]]
     report = analyze([{"branches": steps, "merge": "cat(2)"}], input=(1, 2, 3), layout="NCL")
     assert (report.exact, report.causal) == (False, None)
+
+
+def test_a_reshape_across_positions_bounds_all_channels_of_an_output():
+    # Position 0 of the result holds elements 0, 5 and 10: steps 0, 1 and 3 of the input.
+    report = analyze(["reshape:1,3,5"], input=(1, 5, 3), layout="NLC")
+    assert not report.exact
+    assert report.rf[0] >= 4
 
 
 def test_frames_pooled_and_put_back_read_ahead():

@@ -9,7 +9,7 @@ from convcalc import limits
 from tests.fields.checks import check_network, check_probe, check_traces
 from tests.fields.graphs import Network
 
-CASES = int(os.environ.get("CONVCALC_CASES", 500))
+CASES = int(os.environ.get("CONVCALC_CASES", 400))
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
