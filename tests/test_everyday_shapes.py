@@ -126,6 +126,13 @@ def test_inferred_layout(shape, layers, layout):
     assert analyze(shape, layers).layout == layout
 
 
+def test_an_inferred_layout_reads_back():
+    layout = analyze("2,3,4,5,6,7", "relu").layout
+    assert len(analyze("2,3,4,5,6,7", "relu", layout=layout).rf) == 4
+    layout = analyze("1,9,5,4,5", "mean((1, 4)) Conv2d(1, 1, 1)").layout
+    assert analyze("1,9,5,4,5", "relu", layout=layout).layout == layout
+
+
 def test_causality_is_judged_on_the_axis_that_the_layers_run_along():
     assert analyze("8,1,40,100", "squeeze(1) conv:4,k3,p1").causal is False
     assert analyze("8,1,40,100", "squeeze(1) conv:4,k3,causal").causal is True

@@ -17,10 +17,12 @@ from tests.oracle.networks import RandomNetwork
 CASES = int(os.environ.get("CONVCALC_CASES", 2000))
 
 
-def listed_quirk(step, network):
+def listed_quirk(step, network, rejection):
     """Well-formed layers that torch lets pass and convcalc does not. docs/verify.md lists them."""
     if step.type == "Embedding":
         return any("Pool" in other.type or "Dropout" in other.type for other in network.steps)
+    if step.type.startswith("LazyConvTranspose"):
+        return "multiple of groups" in str(rejection)
     any_rank = step.type in ("AdaptiveAvgPool2d", "AdaptiveAvgPool3d")
     return any_rank or "circular" in step.text.lower()
 
@@ -54,7 +56,9 @@ def judged(network):
     if 0 in step.output:
         return "empty"
     assert isinstance(rejection.misfit, Quirk), f"torch takes {step.text}: {rejection}"
-    assert step.junk or listed_quirk(step, network), f"torch takes {step.text}: {rejection}"
+    assert step.junk or listed_quirk(step, network, rejection), (
+        f"torch takes {step.text}: {rejection}"
+    )
     return "malformed" if step.junk else "quirk"
 
 

@@ -112,12 +112,33 @@ def test_a_layer_that_cannot_be_rebuilt_is_not_confirmed(plant, capsys):
         ("N,8", "Conv1d(2, 4, 3)", "confirmed"),  # a batch of 2 would fit
         ("N,6", "view(-1, 4)", "confirmed"),
         ("1,1,5", "ZeroPad1d((-2, -3))", "empty"),
+        ("1,4,4", "LazyConvTranspose1d(3, 1, groups=2, bias=False)", "quirk"),
         ("5,7", "AdaptiveAvgPool2d(1)", "quirk"),
     ],
 )
 def test_a_rejection_is_put_to_torch(shape, layer, verdict):
     verification = verified(["relu", layer], shape)
     assert (verification.agrees, verification.rejection.verdict) == (True, verdict)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layers", "train", "rejected"),
+    [
+        ("3", "sum() Dropout3d()", True, True),
+        ("3", "Dropout2d(1.0)", True, False),
+        ("2,4,3", "BatchNorm1d(4, eps=0)", True, True),
+        ("2,9,5", "LazyInstanceNorm2d()", False, True),
+        ("1,1,6", "LPPool1d(2, (3,))", False, True),
+        ("1,1,6,6", "MaxPool2d(2, 2**31)", False, True),
+        ("2,3,5,5,5,5", "center_crop(3)", False, False),
+    ],
+)
+def test_rare_cases_that_long_random_runs_found(shape, layers, train, rejected):
+    verification = verified([layers], shape, train=train)
+    assert verification.agrees
+    assert (verification.rejection and verification.rejection.verdict) == (
+        "confirmed" if rejected else None
+    )
 
 
 def test_shared_weights_count_once():

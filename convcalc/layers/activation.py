@@ -66,7 +66,7 @@ def _dropout1d(call: Call, args: Args) -> Fit:
 
 def _channel_dropout(call: Call, args: Args) -> Fit:
     if call.train and 0 < args.p < 1:
-        call.need_axes(2)
+        call.need_axes(1 if call.layer.name == "Dropout3d" else 2)  # which adds a batch axis
     return Fit(call.shape)
 
 
@@ -84,8 +84,8 @@ def _number(name: str, default: float) -> Param:
 _INPLACE = Param("inplace", kinds.TRUTH, False)
 _DROP = (Param("p", kinds.PROBABILITY, 0.5), _INPLACE)
 _NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
-_NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(value) and value >= 0)
 _FINITE = Kind("a finite number", lambda value: kinds.is_number(value) and isfinite(value))
+_NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(value) and value >= 0)
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
 TYPES = [
@@ -138,7 +138,8 @@ TYPES = [
     LayerType("Softmax2d", "Softmax over an image's channels.", (), _softmax2d),
     *(_pointwise(name, *_DROP) for name in ("Dropout", "AlphaDropout")),
     _pointwise("Dropout1d", *_DROP, rule=_dropout1d),
-    _pointwise("Dropout2d", *_DROP, rule=_channel_dropout),
-    _pointwise("Dropout3d", *_DROP),
-    _pointwise("FeatureAlphaDropout", *_DROP, rule=_channel_dropout),
+    *(
+        _pointwise(name, *_DROP, rule=_channel_dropout)
+        for name in ("Dropout2d", "Dropout3d", "FeatureAlphaDropout")
+    ),
 ]

@@ -90,11 +90,13 @@ def fitting(window: Window, axis: int, call: Call) -> Window:
     )
 
 
-def divides(divisor: int, divisor_name: str, count: int, count_name: str) -> None:
+def divides(
+    divisor: int, divisor_name: str, count: int, count_name: str, refusal: type[Misfit] = Misfit
+) -> None:
     if count % divisor:
         below = count // divisor * divisor
         near = " or ".join(str(size) for size in (below, below + divisor) if size)
-        raise Misfit(
+        raise refusal(
             f"{count_name}, {count}, is not a multiple of {divisor_name}, {divisor}",
             f"make {count_name} {near}, or change {divisor_name}",
         )

@@ -33,7 +33,9 @@ def _mix_channels(call: Call, args: Args, axis: int) -> Along:
     if groups == 1:
         return Along(axis, Dense(size_in, size_out))
     checks.divides(groups, "groups", size_in, "in_channels")
-    checks.divides(groups, "groups", size_out, "out_channels")
+    # A lazy transposed convolution rounds its output channels down instead.
+    refusal = Quirk if call.layer.name.startswith("LazyConvTranspose") else Misfit
+    checks.divides(groups, "groups", size_out, "out_channels", refusal)
     return Along(axis, Blocks(size_in, size_out, groups))
 
 
@@ -117,8 +119,7 @@ def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
         )
         total = dilation * (kernel - 1)
         if args.padding == "tf_same" and stride > 1:
-            covered = (x.shape[axis] + stride - 1) // stride * stride - stride + total + 1
-            total = torch.torch.sym_max(covered - x.shape[axis], 0)
+            total = torch.torch.sym_max(-x.shape[axis] % stride + (total + 1 - stride), 0)
         causal = args.padding == "causal" and axis == time_axis
         amounts += [total, 0] if causal else [total // 2, total - total // 2]
     if args.padding_mode == "zeros":

@@ -116,6 +116,10 @@ def _print_verdict(verification: Verification) -> None:
             + (f"{checked:,} of " if unchecked else "")
             + text.counted(len(verification.layers), "layer")
         )
+    rows = verification.measurement.rows if verification.measurement else []
+    if measured := sum(row.agrees is True for row in rows):
+        part = "" if measured == len(rows) else f"{measured} of "
+        text.say(f"✓ measuring in torch confirms {part}the field's {len(rows)} figures")
     if unchecked:
         text.say(f"? {text.counted(len(unchecked), 'layer')} cannot be rebuilt, so not checked")
     if rejection := verification.rejection:

@@ -127,7 +127,7 @@ class RandomNetwork:
         return [
             run(
                 step.text,
-                [self.tensors[key][i].to(dtype) for key in sources],
+                [torch.ones_like(self.tensors[key][i], dtype=dtype) for key in sources],
                 self.spec["train"],
                 n,
             )
