@@ -26,7 +26,7 @@ def channels(call: Call, args: Args, name: str, axis: int) -> int:
 
 def _mismatch(call: Call, name: str, wanted: int, axis: int) -> Misfit:
     shape = call.shape
-    problem = f"got {shape_text(shape)}, needs {name}={wanted} on axis {axis}, not {shape[axis]}"
+    problem = f"got {shape_text(shape)}, but {name} needs {wanted} on axis {axis}"
     return Misfit(problem, _channel_fix(call, name, wanted, axis))
 
 

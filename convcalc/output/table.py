@@ -10,6 +10,7 @@ from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline
 from convcalc.report.report import Report
 from convcalc.report.rows import Row
+from convcalc.report.values import field_value
 from convcalc.shapes import N, shape_text
 
 
@@ -126,7 +127,7 @@ def _summary(row: Row) -> Iterator[tuple[str, str]]:
 
 def _timing(field: Field, rate: float | None) -> Iterator[tuple[str, str]]:
     answer = {True: "yes", False: "no", None: "not proven"}[field.causal()]
-    ahead = figures.lookahead_text(field).removesuffix(" causal").replace("global", "unbounded")
+    ahead = str(field_value(field, "lookahead")).replace("global", "unbounded")
     stamped = "; an output is stamped at its frame's last input" if (field.jump or 0) > 1 else ""
     yield "Causal", f"{answer}, lookahead {ahead}{stamped}"
     if rate and not field.doubt:

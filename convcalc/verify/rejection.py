@@ -38,6 +38,8 @@ def confirm(
     call = rejection.call
     if call.layer.torch_form is cannot_rebuild:
         return refused("unchecked", "it cannot be rebuilt in torch")
+    if call.layer.integers == "need" and isinstance(rejection.misfit, Quirk):
+        return refused("unchecked", "the layers before it ran on floats, which it never takes")
     # N promises every batch size, and one of them may fit by coincidence.
     for batch in range(setup.batch, setup.batch + 1 + any(N in shape for shape in call.shapes)):
         outcome = _outcome(node, call, types, setup._replace(batch=batch), shared)
