@@ -95,7 +95,8 @@ class Results:
             args, kwargs = mapped(self._sample, (call.args, call.kwargs))
             made = call.op(*args, **kwargs)
             return mapped(lambda t: hollow(t.shape, t.dtype, t.stride()), made)
-        except torch._C._LinAlgError:  # it is the zeros that are at fault
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            # It is the zeros that are at fault.
             return self.by_torch(call.op, call.args, call.kwargs)
         except Exception:
             raise self.retry("values") from None
