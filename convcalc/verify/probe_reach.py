@@ -47,6 +47,7 @@ _SEQUENCES = ("Recurrence", "Attention")
 _MIXERS = ("Reduction", "Dense", "Normalisation", "Activation and dropout", *_SEQUENCES)
 _MOVERS = ("Patches", "Slicing", "Rearranging")
 _VIEWS = ("transpose", "permute", "squeeze", "unsqueeze", "expand")
+_NEIGHBOURLY = ("GLU", "LocalResponseNorm")  # windows, however much of an axis they cover
 _SHORT = 5  # positions enough to tell pointwise, prefix and whole apart
 _NARROW = {"in_channels": 1, "out_channels": 1, "groups": 1, "value": 0}
 
@@ -120,7 +121,7 @@ class Passage:
         """A recurrent state is the output's last step, in either direction."""
         axis = int(self.fitted.args.batch_first and len(self.shape_out) == 3)
         state = output.select(axis + 1, -1).amax(-1, keepdim=True).unsqueeze(1)
-        return summarised(state) if axis in held else state
+        return summarised(state) if {axis, len(self.shape_out) - 1} & {*held} else state
 
     def _slid(self, planes: Tensor, held: Sequence[int]) -> Tensor:
         shape, axes = list(self.shapes[0]), range(len(self.shape_out))
@@ -173,12 +174,14 @@ class Passage:
         dim = axis + 1
         if not positions and planes.shape[dim] == 1:
             return planes
+        if self.name == "CrossMapLRN2d" and axis == 1:
+            raise Unmeasurable("keeps a running sum, which NaN would cross")
         pattern = self._pattern(axis)
         if pattern == "pointwise":
             return planes
-        if pattern == "irregular":
-            if positions and self.name != "GLU":
-                raise Unmeasurable("mixes positions in groups")
+        if pattern == "irregular" and positions and self.name not in _NEIGHBOURLY:
+            raise Unmeasurable("mixes positions in groups")
+        if pattern == "irregular" or self.name in _NEIGHBOURLY:
             return self._by_stretches(planes, axis)
         if not positions:
             whole = pattern == "whole"
@@ -207,7 +210,7 @@ class Passage:
             fixed = [len(shape) - 1]
         elif hasattr(self.fitted.args, "normalized_shape"):
             fixed = range(len(shape) - len(self.fitted.args.normalized_shape), len(shape))
-        elif self.family == "Normalisation" or self.name == "PReLU":
+        elif self.family == "Normalisation" or getattr(self.fitted.args, "num_parameters", 1) > 1:
             unbatched = "Instance" in self.name and len(shape) == self.fitted.layer.rank + 1
             fixed = [0 if unbatched else 1]
         shape = [size if index in fixed else 2 for index, size in enumerate(shape)]
@@ -222,18 +225,16 @@ class Passage:
             real = self.shapes[0][axis]
             copy, shape = self._mixer(axis, real if self.name == "GLU" and real > 1 else _SHORT)
             size = shape[axis]
-            if size == 1 and self.family != "Normalisation":
-                return "whole"
-            if size == 1:
-                raise Unmeasurable("has a single position, which shows nothing")
+            # A transformer layer's norms turn a single feature into a constant.
+            if size == 1 or (shape[-1] == 1 and "Transformer" in self.name):
+                raise Unmeasurable("is too narrow to show what it mixes")
             poked = torch.tensor([0, size // 2, size - 1]).unsqueeze(1)
             stretches = [slice(index, index + 1) for index in poked.view(-1).tolist()]
             changed = disturbed(copy, shape, axis, stretches, self.family == "Attention")
             outputs = torch.arange(changed.shape[1])
             known = {"pointwise": outputs == poked, "prefix": outputs >= poked}
             found = (name for name, pattern in known.items() if torch.equal(changed, pattern))
-            whole = changed.all() and self.name != "GLU"
-            self.patterns[axis] = "whole" if whole else next(found, "irregular")
+            self.patterns[axis] = "whole" if changed.all() else next(found, "irregular")
         return self.patterns[axis]
 
     def _by_stretches(self, planes: Tensor, axis: int) -> Tensor:

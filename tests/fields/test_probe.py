@@ -62,6 +62,21 @@ def test_what_cannot_be_measured_is_not_confirmed(layers, shape, why):
     assert why in " ".join(measurement.notes)
 
 
+@pytest.mark.parametrize(
+    ("layers", "shape", "layout"),
+    [
+        ("PReLU()", (1, 1, 1), "NHW"),
+        ("transformer_layer:nhead=1,batch_first=true,norm_first=true", (1, 3, 1), "NHW"),
+        ("adaptivemaxpool:3 LSTM(3,3)", (1, 4, 8), "NCL"),
+        ("LocalResponseNorm(6)", (1, 2, 3), "NHW"),
+        ("CrossMapLRN2d(1)", (1, 4, 3, 3), "NDHW"),
+        ("CircularPad1d((1,-1))", (1, 2, 9), "NCL"),
+    ],
+)
+def test_degenerate_layers_raise_no_false_alarm(layers, shape, layout):
+    assert not measure(analyze([layers], input=shape, layout=layout).network).disagreements
+
+
 def shifted(size, kernel, stride, dilation, left, right):
     return maps.Window(size, kernel, stride, dilation, left + 1, right - 1)
 
