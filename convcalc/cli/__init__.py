@@ -7,9 +7,10 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from convcalc import __version__
 from convcalc.errors import Error
@@ -33,6 +34,18 @@ Exit status: 0 fine, 1 the network is wrong, 2 the request is unusable.
 """
 
 
+def _with_command(arguments: list[str]) -> list[str]:
+    """A bare word that is no file counts as a command, so that a misspelt one gets a suggestion."""
+    first = arguments[0] if arguments else COMMANDS[0]
+    named = first in (*COMMANDS, *_OWN_OPTIONS) or (first.isalpha() and not os.path.exists(first))
+    return arguments if named else ["show", *arguments]
+
+
+class _ShowByDefault(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _with_command(args))
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         print(f"convcalc {__version__}")
@@ -53,6 +66,7 @@ def _root(
 def _app(commands: tuple[str, ...]) -> typer.Typer:
     # Plain help: Rich's takes longer to import than an answer takes to compute.
     app = typer.Typer(
+        cls=_ShowByDefault,
         help=_HELP,
         callback=_root,
         add_completion=len(commands) > 1,
@@ -65,11 +79,6 @@ def _app(commands: tuple[str, ...]) -> typer.Typer:
     return app
 
 
-def _names_a_command(word: str) -> bool:
-    """A bare word that is no file is a command too, so that a misspelt one gets a suggestion."""
-    return word in (*COMMANDS, *_OWN_OPTIONS) or (word.isalpha() and not os.path.exists(word))
-
-
 def run() -> None:
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
@@ -77,12 +86,10 @@ def run() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] or ["--help"]
-    if not _names_a_command(arguments[0]):
-        arguments.insert(0, "show")
     # Only the command that runs is loaded; help and completion need them all.
-    alone = arguments[0] in COMMANDS and "_CONVCALC_COMPLETE" not in os.environ
+    command = _with_command(arguments)[0]
     try:
-        _app((arguments[0],) if alone else COMMANDS)(arguments, prog_name="convcalc")
+        _app((command,) if command in COMMANDS else COMMANDS)(arguments, prog_name="convcalc")
     except Error as error:
         print_error(error)
         sys.exit(error.exit_status)

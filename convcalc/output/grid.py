@@ -95,11 +95,16 @@ def print_grid(columns: Sequence[Column]) -> None:
         }
         stacks.append([lines[cell] for cell in column.cells])
     heights = [max(map(len, row)) for row in zip(*stacks, strict=True)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap - 1, 0, 0), pad_edge=False)
-    for column, width in zip(columns, widths, strict=True):
-        table.add_column(column.header, width=width, justify="right" if column.right else "left")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    body = []
+    for index, (column, width, stack) in enumerate(zip(columns, widths, stacks, strict=True)):
+        margin = " " * (gap - 1) * (index > 0)  # the box draws one space of the gap
+        heading = column._replace(style="bold", styles={})
+        header = _segments(heading, [[text.printable(column.header)]], [1], width, margin)
+        table.add_column(header, width=width + len(margin))
+        body.append(_segments(column, stack, heights, width, margin))
     # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
-    table.add_row(*map(_segments, columns, stacks, widths, [heights] * len(columns)))
+    table.add_row(*body)
     colour = text.coloured(sys.stdout)
     console = Console(
         width=sum(widths) + _GAP * len(widths),
@@ -111,11 +116,14 @@ def print_grid(columns: Sequence[Column]) -> None:
     print(*(line.rstrip(" ") for line in capture.get().split("\n")[:-1]), sep="\n")
 
 
-def _segments(column: Column, stack: list[list[str]], width: int, heights: list[int]) -> Segments:
+def _segments(
+    column: Column, stack: list[list[str]], heights: list[int], width: int, margin: str
+) -> Segments:
     segments, line_end = [], Segment.line()
     for row, (lines, height) in enumerate(zip(stack, heights, strict=True)):
         style = Style.parse(column.styles.get(row, column.style))
         for line in lines + [""] * (height - len(lines)):
-            gap = " " * (width - _length(line))
-            segments += [Segment(gap + line if column.right else line + gap, style), line_end]
+            fill = " " * (width - _length(line))
+            aligned = fill + line if column.right else line + fill
+            segments += [Segment(margin + aligned, style), line_end]
     return Segments(segments)
