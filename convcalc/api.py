@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convcalc.analysis.network import Network
-from convcalc.errors import SpecError
+from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Graph
 from convcalc.report.report import Report
 from convcalc.sources.opening import open_source
@@ -36,7 +36,7 @@ def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
     if graph.input is None:
         fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
-        raise SpecError("there is no input shape", fix=fix)
+        raise NoInput("there is no input shape", fix=fix)
     report = Report(Network(graph, graph.input))
     if error := report.network.error():
         error.report = report

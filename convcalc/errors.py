@@ -31,6 +31,13 @@ class Error(Exception):
         self.place = place
         self.fix = fix
 
+    def at(self, place: Place | None, subject: str | None = None) -> Error:
+        """This error, given its place and what it is about unless it already has a place."""
+        if self.place is None:
+            self.place = place
+            self.problem = f"{subject}: {self.problem}" if subject else self.problem
+        return self
+
     def __str__(self) -> str:
         where = f"{self.place}: " if self.place else ""
         return f"{where}{self.problem}" + (f"\nfix: {self.fix}" if self.fix else "")
@@ -38,6 +45,18 @@ class Error(Exception):
 
 class SpecError(Error):
     """The request is unusable: malformed, unknown, past a limit, or missing a package."""
+
+
+class LimitError(SpecError):
+    """The request is past one of the stated limits."""
+
+
+class NoInput(SpecError):
+    """Nothing gives the input's shape."""
+
+
+class Unsolved(SpecError):
+    """A layer has a `?`, which only the solver can fill."""
 
 
 class ShapeError(Error):

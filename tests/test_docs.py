@@ -19,13 +19,15 @@ from tests.conftest import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(language):
-    for page in PAGES:
-        text = page.read_text(encoding="utf-8")
-        for match in re.finditer(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-            yield pytest.param(
-                match[1], id=f"{page.name}:{text[: match.start()].count(chr(10)) + 1}"
-            )
+def blocks(language, holding=""):
+    found = []
+    for path in PAGES:
+        text = path.read_text(encoding="utf-8")
+        for match in re.finditer(rf"^```{language}(\n.*?)^```", text, re.DOTALL | re.MULTILINE):
+            line = text.count("\n", 0, match.start()) + 1
+            found += [pytest.param(match[1][1:], id=f"{path.name}:{line}")] * (holding in match[1])
+    assert found
+    return found
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_code_runs(shell, tmp_path, code):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("text", [b for b in blocks("yaml") if "\ninput:" in f"\n{b.values[0]}"])
+@pytest.mark.parametrize("text", blocks("yaml", "\ninput:"))
 def test_specs_meet_their_expectations(tmp_path, text):
     (tmp_path / "net.yaml").write_text(text, encoding="utf-8")
     assert convcalc.check(tmp_path / "net.yaml").problems == []
@@ -87,7 +89,7 @@ def test_the_makefile_recipe_works_and_stops_on_a_misfit(shell, tmp_path, recipe
     assert (result.returncode, "train.py" in result.stdout) == (2, False)
 
 
-@pytest.mark.parametrize("text", [b for b in blocks("yaml") if "\njobs:" in b.values[0]])
+@pytest.mark.parametrize("text", blocks("yaml", "\njobs:"))
 def test_the_ci_recipes_last_step_passes(shell, text):
     assert shell(yaml.safe_load(text)["jobs"]["shapes"]["steps"][-1]["run"]).returncode == 0
 

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from convcalc import limits
-from convcalc.errors import SpecError, unknown
+from convcalc.errors import LimitError, SpecError, unknown
 from convcalc.graph import INPUT, Graph, Node, Source
 from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
 from convcalc.layers.declare import Args, Call, Fit, LayerType
@@ -100,7 +100,7 @@ def apply_rule(
     except Misfit as misfit:
         raise Rejection(index, call, misfit) from None
     except SpecError as error:
-        raise SpecError(f"{node.name}: {error.problem}", node.place, error.fix) from None
+        raise error.at(node.place, node.name) from None
 
 
 def _fit(
@@ -120,7 +120,7 @@ def _fit(
         raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))
     if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
         problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
-        raise SpecError(f"{node.name}: {problem}", node.place)
+        raise LimitError(f"{node.name}: {problem}", node.place)
     raw = layer.integers == "pass" and all(tensor.raw for tensor in inputs)
     origins: Origins = (None,) * len(fit.shape)
     for tensor, route in zip(inputs, fit.routes, strict=True):

@@ -36,6 +36,7 @@ from convcalc.indexing.maps import (
     Segment,
     Shuffled,
     Spread,
+    Uneven,
     Whole,
     Window,
 )
@@ -188,7 +189,8 @@ class Router(Joiner):
             gone = [p for p in range(len(self.tracks[INPUT])) if p not in flow.roles]
             flow = flow.changed(gone, Track.untimed)
         if isinstance(index_map, Whole):
-            flow = flow.with_roles(axis, 1, PLAIN) if blurred else flow
+            if blurred or type(index_map) is Uneven:
+                flow = flow.with_roles(axis, 1, BLURRED if type(index_map) is Uneven else PLAIN)
             return self.tidied(regrouping.moved(flow, step))
         simple = index_map.solid and type(index_map) is not Border
         if not (simple or type(index_map) is Segment or _narrow(index_map)):
@@ -276,7 +278,7 @@ def route(graph: Graph, shape: Shape, layout: str, fitted: Sequence[Fitted]) -> 
             try:
                 router.visit(index, node.sources, layer)
             except SpecError as error:
-                raise SpecError(f"{node.name}: {error.problem}", node.place, error.fix) from None
+                raise error.at(node.place, node.name) from None
         if not router.wants_parts:
             break
     router.strands.finish()

@@ -13,7 +13,7 @@ from math import gcd, lcm
 from convcalc import limits
 from convcalc.analysis import tables
 from convcalc.analysis.tables import NO_FIRST, Envelope, Table
-from convcalc.errors import SpecError
+from convcalc.errors import LimitError
 from convcalc.indexing.maps import Border, IndexMap, Resample, Segment
 
 Jump = int | Fraction
@@ -87,7 +87,7 @@ class Strands:
             jump = Fraction(jump, index_map.period)
             jump = jump if jump.denominator > 1 else jump.numerator
         if max(jump.numerator, jump.denominator).bit_length() > limits.JUMP_BITS:
-            raise SpecError(f"the jump is past the limit of 2**{limits.JUMP_BITS}")
+            raise LimitError(f"the jump is past the limit of 2**{limits.JUMP_BITS}")
         strand = self.made[key] = Strand(self.node, index_map.size_out, jump, (source,), index_map)
         strand.copies = source.copies or type(index_map) is Border
         strand.gaps = source.gaps or index_map.gaps

@@ -14,11 +14,11 @@ from convcalc.conversion.identifiers import Namespace
 from convcalc.conversion.nesting import Group, automatic_number, name_within, nested
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.layers.declare import LayerType
-from convcalc.output.text import visible
 from convcalc.shapes import N
 from convcalc.sources import document
 from convcalc.sources.naming import Names, numbered, stem_of
 from convcalc.sources.settings import entries
+from convcalc.words import visible
 
 
 @dataclass

@@ -10,14 +10,14 @@ from convcalc.api import lower
 from convcalc.conversion.flow import flow
 from convcalc.conversion.spec_expect import expect_lines, todays_figures
 from convcalc.conversion.spec_layers import Layers, layer_lines
-from convcalc.errors import SpecError
+from convcalc.errors import LimitError, SpecError
 from convcalc.graph import Expectation, Graph, Node
 from convcalc.layers import BY_NAME
-from convcalc.output.text import counted
 from convcalc.report.report import Report
 from convcalc.sources import document
 from convcalc.sources.origin import Origin, Overrides
 from convcalc.sources.spec import Spec
+from convcalc.words import counted
 
 _FROZEN = (
     "# Captured from a model. The sizes that its forward computed are frozen at this input,",
@@ -116,7 +116,7 @@ def _need_readable(text: str, graph: Graph) -> None:
     data = text.encode()
     try:
         if len(data) > limits.FILE_BYTES:
-            raise SpecError(f"past the limit of {limits.FILE_BYTES >> 20} MiB for a file")
+            raise LimitError(f"past the limit of {limits.FILE_BYTES >> 20} MiB for a file")
         read = Spec(document.load(data, "")).graph(Overrides())
     except SpecError as error:
         raise SpecError(f"a spec cannot express this network: {error.problem}") from None

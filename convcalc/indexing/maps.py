@@ -418,6 +418,10 @@ class Dense(Whole):
     """Every output reads the whole axis and replaces it: a Linear, a reduction."""
 
 
+class Uneven(Dense):
+    """The same, but the new entries read less than the steps before say, and not all alike."""
+
+
 class Repeat(Whole):
     """One value broadcast along the axis."""
 

@@ -7,8 +7,8 @@ from math import prod
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import SpecError
-from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Whole
+from convcalc.errors import LimitError
+from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Uneven, Whole
 from convcalc.indexing.steps import Along, Merge, Split, Step
 from convcalc.layers import checks, kinds
 from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, State
@@ -51,6 +51,8 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     axis, last = roles.index("S"), len(roles) - 1
     length, depth = per_sample(call.shape)[axis], args.num_layers * directions
     along = Along(axis, Whole(length) if args.bidirectional else Prefix(length))
+    # Each direction's half of the output reads only its own side.
+    mixing = Uneven if args.bidirectional else Dense
 
     def state(size: int) -> State:
         steps: list[Step] = [along, Along(last, Dense(features, size))]
@@ -63,7 +65,7 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     per_step = sum(prod(shape) for shape in weights.values() if len(shape) == 2)
     return Fit(
         (*call.shape[:-1], width * directions),
-        ([along, Along(last, Dense(features, width * directions))],),
+        ([along, Along(last, mixing(features, width * directions))],),
         weights,
         elements(call.shape[:-1]) * per_step,
         states,
@@ -75,7 +77,7 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
 def _is_depth(value: Any) -> bool:
     """The limit comes before any misfit, as --verify would have torch build every layer."""
     if kinds.is_integer(value) and value > limits.RECURRENT_LAYERS:
-        raise SpecError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
+        raise LimitError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
     return kinds.COUNT.accepts(value)
 
 

@@ -8,9 +8,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from convcalc.graph import Source
-from convcalc.output.text import counted
 from convcalc.report.report import Report
 from convcalc.report.rows import Row
+from convcalc.words import counted
 
 SCREEN_ROWS = 30
 

@@ -6,7 +6,8 @@ import sys
 
 from convcalc.checking import Checked, Result
 from convcalc.output.problems import annotation, print_problem, problem_dict
-from convcalc.output.text import counted, say, visible
+from convcalc.output.text import say
+from convcalc.words import counted, visible
 
 
 def summary(result: Result) -> str:

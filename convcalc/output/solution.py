@@ -11,6 +11,7 @@ from convcalc.output import text
 from convcalc.report.values import bare
 from convcalc.shapes import shape_text
 from convcalc.solver.solution import Solution
+from convcalc.words import counted, in_words
 
 _LABEL_WIDTH = 12
 _ALTERNATIVES = 6
@@ -50,7 +51,7 @@ def _by_axis(solution: Solution, label: str, lines: Sequence[str | None]) -> Lin
         if line:
             alike.setdefault(line, []).append(letter)
     for line, letters in alike.items():
-        yield label, f"{text.in_words(letters)}: {line}" if len(lines) > 1 else line
+        yield label, f"{in_words(letters)}: {line}" if len(lines) > 1 else line
 
 
 def _sizes(solution: Solution) -> Lines:
@@ -105,7 +106,7 @@ def _formulas(solution: Solution) -> Lines:
 def _padded(solution: Solution, size: Sequence[Any], padding: Sequence[Any]) -> str | None:
     if not any(padding) or not all(size):
         return None
-    amounts = text.in_words(map(str, padding))
+    amounts = in_words(map(str, padding))
     return f"pad {shape_text(solution.size)} by {amounts} to {shape_text(size)}"
 
 
@@ -144,7 +145,7 @@ def _tiles(solution: Solution) -> Lines:
         # An image's first axis may be causal too, but nobody streams along it.
         if history is not None and (letter == "T" or len(solution.axes) == 1):
             chunks = f", in chunks that are multiples of {align}" if align > 1 else ""
-            yield "Streaming", f"causal: keep a history of {text.counted(history, 'input')}{chunks}"
+            yield "Streaming", f"causal: keep a history of {counted(history, 'input')}{chunks}"
 
 
 def _tile(solution: Solution, axis: int) -> str | None:
@@ -169,7 +170,7 @@ def _caveats(solution: Solution) -> Lines:
         near = ", and those near the input" if solution.fits is False else ""
         yield "Searched", f"sizes {first} to {last}{how}{near}, because {solution.why_searched}"
     if solution.confirmed:
-        runs = text.counted(len(solution.confirmed), "size")
+        runs = counted(len(solution.confirmed), "size")
         rest = (
             "" if solution.searched else "; for other sizes the rule is that of its recorded layers"
         )

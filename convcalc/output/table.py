@@ -12,6 +12,7 @@ from convcalc.report.report import Report
 from convcalc.report.rows import Row
 from convcalc.report.values import field_value
 from convcalc.shapes import N, shape_text
+from convcalc.words import counted, in_words
 
 
 def print_report(report: Report, depth: int | None = None, layer: str | None = None) -> None:
@@ -31,10 +32,10 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
         for label, line in _summary(row):
             text.say(f"{label:<11}{line}", hanging=11)
         if outline.folded and depth is None:
-            folded = text.counted(outline.folded, "block")
+            folded = counted(outline.folded, "block")
             text.say(f"{'Folded':<11}{folded}; --depth {level + 1} opens the next level")
         if hidden:
-            text.say(f"{'Hidden':<11}{text.in_words(hidden[::-1])} by layer, for lack of width")
+            text.say(f"{'Hidden':<11}{in_words(hidden[::-1])} by layer, for lack of width")
 
 
 def shows_time(report: Report) -> bool:
@@ -122,7 +123,7 @@ def _summary(row: Row) -> Iterator[tuple[str, str]]:
     if doubt := row.doubt:
         yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
     each = " a sample" if N in network.input else ""
-    yield "Cost", f"{text.counted(row.params, 'parameter')}, {text.counted(row.macs, 'MAC')}{each}"
+    yield "Cost", f"{counted(row.params, 'parameter')}, {counted(row.macs, 'MAC')}{each}"
 
 
 def _timing(field: Field, rate: float | None) -> Iterator[tuple[str, str]]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
 from typing import TextIO
 
 from convcalc.errors import Error, Place
+from convcalc.words import visible
 
 # What stands in for our own signs on a terminal that cannot show them.
 _ASCII = str.maketrans(
@@ -37,13 +37,6 @@ _ASCII = str.maketrans(
     }
 )
 _COLOURS = {"error": 31, "failed": 31, "warning": 33, "note": 36, "fix": 32}
-
-
-def visible(text: str) -> str:
-    """With control characters spelt out, so that a name cannot move the cursor or start a line."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def with_ascii_signs(text: str) -> str:
@@ -110,12 +103,3 @@ def diagnose(label: str, line: str, fix: str | None = None, place: Place | None 
 
 def print_error(error: Error) -> None:
     diagnose("error", error.problem, error.fix, error.place)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def in_words(words: Iterable[str]) -> str:
-    *first, last = words
-    return f"{', '.join(first)} and {last}" if first else last

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from convcalc.output import text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.shapes import shape_text
+from convcalc.words import counted
 
 if TYPE_CHECKING:
     from convcalc.verify.probe import Measurement
@@ -114,14 +115,14 @@ def _print_verdict(verification: Verification) -> None:
         text.say(
             "✓ torch agrees on the shapes, weights and parameter counts of "
             + (f"{checked:,} of " if unchecked else "")
-            + text.counted(len(verification.layers), "layer")
+            + counted(len(verification.layers), "layer")
         )
     rows = verification.measurement.rows if verification.measurement else []
     if measured := sum(row.agrees is True for row in rows):
         part = "" if measured == len(rows) else f"{measured} of "
         text.say(f"✓ measuring in torch confirms {part}the field's {len(rows)} figures")
     if unchecked:
-        text.say(f"? {text.counted(len(unchecked), 'layer')} cannot be rebuilt, so not checked")
+        text.say(f"? {counted(len(unchecked), 'layer')} cannot be rebuilt, so not checked")
     if rejection := verification.rejection:
         mark = _VERDICT_MARKS.get(rejection.verdict, "?")
         text.say(f"{mark} {rejection.name}: {rejection.message}")

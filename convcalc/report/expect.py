@@ -50,7 +50,7 @@ def outcomes(report: Report, expectations: Iterable[Expectation]) -> list[Outcom
         try:
             found.append(_outcome(report.row(expectation.layer), expectation))
         except SpecError as error:
-            raise SpecError(error.problem, error.place or expectation.place, error.fix) from None
+            raise error.at(expectation.place) from None
     return found
 
 

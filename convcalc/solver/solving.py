@@ -10,7 +10,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.api import lower
-from convcalc.errors import Place, SpecError, quoted
+from convcalc.errors import LimitError, NoInput, Place, SpecError, Unsolved, quoted
 from convcalc.graph import Expectation, Graph
 from convcalc.report.rows import Values
 from convcalc.shapes import Shape
@@ -63,9 +63,8 @@ def solve(
     if variable is None:
         try:
             graph, given = _lowered(origin, overrides)
-        except SpecError as error:
-            if "`?` has no value" not in error.problem:
-                raise
+        except Unsolved:
+            pass
         else:
             if expectations or within is not None:
                 fix = "name a variable with --for, or write ? for a value in a layer"
@@ -79,13 +78,10 @@ def solve(
 
 def _lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
     """The graph, and whether its input is the user's."""
-    try:
+    with suppress(NoInput):
         graph = lower(origin, overrides)
         if graph.input is not None:
             return graph, True
-    except SpecError as error:
-        if "no input shape" not in error.problem:
-            raise
     return lower(origin, overrides._replace(size=_ANY_SIZE)), False
 
 
@@ -140,7 +136,7 @@ def _range(within: str | range | None) -> range | None:
     if within is not None and not (isinstance(within, range) and within and within.step == 1):
         raise SpecError("the range must rise in steps of one", fix="write it as 1..64")
     if within and within.stop - within.start > limits.SOLVE_RANGE + 1:
-        raise SpecError(f"the range is past the limit of {limits.SOLVE_RANGE:,} values")
+        raise LimitError(f"the range is past the limit of {limits.SOLVE_RANGE:,} values")
     return within
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from convcalc import limits
 from convcalc.api import lower, report_of
-from convcalc.errors import Error, SpecError
+from convcalc.errors import Error, LimitError, SpecError
 from convcalc.graph import Expectation
 from convcalc.report.expect import outcomes
 from convcalc.report.report import Report
@@ -35,7 +35,7 @@ class _Attempt(NamedTuple):
 
     @property
     def past_a_limit(self) -> bool:
-        return isinstance(self.error, SpecError) and "past the limit" in self.miss
+        return isinstance(self.error, LimitError)
 
 
 class Variable(NamedTuple):
@@ -90,8 +90,9 @@ class Variable(NamedTuple):
             found = outcomes(report, self.wanted or graph.expectations)
         except Error as error:
             # Without its frames and its report, since thousands of these may be kept.
-            bare = type(error) is SpecError and SpecError(error.problem, error.place, error.fix)
-            return _Attempt(value, layers, None, error.problem, bare or Error(error.problem))
+            kind = type(error) if type(error) in (SpecError, LimitError) else Error
+            bare = kind(error.problem, error.place, error.fix)
+            return _Attempt(value, layers, None, error.problem, bare)
         miss = next((str(outcome) for outcome in found if not outcome.passed), "")
         return _Attempt(value, layers, None if miss else report, miss)
 

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, quoted
+from convcalc.errors import LimitError, Place, SpecError, quoted
 from convcalc.graph import INPUT, Block, Node, Source
 from convcalc.layers.declare import LayerType
 from convcalc.sources.naming import Names
 
 
 def too_many() -> SpecError:
-    return SpecError(
+    return LimitError(
         f"this expands past the limit of {limits.LAYERS:,} layers or {limits.BLOCKS:,} blocks"
     )
 
@@ -51,7 +51,7 @@ class Builder:
         if len(self.blocks) >= limits.BLOCKS:
             raise too_many()
         if names.depth >= limits.NESTING:
-            raise SpecError(
+            raise LimitError(
                 f"blocks nest past the limit of {limits.NESTING}, as recursive ones do",
                 fix="does a block use itself, or hide the layer type of its name?",
             )
@@ -86,7 +86,7 @@ class Builder:
             )
         self._links += len(sources)
         if self._links > limits.LAYER_INPUTS:
-            raise SpecError(f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges")
+            raise LimitError(f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges")
         return tuple(sources)
 
     def _owner(self, reference: Any, layer: LayerType, names: Names) -> int:

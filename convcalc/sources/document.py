@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, quoted, unknown
+from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.layers import folded
 
 _STRAYS = {
@@ -82,7 +82,7 @@ def load(data: bytes, file: str) -> Any:
     # Every value needs one of these, and counting them is far quicker than parsing.
     if sum(map(data.count, b",:-[{\n")) > limits.YAML_SEPARATORS:
         limit = f"{limits.YAML_SEPARATORS:,} commas, colons, dashes, brackets and line ends"
-        raise SpecError(f"past the limit of {limit}", Place(file))
+        raise LimitError(f"past the limit of {limit}", Place(file))
     try:
         return _Builder(file).build(yaml.parse(data, yaml.CBaseLoader))
     except yaml.reader.ReaderError as error:
@@ -161,7 +161,7 @@ class _Builder:
                     values.clear()
                 continue
             if len(values) > limits.LAYERS:
-                raise SpecError(f"past the limit of {limits.LAYERS:,} entries", values.place)
+                raise LimitError(f"past the limit of {limits.LAYERS:,} entries", values.place)
             if event.tag and event.tag not in self.TAGS:
                 fix = "remove it, or quote a value that starts with !"
                 raise SpecError(f"a spec takes no YAML tag: {quoted(event.tag)}", value.place, fix)
@@ -186,7 +186,7 @@ class _Builder:
         for defaults in listed(fields.pop("<<", None)):
             self.merged += len(mapping(defaults, "what << merges"))
             if self.merged > limits.YAML_SEPARATORS:
-                raise SpecError(
+                raise LimitError(
                     f"past the limit of {limits.YAML_SEPARATORS:,} merged keys", flat.place
                 )
             for key, value in mapping(defaults, "what << merges").items():
@@ -195,7 +195,7 @@ class _Builder:
 
 
 def _too_deep(place: Place) -> SpecError:
-    return SpecError(f"nested past the limit of {limits.NESTING} levels", place)
+    return LimitError(f"nested past the limit of {limits.NESTING} levels", place)
 
 
 def _split_call(start: Text) -> SpecError:

@@ -47,7 +47,7 @@ class Expander(Builder):
                 self.place = place_of(item, place)
                 self._entry(self._read(item), names, scope)
         except SpecError as error:
-            raise SpecError(error.problem, error.place or self.place, error.fix) from None
+            raise error.at(self.place) from None
         self.place = place
 
     def _read(self, item: Any) -> Entry:

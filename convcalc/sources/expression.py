@@ -13,7 +13,7 @@ from numbers import Integral
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import SpecError, nearest, quoted
+from convcalc.errors import LimitError, SpecError, Unsolved, nearest, quoted
 from convcalc.layers import WORDS
 from convcalc.shapes import N
 
@@ -72,7 +72,7 @@ def _respelled(match: re.Match[str]) -> str:
 
 def parse(text: str) -> Expression:
     if len(text) > limits.EXPRESSION_LENGTH:
-        raise SpecError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
+        raise LimitError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
     if text.isascii() and text.isdigit():
         return ast.Constant(int(text))
     text = text.strip()
@@ -148,7 +148,7 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
         case ast.BinOp(left, operation, right) if type(operation) in _BINARY:
             first, second = _number(value(left)), _number(value(right))
             if isinstance(operation, ast.Pow) and abs(first) > 1 and second > 64:
-                raise OverflowError("past the limit of 2**63 for a number")
+                raise LimitError("a number is past the limit of 2**63")
             return _within_limits(_number(_BINARY[type(operation)](first, second)))
         case ast.Compare(left, [operation], [right]) if type(operation) in _BINARY:
             return _BINARY[type(operation)](value(left), value(right))
@@ -172,7 +172,7 @@ def _called(name: str, arguments: list[Any]) -> Any:
     result = _FUNCTIONS[name](*arguments)
     if isinstance(result, range):
         if len(result) > limits.LAYERS:
-            raise ValueError(f"past the limit of {limits.LAYERS:,} layers")
+            raise LimitError(f"a range is past the limit of {limits.LAYERS:,} values")
         return tuple(result)
     return _within_limits(result)
 
@@ -190,9 +190,9 @@ def _number(value: Any) -> int | float:
 def _within_limits(value: Any) -> Any:
     if isinstance(value, int | float) and not abs(value) <= limits.NUMBER:
         if isinstance(value, int):
-            raise SpecError("a number is past the limit of 2**63")
+            raise LimitError("a number is past the limit of 2**63")
         if isnan(value) or abs(value) != float("inf"):
-            raise SpecError(f"{value} is past the limit of 2**63 for a number")
+            raise LimitError(f"{value} is past the limit of 2**63 for a number")
     return value
 
 
@@ -205,7 +205,7 @@ def _word(name: str, scope: Scope, words: Sequence[str]) -> Any:
     if name == N or lowered in WORDS:
         return N if name == N else lowered
     if name == UNKNOWN:
-        raise SpecError("`?` has no value", fix="`convcalc solve` finds one that meets --expect")
+        raise Unsolved("`?` has no value", fix="`convcalc solve` finds one that meets --expect")
     fix = nearest(name, [*words, *scope]) or f"define it under `vars`, or with --set {name}=VALUE"
     raise SpecError(f"unknown name {quoted(name)}", fix=fix)
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc import limits
-from convcalc.errors import SpecError, quoted, unknown
+from convcalc.errors import LimitError, SpecError, quoted, unknown
 from convcalc.layers import folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.sources.document import keyed, place_of
@@ -44,7 +44,7 @@ def lines_of(text: str, known: dict[str, list[Line]]) -> list[Line]:
             known[piece] = _read(piece)
         lines += known[piece]
         if len(lines) > limits.LAYERS:
-            raise SpecError(f"past the limit of {limits.LAYERS:,} layers")
+            raise LimitError(f"past the limit of {limits.LAYERS:,} layers")
     if not lines:
         raise SpecError("a layer is empty")
     return lines

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, nearest
+from convcalc.errors import LimitError, Place, SpecError, nearest
 from convcalc.sources import document
 from convcalc.sources.origin import Origin
 from convcalc.sources.spec import Spec
@@ -54,7 +54,7 @@ def _read(path: str, name: str) -> bytes:
         problem = getattr(error, "strerror", None) or str(error)
         raise SpecError(f"cannot read it: {problem}", Place(name), _other_path(path)) from None
     if len(data) > limits.FILE_BYTES:
-        raise SpecError(f"past the limit of {limits.FILE_BYTES >> 20} MiB for a file", Place(name))
+        raise LimitError(f"past the limit of {limits.FILE_BYTES >> 20} MiB for a file", Place(name))
     return data
 
 

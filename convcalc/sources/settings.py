@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, quoted
+from convcalc.errors import LimitError, Place, SpecError, quoted
 from convcalc.shapes import Dim, N, Shape
 from convcalc.sources.document import place_of
 from convcalc.sources.expression import Scope, value_of
@@ -24,11 +24,7 @@ def at(place: Place | None, what: str = "") -> Iterator[None]:
     try:
         yield
     except SpecError as error:
-        if error.place:
-            raise
-        raise SpecError(
-            f"{what}: {error.problem}" if what else error.problem, place, error.fix
-        ) from None
+        raise error.at(place, what) from None
 
 
 def split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
@@ -47,7 +43,7 @@ def entries(value: Any) -> list[Any] | None:
         return list(value) if isinstance(value, list | tuple) else None
     text = value.strip()
     if len(text) > limits.EXPRESSION_LENGTH:
-        raise SpecError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
+        raise LimitError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
     bracketed = re.fullmatch(r"(?:torch\.Size)?\(\[(.*)\]\)|\[(.*)\]|\(([^()]*)\)", text, re.DOTALL)
     if bracketed:
         text = "".join(filter(None, bracketed.groups())).strip()
@@ -72,7 +68,7 @@ def shape_of(value: Any, scope: Scope, what: str = "input") -> Shape:
             single = value if is_free_batch(value, scope) else value_of(value, scope)
             listed = list(single) if isinstance(single, tuple) else [single]
         if len(listed) > limits.RANK:
-            raise SpecError(f"past the limit of {limits.RANK} axes")
+            raise LimitError(f"past the limit of {limits.RANK} axes")
         shape = tuple(_size(entry, scope) for entry in listed)
         if shape.count(N) > 1:
             raise SpecError("only the batch size can be left free", fix="give the others numbers")

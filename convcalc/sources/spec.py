@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, quoted, unknown
+from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Source
 from convcalc.sources import document, settings
 from convcalc.sources.blocks import definitions_of, identifier
@@ -110,7 +110,7 @@ class Spec:
         if isinstance(cases, Mapping):
             raise SpecError("cases must be a list", place_of(cases), "start each case with `- `")
         if len(document.listed(cases)) > limits.CASES:
-            raise SpecError(f"past the limit of {limits.CASES:,} cases", place_of(cases))
+            raise LimitError(f"past the limit of {limits.CASES:,} cases", place_of(cases))
         return [self._case(case, number) for number, case in enumerate(document.listed(cases), 1)]
 
     def _case(self, case: Any, number: int) -> Case:

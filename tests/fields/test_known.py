@@ -218,3 +218,9 @@ def test_an_irregular_pattern_on_a_huge_input_is_a_bound():
     report = analyze(["Upsample(scale_factor=2, mode='linear', align_corners=True)"], (1, 1, HUGE))
     assert not report.exact
     assert report.rf[0] >= 2
+
+
+def test_the_forward_half_of_a_bidirectional_layer_is_not_called_leaky():
+    report = analyze(["gru:3,batch_first,bidirectional slice:2,0,3"], "1,9,4")
+    assert (report["gru1"].causal, report["gru1"].exact) == (False, True)
+    assert (report.causal, report.exact, report.trace([4]).exact) == (None, False, False)

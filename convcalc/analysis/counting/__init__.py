@@ -18,7 +18,7 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.tracing.places import Places
 from convcalc.analysis.tracing.regions import Block, filled, volume
 from convcalc.analysis.tracing.sweep import links_to, through
-from convcalc.errors import SpecError
+from convcalc.errors import LimitError
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
@@ -49,7 +49,7 @@ def count_paths(network: Network, source: Source, start: Box, forward: bool) -> 
     grids = held.get(last) or {(): Grid(([],) * len(start), [])}
     total = reduce(lambda a, b: a.plus(b, budget), grids.values())
     if max(total.cells, default=0).bit_length() > limits.COUNT_BITS:
-        raise SpecError(
+        raise LimitError(
             f"the number of paths is past the limit of 2**{limits.COUNT_BITS}",
             fix="use an earlier layer",
         )

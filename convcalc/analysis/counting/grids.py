@@ -9,7 +9,7 @@ from operator import add, sub
 from typing import Any, NamedTuple
 
 from convcalc import limits
-from convcalc.errors import SpecError
+from convcalc.errors import LimitError
 from convcalc.indexing.maps import IndexMap
 
 Rows = dict[int, list[int]]
@@ -29,7 +29,7 @@ class Budget:
     def spend(self, work: int) -> None:
         self.left -= work
         if self.left < 0:
-            raise SpecError(
+            raise LimitError(
                 f"counting these paths is past the limit of {limits.COUNT_WORK:,} additions",
                 fix="count for one output with --at, or use a smaller input or an earlier layer",
             )

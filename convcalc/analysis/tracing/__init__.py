@@ -12,7 +12,7 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.tracing.places import Places, series_axis
 from convcalc.analysis.tracing.regions import Region, region_of, shadow, volume
 from convcalc.analysis.tracing.sweep import Sweep, unending_field
-from convcalc.errors import SpecError, quoted
+from convcalc.errors import LimitError, SpecError, quoted
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
@@ -70,7 +70,7 @@ class Trace:
     @property
     def positions(self) -> list[list[int]]:
         if (most := max(map(runs.size, self.runs))) > limits.RUNS:
-            raise SpecError(
+            raise LimitError(
                 f"{most:,} positions are past the limit of {limits.RUNS:,} for a list",
                 fix="take the trace's ranges instead",
             )

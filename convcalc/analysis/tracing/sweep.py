@@ -13,7 +13,7 @@ from convcalc.analysis.tracing.regions import united
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.boxes import Box
-from convcalc.indexing.maps import Masked, Shuffled, Window
+from convcalc.indexing.maps import Masked, Shuffled, Uneven, Window
 from convcalc.indexing.runs import Run, Runs, TooScattered
 from convcalc.indexing.steps import Along, Opaque, Route, Step
 from convcalc.shapes import per_sample
@@ -104,12 +104,15 @@ class Sweep:
         self._arriving: dict[Source, list[tuple[Route, Sequence[Box]]]] = {}
         links = links_to(network, source, since)
         self._budget = _Budget(len(links))
+        in_doubt = any(field.doubt for field in network.fields(source))
         for read, made, route in reversed(links) if forward else links:
             old, new = (read, made) if forward else (made, read)
             if some := self.held(old):
                 self._arriving.setdefault(new, []).append((route, some))
                 # Along channels that all read alike, an unknown rule changes no position.
                 if any(map(_is_a_bound, route)) and any(f.doubt for f in network.fields(made)):
+                    self.unknown = made.node
+                if in_doubt and any(type(s) is Along and type(s.map) is Uneven for s in route):
                     self.unknown = made.node
 
     def held(self, source: Source) -> Sequence[Box]:

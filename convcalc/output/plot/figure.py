@@ -18,10 +18,10 @@ from convcalc.output.plot.cone import draw_cone
 from convcalc.output.plot.growth import draw_growth
 from convcalc.output.plot.paths import draw_paths
 from convcalc.output.plot.stages import Stage, stages_to
-from convcalc.output.text import visible
 from convcalc.output.trace.words import position_text
 from convcalc.report.report import Report
 from convcalc.shapes import shape_text
+from convcalc.words import visible
 
 _NAME_LENGTH = 28
 

@@ -11,11 +11,12 @@ from convcalc.analysis.counting.grids import Grid
 from convcalc.analysis.tracing import Trace
 from convcalc.indexing import runs
 from convcalc.output import text
-from convcalc.output.text import counted, say
+from convcalc.output.text import say
 from convcalc.output.trace import drawing
 from convcalc.output.trace.views import View
 from convcalc.output.trace.words import number_text, position_text, ranges_text
 from convcalc.shapes import shape_text
+from convcalc.words import counted
 
 _INDENT = 2
 _MOST_BOXES = 6

@@ -8,7 +8,7 @@ from copy import copy
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import SpecError, quoted
+from convcalc.errors import LimitError, SpecError, quoted
 from convcalc.sources.expression import evaluate, value_of
 from convcalc.sources.settings import at
 
@@ -139,5 +139,5 @@ class Constants(ast.NodeTransformer):
                 case ast.FormattedValue(inner, -1, None) | inner:
                     text += str(self.value(inner))
             if len(text) > limits.NAME_LENGTH:
-                raise SpecError(f"a name is past the limit of {limits.NAME_LENGTH} characters")
+                raise LimitError(f"a name is past the limit of {limits.NAME_LENGTH} characters")
         return ast.Constant(text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from convcalc import layers, limits
-from convcalc.errors import Place, SpecError, nearest, quoted
+from convcalc.errors import LimitError, Place, SpecError, nearest, quoted
 from convcalc.graph import Block, Graph, Node, Source
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
@@ -69,11 +69,11 @@ def arguments_of(layer: LayerType, line: Line, scope: Scope) -> dict[str, Any]:
 
 
 def too_many(place: Place | None = None) -> SpecError:
-    return SpecError(f"this is past the limit of {limits.LAYERS:,} layers", place)
+    return LimitError(f"this is past the limit of {limits.LAYERS:,} layers", place)
 
 
 def too_deep(place: Place) -> SpecError:
-    return SpecError(f"nested past the limit of {limits.NESTING} levels", place)
+    return LimitError(f"nested past the limit of {limits.NESTING} levels", place)
 
 
 def lowered(top: Sequential, settings: Graph) -> Graph:
