@@ -144,7 +144,8 @@ def others(folder, vision):
 
 
 def main():
-    parts = {part.__name__: part for part in (targets, library, scaling, commands, others)}
+    # A child's peak memory starts from this process's, so the part with large files comes last.
+    parts = {part.__name__: part for part in (targets, library, commands, others, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vision-python", required=True, help="a Python that has torchvision")
     parser.add_argument("--only", action="append", choices=parts)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from rich import box
@@ -17,6 +19,7 @@ from rich.table import Table
 from convcalc.output import text
 
 _GAP = 2
+_ROWS_AT_ONCE = 2_000
 # Where a word that is too long for its column breaks.
 _PIECES = re.compile(r"[^_=.,×→]*[_=.,×→]|.+")
 _NUMBERS = re.compile(r"\d[\d.]*.?")
@@ -95,35 +98,42 @@ def print_grid(columns: Sequence[Column]) -> None:
         }
         stacks.append([lines[cell] for cell in column.cells])
     heights = [max(map(len, row)) for row in zip(*stacks, strict=True)]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-    body = []
-    for index, (column, width, stack) in enumerate(zip(columns, widths, stacks, strict=True)):
-        margin = " " * (gap - 1) * (index > 0)  # the box draws one space of the gap
-        heading = column._replace(style="bold", styles={})
-        header = _segments(heading, [[text.printable(column.header)]], [1], width, margin)
-        table.add_column(header, width=width + len(margin))
-        body.append(_segments(column, stack, heights, width, margin))
-    # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
-    table.add_row(*body)
     colour = text.coloured(sys.stdout)
     console = Console(
         width=sum(widths) + _GAP * len(widths),
         force_terminal=colour,
         color_system="auto" if colour else None,
     )
-    with console.capture() as capture:
-        console.print(table, crop=False)
-    print(*(line.rstrip(" ") for line in capture.get().split("\n")[:-1]), sep="\n")
+    for start in range(0, len(heights) or 1, _ROWS_AT_ONCE):
+        rows = range(start, min(start + _ROWS_AT_ONCE, len(heights)))
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=not start, padding=0)
+        body = []
+        for index, (column, width, stack) in enumerate(zip(columns, widths, stacks, strict=True)):
+            margin = " " * (gap - 1) * (index > 0)  # the box draws one space of the gap
+            header = _segments(
+                column, width, margin, [([text.printable(column.header)], 1, "bold")]
+            )
+            table.add_column(header, width=width + len(margin))
+            cells = [(stack[r], heights[r], column.styles.get(r, column.style)) for r in rows]
+            body.append(_segments(column, width, margin, cells))
+        # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
+        table.add_row(*body)
+        with console.capture() as capture:
+            console.print(table, crop=False)
+        print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")[:-1]))
 
 
 def _segments(
-    column: Column, stack: list[list[str]], heights: list[int], width: int, margin: str
+    column: Column, width: int, margin: str, cells: list[tuple[list[str], int, str]]
 ) -> Segments:
-    segments, line_end = [], Segment.line()
-    for row, (lines, height) in enumerate(zip(stack, heights, strict=True)):
-        style = Style.parse(column.styles.get(row, column.style))
-        for line in lines + [""] * (height - len(lines)):
-            fill = " " * (width - _length(line))
-            aligned = fill + line if column.right else line + fill
-            segments += [Segment(margin + aligned, style), line_end]
+    """Each cell is its lines, its row's height and its style."""
+    segments = []
+    for style, alike in groupby(cells, key=itemgetter(2)):
+        lines = [line for own, height, _ in alike for line in own + [""] * (height - len(own))]
+        fills = (" " * (width - _length(line)) for line in lines)
+        pairs = zip(fills, lines, strict=True)
+        aligned = "".join(
+            f"{margin}{f + line if column.right else line + f}\n" for f, line in pairs
+        )
+        segments.append(Segment(aligned, Style.parse(style)))
     return Segments(segments)
