@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from zoo_models import POOL_TOKENS, PUBLISHED, Entry, QuickInit
+from zoo_models import END_IN_TOKENS, PUBLISHED, Entry, QuickInit
 from zoo_probe import first_tensor, local_span, reads_both_ends
 
 import convcalc
@@ -68,7 +68,8 @@ def field(entry: Entry, model: nn.Module, report: Report) -> str:
     pooled = len(report.output) == 2
     if report.rf[0] is None and not (entry.convolutional and pooled):
         same("reads the whole axis", True, reads_both_ends(model, shape, axes[0]))
-    if entry.name in POOL_TOKENS:
+    if entry.name.startswith(END_IN_TOKENS):
+        same("rf", report.rf, [None] * len(axes))
         return "global"
     for axis, predicted, start, jump in zip(
         axes, report.local_rf, report.start, report.jump, strict=True

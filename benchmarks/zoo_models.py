@@ -72,7 +72,7 @@ TIMM_OTHER = [
 VIDEO = ("r3d_18", "mc3_18", "r2plus1d_18")
 _ATTENDING = ("vit_", "swin_", "maxvit_")
 # They end in a list of tokens, where the probe cannot tell rows from columns.
-POOL_TOKENS = ("resmlp_12_224", "twins_svt_small")
+END_IN_TOKENS = ("vit_", "beit_", "deit_", "resmlp_", "twins_")
 PUBLISHED = {"inception_v3": 1311, "wav2vec2.feature_extractor": 400}
 
 

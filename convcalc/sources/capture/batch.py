@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from convcalc.errors import SpecError
+from convcalc.errors import Error, SpecError
 from convcalc.graph import INPUT, Graph, Node, Source
 from convcalc.layers import kinds
 from convcalc.layers.declare import needs_batch
@@ -49,9 +49,8 @@ def _outline(node: Node) -> tuple[Any, ...]:
     return node.layer.name, node.sources, args
 
 
-def _refusal(node: Node) -> SpecError:
-    error = needs_batch()
-    return SpecError(f"{node.name}: {error.problem}", node.place, error.fix)
+def _refusal(node: Node) -> Error:
+    return needs_batch().at(node.place, node.name)
 
 
 def _freed(first: Node | None, second: Node | None) -> Node:

@@ -5,16 +5,14 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from convcalc.errors import SpecError
-from convcalc.graph import Graph, Source
+from convcalc.errors import NoInput
+from convcalc.graph import Graph
 from convcalc.shapes import N, Shape
 from convcalc.sources.capture.batch import with_free_batch
 from convcalc.sources.capture.outline import Recording
-from convcalc.sources.expansion import Expander
-from convcalc.sources.expression import Scope
 from convcalc.sources.origin import Overrides
 from convcalc.sources.settings import shape_of
-from convcalc.sources.spec import Spec, flagged
+from convcalc.sources.spec import Spec, extended
 
 if TYPE_CHECKING:
     import torch
@@ -39,8 +37,8 @@ class Model:
         elif graph.input is not None:
             graph = self._for_input(graph, graph.input)
         else:
-            raise SpecError("there is no input shape", fix="give -i 1,3,224,224, or --size")
-        return _extended(graph, overrides, scope) if overrides.layers else graph
+            raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
+        return extended(graph, overrides, scope) if overrides.layers else graph
 
     def _record(self, settings: Graph, shape: Shape) -> Recording:
         from convcalc.sources.capture.running import record
@@ -63,15 +61,3 @@ class Model:
                 return recording.graph
             failures.append(recording.graph)
         return failures[0]
-
-
-def _extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
-    expander = Expander({}, scope)
-    expander.nodes, expander.blocks = list(graph.nodes), list(graph.blocks)
-    names = expander.top
-    for index, node in enumerate(graph.nodes):
-        names.made(node.name, Source(index))
-    names.everywhere.update({block.name: block.output for block in graph.blocks})
-    names.last = graph.output
-    expander.sequence(flagged(overrides.layers), names, scope, None)
-    return graph._replace(nodes=expander.nodes, blocks=expander.blocks, output=names.last)

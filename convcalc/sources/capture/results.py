@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from convcalc import limits
-from convcalc.errors import SpecError
+from convcalc.errors import LimitError, SpecError
 from convcalc.graph import Source
 from convcalc.shapes import shape_text
 from convcalc.sources.capture.ghosts import Ghost, Unrecorded, hollow, mapped, tensors_in
@@ -42,8 +42,10 @@ class Results:
         self.wanted = self.wanted or wanted
         return Retry()
 
-    def refuse(self, problem: str, fix: str | None = None) -> Unrecorded:
-        self.refusal = self.refusal or SpecError(problem, self.low.tape.place(), fix)
+    def refuse(
+        self, problem: str, fix: str | None = None, kind: type[SpecError] = SpecError
+    ) -> Unrecorded:
+        self.refusal = self.refusal or kind(problem, self.low.tape.place(), fix)
         return Unrecorded(problem)
 
     def need_ids(self, indices: Tensor) -> None:
@@ -58,6 +60,7 @@ class Results:
                 f"this model must run on real values, and {shape_text(shape)} is past the limit"
                 f" of {limits.COMPUTED_ELEMENTS:,} for one tensor",
                 "use a smaller input",
+                LimitError,
             )
 
     def twin(self, tensor: Tensor) -> Tensor:

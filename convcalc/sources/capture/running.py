@@ -161,7 +161,7 @@ class Run:
         if isinstance(error, Rejected):
             return error.entry
         if isinstance(error, SpecError):
-            raise SpecError(error.problem, error.place or place, error.fix) from None
+            raise error.at(place)
         if re.search("data is not allocated|data pointer", message):
             problem = "cannot record this model: compiled code reads a tensor's memory directly"
             fix = "register that code as an operator, with torch.library.custom_op"

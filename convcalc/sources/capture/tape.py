@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from convcalc import layers, limits
-from convcalc.errors import Place, SpecError
+from convcalc.errors import LimitError, Place
 from convcalc.graph import INPUT, Source
 from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
@@ -86,7 +86,7 @@ class Tape:
 
     def append(self, entry: Entry) -> Source:
         if len(self.entries) >= limits.LAYERS:
-            raise SpecError(f"the model runs past the limit of {limits.LAYERS:,} layers")
+            raise LimitError(f"the model runs past the limit of {limits.LAYERS:,} layers")
         source = Source(len(self.entries))
         self.entries.append(entry)
         self.stack[-1].items.append(source.node)
