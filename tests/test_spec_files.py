@@ -34,6 +34,11 @@ layers:
   - {<<: &wide {type: conv2d, out_channels: *side, kernel_size: 9}, kernel_size: [3, 5]}
   - maxpool:2
 """,
+    "anchors apart": f"x-pool: &pool maxpool:2\ninput: N,3,32,32\n{LAYERS}".replace(
+        "- maxpool:2", "- *pool"
+    ).encode(),
+    "sequential": b"""input: N,3,32,32
+layers: nn.Sequential(nn.Conv2d(3, 32, (3, 5), dtype=torch.half), nn.MaxPool2d(2))""",
     "upper case": CLEAN.upper().encode(),
     "snake case": CLEAN.replace("MaxPool2d", "max_pool2d").encode(),
     "prefix": CLEAN.replace("Conv2d", "torch.nn.Conv2d").replace("Max", "nn.Max").encode(),
@@ -81,6 +86,7 @@ AMBIGUOUS = [
     (HEAD + "layers:\n- Conv2D(3, 8, 3, paddng=1)", "3:3", "did you mean padding?"),
     (HEAD + "layers:\n- Cnov2d(3, 8, 3)", "3:3", "did you mean Conv2d?"),
     (HEAD + "layers:\n- conv:8,k3,casual", "3:3", "did you mean causal?"),
+    (HEAD + "layers:\n- conv:8,k3,relu", "3:3", "put a space before it"),
     (HEAD + "layers:\n- Conv2d(8, 3)", "3:3", "needs kernel_size"),
     (HEAD + "layers:\n- Conv2d(3, 8, 3", "3:3", "bracket is not closed"),
     (HEAD + "layers:\n- {type: add, from: [input, nothing]}", "3:29", "unknown earlier layer"),
@@ -125,7 +131,7 @@ def analyze(*layers, input=(1, 4, 32), **keys):
         ("permute:0,2,1 gru:5,batch_first", ["transpose(1, 2)", "GRU(4, 5, batch_first=True)"]),
         (
             "transformer_layer:2 transformer_layer:2 layernorm",
-            ["nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2), 2, norm=nn.LayerNorm(32))"],
+            ["TransformerEncoder(TransformerEncoderLayer(32, 2, activation=F.gelu), 2, ln())"],
         ),
         ("flatten linear:2*5", ["Flatten()", "Linear(4*32, 10)"]),
     ],

@@ -135,6 +135,8 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
             return _within_limits(constant)
         case ast.Name(name):
             return scope[name] if name in scope else _word(name, scope, words)
+        case ast.Attribute(_, name) if name in words:  # F.gelu
+            return name
         case ast.Tuple(items) | ast.List(items):
             values = [value(item) for item in items]
             for inner in values:

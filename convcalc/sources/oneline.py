@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError, quoted, unknown
-from convcalc.layers import folded
+from convcalc.layers import BY_NAME, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.sources.document import keyed, place_of
 from convcalc.sources.expression import Expression, expression_of, parse
@@ -65,9 +65,12 @@ def _read(text: str) -> list[Line]:
     node = parse("layer" + call)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
-    keywords = [(str(word.arg), word.value) for word in node.keywords]
-    if folded(name.rpartition(".")[2]) == "transformerencoder":
+    keywords = [(str(w.arg), w.value) for w in node.keywords if w.arg not in ("device", "dtype")]
+    container = folded(name.rpartition(".")[2])
+    if container == "transformerencoder":
         return _stacked(node.args, dict(keywords))
+    if container == "sequential" and node.args and not keywords:
+        return [line for layer in node.args for line in _read(ast.unparse(layer))]
     return [Line(name, node.args, keywords)]
 
 
@@ -233,6 +236,8 @@ def _short_piece(
         return param, parse(piece) if piece in variables else ast.Constant(True)
     if piece.lower() in ("none", "inf") or piece.partition("-")[0] in variables:
         return None, parse(piece)
+    if folded(piece) in BY_NAME:
+        raise SpecError(f"{piece} is a layer of its own", fix="put a space before it, not a comma")
     words = [word for param in layer.params for word in param.kind.words]
     options = [*words, *(param.name for param in flags), *variables]
     letters = [

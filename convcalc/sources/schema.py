@@ -124,7 +124,10 @@ def schema() -> Schema:
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "convcalc spec",
-        "anyOf": [_object(_keys(*SPEC_KEYS)), {"type": "array", "items": _ref("entry")}],
+        "anyOf": [
+            _object(_keys(*SPEC_KEYS)) | {"patternProperties": {"^x-": {}}},
+            {"type": "array", "items": _ref("entry")},
+        ],
         "definitions": {
             "entry": _entry(layers),
             "expect": {"anyOf": [conditions, {"type": ["array", "string"]}]},

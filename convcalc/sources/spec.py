@@ -45,7 +45,8 @@ class Spec:
             raise SpecError(
                 problem, self.place, "write `input:` and `layers:`, or a list of layers"
             )
-        self.fields = document.keyed(content, SPEC_KEYS, "key")
+        own = {key: value for key, value in content.items() if not str(key).startswith("x-")}
+        self.fields = document.keyed(own, SPEC_KEYS, "key")
         version = self.fields.get("version", VERSION)
         if str(version) != str(VERSION):
             problem = f"this release reads specs of version {VERSION}, not {quoted(version)}"
