@@ -336,12 +336,17 @@ def test_the_module_comes_back_unchanged(ending, train):
     model.body(torch.ones(2, 5, 12)).sum().backward()
 
 
+SCRIPTING = [
+    lambda model: torch.jit.script(model),
+    lambda model: torch.jit.trace(model, torch.ones(1, 4, 12)),
+]
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "wrapped",
     [
-        torch.jit.script,
-        lambda model: torch.jit.trace(model, torch.ones(1, 4, 12)),
+        *(SCRIPTING if hasattr(torch.jit, "script") else []),  # torch 2.16 has no TorchScript
         nn.DataParallel,
         lambda model: model.to("meta"),
         lambda model: model.to(torch.bfloat16),

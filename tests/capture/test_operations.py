@@ -87,6 +87,8 @@ def old_weight_norm(module):
 
 
 def scripted(function):
+    if not hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript; the plain case remains
+        return function
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return torch.jit.script(function)

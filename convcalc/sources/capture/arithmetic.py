@@ -50,7 +50,8 @@ def is_pointwise(sig: Signature) -> bool:
 
 def pointwise(name: str, low: Lowering, call: Named, defaults: dict[str, Any]) -> Source:
     tensors = list(tensors_in(vars(call)))
-    if len(tensors) == 1 and (layer := ACTIVATIONS.get(layers.folded(name))):
+    flat = name == "hardtanh" and call.min_val == call.max_val  # the module refuses that
+    if len(tensors) == 1 and not flat and (layer := ACTIVATIONS.get(layers.folded(name))):
         return low.add(layer, vars(call), *tensors)
     operands = [
         value
