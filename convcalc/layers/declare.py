@@ -215,7 +215,8 @@ class LayerType(NamedTuple):
 
     def checked(self, given: Mapping[str, Any], rank: int) -> Args:
         values = dict.fromkeys(self.hidden, INFERRED)
-        for name, kind, default, *_ in self.params:
+        for param in self.params:
+            name, kind, default = param[:3]
             if name in given:
                 values[name] = kind.checked(name, given[name], rank)
             else:

@@ -111,12 +111,14 @@ def names_in(expression: Expression) -> list[str]:
         return []
     if type(expression) is ast.Name:
         return [expression.id]
-    return [node.id for node in ast.walk(expression) if isinstance(node, ast.Name)]
+    return [node.id for node in ast.walk(expression) if type(node) is ast.Name]
 
 
 def evaluate(expression: Expression, scope: Scope, words: Sequence[str] = ()) -> Any:
     """The value. A bare name is a variable, else one of `words` or of any layer's words."""
     try:
+        if type(expression) is ast.Constant and type(expression.value) is int:
+            return _within_limits(expression.value)
         if type(expression) is ast.Name and expression.id in scope:
             return scope[expression.id]
         return _value(expression, scope, words)

@@ -193,14 +193,14 @@ def _in_order(
     return list(zip(order, values, strict=False))
 
 
-def _spellings(param: Param) -> list[str]:
-    return [folded(name) for name in (param.name, param.letter, *param.aliases) if name]
-
-
 def _find(layer: LayerType, key: str) -> Param | None:
-    exact = (param for param in layer.params if param.name == key)
-    spelled = (param for param in layer.params if folded(key) in _spellings(param))
-    return next(exact, None) or next(spelled, None)
+    for param in layer.params:
+        if key and key in (param.name, param.letter):
+            return param
+    for param in layer.params:
+        if folded(key) in map(folded, filter(None, (param.name, param.letter, *param.aliases))):
+            return param
+    return None
 
 
 def _param(layer: LayerType, key: str) -> Param:
