@@ -55,11 +55,11 @@ def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
 
 
 def jump_text(fields: Sequence[Field], shorten: bool = True) -> str:
-    return across([_fraction(field.jump) for field in fields], shorten)
+    return across([_jump(field) for field in fields], shorten)
 
 
-def _fraction(jump: int | Fraction | None) -> str:
-    return "?" if jump is None else str(jump)
+def _jump(field: Field) -> str:
+    return "?" if field.jump is None else "~" * bool(field.doubt) + str(field.jump)
 
 
 def lookahead_text(field: Field) -> str:

@@ -37,10 +37,15 @@ class Expander(Builder):
         self._own_names: dict[int, tuple[Any, set[str]]] = {}
         self._lines: dict[str, list[Line]] = {}
         self._templates: dict[Hashable, Template] = {}
+        self._blocks_made: dict[int | None, int] = {}
         self._repetitions = 0
 
     def sequence(self, items: Any, names: Names, scope: Scope, place: Place | None) -> None:
-        listed = document.listed(items)
+        listed, before = document.listed(items), len(self.blocks)
+        # An alias makes as many blocks as it did before, so a tower of them is refused early.
+        aliasable = id(items) if scope is self.variables and listed is items else None
+        if before + self._blocks_made.get(aliasable, 0) > limits.BLOCKS:
+            raise too_many()
         names.spoken_for = names.spoken_for or self._names_in(items, listed)
         try:
             for item in listed:
@@ -49,6 +54,8 @@ class Expander(Builder):
         except SpecError as error:
             raise error.at(self.place) from None
         self.place = place
+        if aliasable:
+            self._blocks_made[aliasable] = len(self.blocks) - before
 
     def _read(self, item: Any) -> Entry:
         key = item if isinstance(item, str) else id(item)
