@@ -34,7 +34,7 @@ docs: .venv/ready
 	.venv/bin/convcalc layers --format markdown > docs/layers.md
 
 clean:
-	rm -rf .venv .venv-dev .venv-bench .venv-zoo dist
+	rm -rf .venv .venv-* dist
 
 .venv/ready: PACKAGES = -e .
 .venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,plot,dev]'

@@ -31,7 +31,7 @@ def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: st
     checks.divides(heads, heads_name, width, width_name)
     steps = [
         Along(axis, Prefix(length) if args.causal else Whole(length)),
-        Along(len(roles) - 1, Dense(width, width)),
+        Along(len(roles) - 1, Whole(width)),
     ]
     macs = elements(call.shape) * (4 * width + 2 * length)
     scratch = 6 * elements(call.shape) + _scores(call, args, heads, length)
@@ -84,7 +84,7 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
     steps = [
         Along(axis, Dense(remembered, 1)),
         Along(axis, Repeat(length)),
-        Along(len(memory) - 1, Dense(width, width)),
+        Along(len(memory) - 1, Whole(width)),
     ]
     cross = _projections(width, args.bias, "multihead_attn.")
     return fit._replace(

@@ -224,3 +224,9 @@ def test_the_forward_half_of_a_bidirectional_layer_is_not_called_leaky():
     report = analyze(["gru:3,batch_first,bidirectional slice:2,0,3"], "1,9,4")
     assert (report["gru1"].causal, report["gru1"].exact) == (False, True)
     assert (report.causal, report.exact, report.trace([4]).exact) == (None, False, False)
+
+
+def test_attention_whose_features_are_positions_reads_ahead_along_them():
+    # The patches stay in place, and each is mixed with all the others.
+    report = analyze(["Unfold(1) TransformerEncoderLayer(6, 1, batch_first=True)"], "1,2,2,3")
+    assert (report.lookahead, report.causal) == ((None, None), False)
