@@ -12,38 +12,48 @@ from tests.conftest import ROOT
 STEM = convcalc.analyze(["conv:64,k7,s2,p3 relu maxpool:3,s2,p1"], "1x3x224x224")
 
 
-@pytest.mark.parametrize(
-    ("true", "false"),
-    [
-        ("output=1,64,56,56", "output=1,64,56,57"),
-        ("output=N,64,_,_", "output=N,64,_"),
-        ("output=...,56", "output=...,64"),
-        ("output=1,...,56,56", "output=1,64,...,56,56,56"),
-        ("output=1x64x56x56", "output!=1x64x56x56"),
-        ("output!=1,64,56", "output=56"),
-        ("output.1=64", "output.1>64"),
-        ("rf=11", "rf=11,12"),
-        ("rf>=11", "rf>11"),
-        ("rf<12", "rf<=10"),
-        ("rf>=11,10", "rf>=11,12"),
-        ("rf!=12", "rf!=11"),
-        ("rf<global", "rf=global"),
-        ("jump == 4", "jump=4,4,4"),
-        ("params<=9.5k", "params<=9.4k"),
-        ("params=9,472", "params=9.5k"),
-        ("macs>0.1G", "macs>119M"),
-        ("exact", "!exact"),
-        ("causal=false", "causal"),
-        ("layout=NCHW", "layout!=NCHW"),
-        ("global_from=none", "global_from=conv1"),
-        ("warnings=0", "warnings>0"),
-        ("rejected=false", "rejected"),
-    ],
-)
+CONDITIONS = [
+    ("output=1,64,56,56", "output=1,64,56,57"),
+    ("output=N,64,_,_", "output=N,64,_"),
+    ("output=...,56", "output=...,64"),
+    ("output=1,...,56,56", "output=1,64,...,56,56,56"),
+    ("output=1x64x56x56", "output!=1x64x56x56"),
+    ("output!=1,64,56", "output=56"),
+    ("output.1=64", "output.1>64"),
+    ("rf=11", "rf=11,12"),
+    ("rf>=11", "rf>11"),
+    ("rf<12", "rf<=10"),
+    ("rf>=11,10", "rf>=11,12"),
+    ("rf!=12", "rf!=11"),
+    ("rf<global", "rf=global"),
+    ("jump == 4", "jump=4,4,4"),
+    ("params<=9.5k", "params<=9.4k"),
+    ("params=9,472", "params=9.5k"),
+    ("macs>0.1G", "macs>119M"),
+    ("exact", "!exact"),
+    ("causal=false", "causal"),
+    ("layout=NCHW", "layout!=NCHW"),
+    ("global_from=none", "global_from=conv1"),
+    ("warnings=0", "warnings>0"),
+    ("rejected=false", "rejected"),
+]
+
+
+@pytest.mark.parametrize(("true", "false"), CONDITIONS)
 def test_a_condition_holds_or_fails(true, false):
     STEM.expect(true)
     with pytest.raises(AssertionError, match="expected"):
         STEM.expect(false)
+
+
+def test_the_command_line_takes_the_same_conditions(cli):
+    stem = ["-i", "1x3x224x224", "-l", "conv:64,k7,s2,p3 relu maxpool:3,s2,p1"]
+    met, unmet = (
+        cli(*stem, *(f"--expect={line}" for line in lines))
+        for lines in zip(*CONDITIONS, strict=True)
+    )
+    assert (met.returncode, met.stderr) == (0, "")
+    assert (unmet.returncode, unmet.stderr.count("failed: ")) == (1, len(CONDITIONS))
 
 
 def test_keywords_take_python_values():
