@@ -6,50 +6,32 @@ import re
 from contextlib import suppress
 
 from convcalc.analysis.fitting import Fitted, Rejection, walk
-from convcalc.analysis.layout import layout_of, position_axes
-from convcalc.errors import SpecError
+from convcalc.analysis.layout import layout_of
 from convcalc.graph import Graph
 from convcalc.layers.declare import INFERRED
-from convcalc.shapes import Shape
+from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 
 def input_of_size(graph: Graph, size: Shape) -> Shape:
     """A batch of one, with the channels of the graph's own input or those its first layer names."""
     if graph.input is not None:
         layout = layout_of(graph, graph.input)
-        return _shaped(layout, graph.input, _for_each_axis(size, layout))
+        return batch_of_one(layout, graph.input, for_each_position(size, layout))
     if graph.layout:
-        size, patterns = _for_each_axis(size, graph.layout), [re.sub("[^NC]", "P", graph.layout)]
+        size, patterns = for_each_position(size, graph.layout), [re.sub("[^NC]", "P", graph.layout)]
     else:
         rank = next((node.layer.rank for node in graph.nodes if node.layer.rank), 1)
         size = size * rank if len(size) == 1 else size
         patterns = [form.replace("P", "P" * len(size)) for form in ("NCP", "NPC", "PNC", "NP")]
     best, most = (1, *size), (False, -1)
     for pattern in patterns:
-        shape = _shaped(pattern, (_channels(graph, pattern, size),) * len(pattern), size)
+        shape = batch_of_one(pattern, _channels(graph, pattern, size), size)
         score = (re.sub("[^NC]", "P", layout_of(graph, shape)) == pattern, len(_fit(graph, shape)))
         if score == (True, len(graph.nodes)):
             return shape
         if score > most:
             best, most = shape, score
     return best
-
-
-def _for_each_axis(size: Shape, layout: str) -> Shape:
-    count = len(position_axes(layout))
-    if len(size) not in (1, count) or not count:
-        raise SpecError(
-            f"the size has {len(size)} values for the {count} position axes of {layout}"
-        )
-    return size * (count // len(size))
-
-
-def _shaped(layout: str, channels: Shape, size: Shape) -> Shape:
-    sizes = iter(size)
-    return tuple(
-        1 if letter == "N" else channels[axis] if letter == "C" else next(sizes)
-        for axis, letter in enumerate(layout)
-    )
 
 
 def _fit(graph: Graph, shape: Shape) -> list[Fitted]:
@@ -67,7 +49,7 @@ def _channels(graph: Graph, pattern: str, size: Shape) -> int:
                 named = node.args.get(param.name)
                 if type(named) is not int or named < 1 or param.name.startswith("out_"):
                     return 1
-                shape = _shaped(pattern, (named,) * len(pattern), size)
+                shape = batch_of_one(pattern, named, size)
                 before = _fit(graph._replace(nodes=graph.nodes[:index]), shape)
                 return 1 if before and pattern.find("C") not in before[-1].output.origins else named
     return 1

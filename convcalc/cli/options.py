@@ -56,6 +56,11 @@ def format_option(*formats: str) -> Any:
     )
 
 
+def refuse_format_with_get(get: list[str] | None, form: str) -> None:
+    if get and form != "table":
+        raise SpecError("--get prints bare values, so it takes no --format")
+
+
 def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:
     found = {}
     for item in items or ():
@@ -76,7 +81,6 @@ class Request(NamedTuple):
 
     origin: Origin
     overrides: Overrides
-    file: str | None
 
 
 def open_model(model: str | None, args: list[str] | None) -> Origin | None:
@@ -157,7 +161,7 @@ def _request(
         raise SpecError("give a file or --model, not both", fix="`convcalc check` takes both")
     if file is None and model is None and not overrides.layers:
         raise SpecError("there is no network", fix="give a spec file, layers after -l, or --model")
-    return Request(model or open_source(file), overrides, file)
+    return Request(model or open_source(file), overrides)
 
 
 def takes_network(command: Callable[..., None]) -> Callable[..., None]:

@@ -44,8 +44,7 @@ def show(
     from convcalc.output.text import diagnose
     from convcalc.verdict import judge
 
-    if get and form != "table":
-        raise SpecError("--get prints bare values, so it takes no --format")
+    options.refuse_format_with_get(get, form)
     if explain and (get or form != "table"):
         raise SpecError("--explain goes with the table")
     expectations = options.expectations(expect, layer)

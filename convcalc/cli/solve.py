@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from convcalc.cli import options
-from convcalc.errors import SpecError
 
 
 @options.takes_network
@@ -41,8 +40,7 @@ def solve(
     from convcalc import solver
     from convcalc.output import solution as printing
 
-    if get and form != "table":
-        raise SpecError("--get prints bare values, so it takes no --format")
+    options.refuse_format_with_get(get, form)
     solution = solver.solve(
         request.origin,
         **request.overrides._asdict(),

@@ -43,13 +43,11 @@ def trace(
     """
     from convcalc.analysis import tracing
     from convcalc.api import lower, report_of
-    from convcalc.errors import SpecError
     from convcalc.output.formats import print_json
     from convcalc.output.trace import print_trace
     from convcalc.output.trace.values import value_text
 
-    if get and form != "table":
-        raise SpecError("--get prints bare values, so it takes no --format")
+    options.refuse_format_with_get(get, form)
     report = report_of(lower(request.origin, request.overrides))
     row = report.row(layer)
     name = layer or report.name_of(row.source)

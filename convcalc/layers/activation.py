@@ -83,7 +83,6 @@ def _number(name: str, default: float) -> Param:
 
 _INPLACE = Param("inplace", kinds.TRUTH, False)
 _DROP = (Param("p", kinds.PROBABILITY, 0.5), _INPLACE)
-_NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
 _FINITE = Kind("a finite number", lambda value: kinds.is_number(value) and isfinite(value))
 _NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(value) and value >= 0)
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
@@ -96,7 +95,7 @@ TYPES = [
     ),
     _pointwise("SiLU", _INPLACE)._replace(aliases=("swish",)),
     _pointwise("ELU", _number("alpha", 1.0), _INPLACE),
-    _pointwise("CELU", Param("alpha", _NOT_ZERO, 1.0), _INPLACE),
+    _pointwise("CELU", Param("alpha", kinds.NOT_ZERO, 1.0), _INPLACE),
     _pointwise("GELU", Param("approximate", kinds.choice("none", "tanh"), "none")),
     _pointwise("Hardshrink", _number("lambd", 0.5)),
     _pointwise("Softshrink", Param("lambd", _NOT_NEGATIVE, 0.5)),

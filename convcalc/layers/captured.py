@@ -8,7 +8,7 @@ from convcalc.errors import SpecError
 from convcalc.indexing.maps import Dense, Frames, Prefix, Whole, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Split, Step
 from convcalc.layers import checks, conv, kinds, merge, reduce
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Shape, elements, per_sample, shape_text, with_axis
 
@@ -188,7 +188,7 @@ TYPES = [
     LayerType(
         "cumsum",
         "The running sum along one axis.",
-        (Param("dim", kinds.INTEGER, aliases=("axis",)),),
+        (DIM,),
         _cumsum,
         lambda torch, args, x: x.cumsum(args.dim),
         integers="pass",
@@ -197,7 +197,7 @@ TYPES = [
         "frames",
         "Tensor.unfold: cut one axis into windows, whose entries go on a new last axis.",
         (
-            Param("dim", kinds.INTEGER, aliases=("axis",)),
+            DIM,
             Param("size", kinds.COUNT, letter="k"),
             Param("step", kinds.COUNT, 1, "s"),
         ),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from convcalc.errors import SpecError
 from convcalc.indexing.steps import Route
-from convcalc.layers.kinds import Kind, Misfit
+from convcalc.layers.kinds import INTEGER, Kind, Misfit
 from convcalc.shapes import Dim, N, Shape, shape_text
 
 Args = SimpleNamespace
@@ -25,6 +25,9 @@ class Param(NamedTuple):
     short_default: Any = None  # what the short form takes where torch requires a value
     keyword_only: bool = False
     variadic: bool = False  # takes all remaining positional values, as in permute(0, 2, 1)
+
+
+DIM = Param("dim", INTEGER, aliases=("axis",))
 
 
 class State(NamedTuple):

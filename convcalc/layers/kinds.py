@@ -93,6 +93,7 @@ def or_words(kind: Kind, *words: str) -> Kind:
 INTEGER = Kind("an integer", is_integer)
 COUNT = at_least(1)
 NUMBER = Kind("a number", is_number)
+NOT_ZERO = Kind("a number other than 0", lambda value: is_number(value) and value != 0)
 PROBABILITY = Kind("a number from 0 to 1", lambda value: is_number(value) and 0 <= value <= 1)
 FLAG = Kind("true or false", lambda value: type(value) is bool)
 # Some flags torch only tests for truth.

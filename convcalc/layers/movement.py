@@ -7,7 +7,7 @@ from math import prod
 
 from convcalc.indexing.steps import Merge, Permute, Split, reshaping
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, LayerType, Param, needs_batch
+from convcalc.layers.declare import DIM, Args, Call, Fit, LayerType, Param, needs_batch
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Dim, N, Shape, elements, per_sample, shape_text, with_axis
 
@@ -103,8 +103,6 @@ def _unsqueeze(call: Call, args: Args) -> Fit:
     return Fit((*call.shape[:axis], 1, *call.shape[axis:]), ([Merge(axis, ())],))
 
 
-_DIM = Param("dim", kinds.INTEGER, aliases=("axis",))
-
 TYPES = [
     layer._replace(integers="pass")
     for layer in (
@@ -139,20 +137,20 @@ TYPES = [
         LayerType(
             "Unflatten",
             "Split one axis into several.",
-            (_DIM, Param("unflattened_size", kinds.INTEGERS, aliases=("sizes",))),
+            (DIM, Param("unflattened_size", kinds.INTEGERS, aliases=("sizes",))),
             _unflatten,
         ),
         LayerType(
             "squeeze",
             "Drop the given axes if they have size 1, or all that have.",
-            (_DIM._replace(kind=kinds.optional(kinds.ONE_OR_MORE), default=None),),
+            (DIM._replace(kind=kinds.optional(kinds.ONE_OR_MORE), default=None),),
             _squeeze,
             lambda torch, args, x: x.squeeze() if args.dim is None else x.squeeze(args.dim),
         ),
         LayerType(
             "unsqueeze",
             "Insert an axis of size 1.",
-            (_DIM,),
+            (DIM,),
             _unsqueeze,
             lambda torch, args, x: x.unsqueeze(args.dim),
         ),

@@ -19,7 +19,6 @@ _STRIDE = STRIDE._replace(
 )
 _CEIL = Param("ceil_mode", kinds.FLAG, False, aliases=("ceil",))
 _INDICES = Param("return_indices", kinds.TRUTH, False)
-_NOT_ZERO = Kind("a number other than 0", lambda value: kinds.is_number(value) and value != 0)
 
 
 def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
@@ -116,7 +115,7 @@ TYPES = [
     *in_ranks(
         "LPPool",
         "Power-average pooling.",
-        (Param("norm_type", _NOT_ZERO), KERNEL, _STRIDE, _CEIL),
+        (Param("norm_type", kinds.NOT_ZERO), KERNEL, _STRIDE, _CEIL),
         _power_pool,
     ),
     *in_ranks(

@@ -9,7 +9,7 @@ from convcalc import limits
 from convcalc.indexing.maps import Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
@@ -118,7 +118,6 @@ def _pad_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
     return torch.F.pad(x, tuple(side for gap in gaps for side in (gap // 2, (gap + 1) // 2)))
 
 
-_DIM = Param("dim", kinds.INTEGER, aliases=("axis",))
 _END = kinds.optional(kinds.INTEGER)
 
 TYPES = [
@@ -128,7 +127,7 @@ TYPES = [
             "slice",
             "Python's start:stop:step along one axis.",
             (
-                _DIM,
+                DIM,
                 Param("start", _END, None),
                 Param("stop", _END, None, aliases=("end",)),
                 Param("step", kinds.COUNT, 1),
@@ -142,7 +141,7 @@ TYPES = [
             (
                 Param("left", kinds.at_least(0), 0),
                 Param("right", kinds.at_least(0), 0),
-                _DIM._replace(default=-1),
+                DIM._replace(default=-1),
             ),
             lambda call, args: _sliced(call, args.dim, _crop_of(args)),
             lambda torch, args, x: _index(x, args.dim, _crop_of(args)),
@@ -151,7 +150,7 @@ TYPES = [
         LayerType(
             "select",
             "Take one index of an axis, by default the last step, and drop the axis.",
-            (_DIM, Param("index", kinds.INTEGER, -1)),
+            (DIM, Param("index", kinds.INTEGER, -1)),
             _select,
             lambda torch, args, x: _index(x, args.dim, args.index),
         ),

@@ -97,7 +97,7 @@ def _malformed(error: Any, data: bytes, file: str) -> SpecError:
     mark, problem = error.problem_mark, " ".join(filter(None, [error.context, error.problem]))
     place = Place(file, mark.line + 1, mark.column + 1)
     if "nesting depth" in problem:
-        return _too_deep(place)
+        return too_deep(place)
     # The parser often stumbles a line after the cause.
     lines = data.replace(b"\0", b"").splitlines()
     for number in (mark.line, mark.line - 1):
@@ -152,7 +152,7 @@ class _Builder:
                     values, inline, comma_at = Items(), event.flow_style, -2
                     values.place = place
                     if len(open_ones) > limits.NESTING:
-                        raise _too_deep(place)
+                        raise too_deep(place)
                 elif kind == "AliasEvent":
                     if event.anchor not in self.anchors:
                         raise SpecError(f"*{event.anchor} names no finished anchor above it", place)
@@ -194,7 +194,7 @@ class _Builder:
         return fields
 
 
-def _too_deep(place: Place) -> SpecError:
+def too_deep(place: Place) -> SpecError:
     return LimitError(f"nested past the limit of {limits.NESTING} levels", place)
 
 

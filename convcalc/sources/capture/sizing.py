@@ -5,8 +5,7 @@ from __future__ import annotations
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from convcalc.errors import SpecError
-from convcalc.shapes import Shape
+from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 _WIDTHS = ("in_channels", "num_features", "input_size", "embed_dim", "in_features")
 
@@ -15,12 +14,7 @@ def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Sh
     """A batch of one, with the channels that the model's first layer names. Likeliest first."""
     first = next((m for m in model.modules() if _width(m) or isinstance(m, nn.Embedding)), model)
     if layout:
-        count = len(layout.replace("N", "").replace("C", ""))
-        if len(size) not in (1, count) or not count:
-            raise SpecError(
-                f"--size has {len(size)} values, but layout {layout} has {count} position axes"
-            )
-        return [_shaped(layout, _width(first) or 1, size * (count // len(size)))]
+        return [batch_of_one(layout, _width(first) or 1, for_each_position(size, layout))]
     kernels = (m.kernel_size for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd))
     size = size * len(next(kernels, (1,))) if len(size) == 1 else size
     patterns = ["NC{}", "N{}C", "N{}"]
@@ -31,7 +25,7 @@ def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Sh
     elif isinstance(first, nn.Linear | nn.RNNBase | nn.MultiheadAttention):
         patterns = ["N{}C", "NC{}", "N{}"]
     return [
-        _shaped(pattern.format("P" * len(size)), channels, size)
+        batch_of_one(pattern.format("P" * len(size)), channels, size)
         for channels in dict.fromkeys((_width(first) or 1, 1))
         for pattern in patterns
     ]
@@ -43,8 +37,3 @@ def _width(module: nn.Module) -> int | None:
         return None
     widths = (getattr(module, name, None) for name in _WIDTHS)
     return next((width for width in widths if type(width) is int and width), None)
-
-
-def _shaped(layout: str, channels: int, size: Shape) -> Shape:
-    sizes = iter(size)
-    return tuple(1 if axis == "N" else channels if axis == "C" else next(sizes) for axis in layout)

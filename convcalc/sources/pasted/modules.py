@@ -11,6 +11,7 @@ from convcalc.errors import LimitError, Place, SpecError, nearest, quoted
 from convcalc.graph import Block, Graph, Node, Source
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
+from convcalc.sources.document import too_deep
 from convcalc.sources.expression import Scope, evaluate
 from convcalc.sources.oneline import Line, bound
 
@@ -70,10 +71,6 @@ def arguments_of(layer: LayerType, line: Line, scope: Scope) -> dict[str, Any]:
 
 def too_many(place: Place | None = None) -> SpecError:
     return LimitError(f"this is past the limit of {limits.LAYERS:,} layers", place)
-
-
-def too_deep(place: Place) -> SpecError:
-    return LimitError(f"nested past the limit of {limits.NESTING} levels", place)
 
 
 def lowered(top: Sequential, settings: Graph) -> Graph:

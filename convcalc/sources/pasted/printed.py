@@ -13,6 +13,7 @@ from convcalc.errors import Place, SpecError, quoted
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Shape
+from convcalc.sources.document import too_deep
 from convcalc.sources.expression import parse
 from convcalc.sources.oneline import Line
 from convcalc.sources.pasted import modules
@@ -71,7 +72,7 @@ def read_printed(rows: Sequence[Row], file: str) -> Sequential:
             open_ones.append(module)
             repeats.append(later)
             if len(open_ones) > limits.NESTING:
-                raise modules.too_deep(place)
+                raise too_deep(place)
     if open_ones or top is None:
         unclosed = open_ones[-1].place if open_ones else Place(file)
         raise SpecError("this Sequential is not closed", unclosed, "paste it up to its last )")
