@@ -28,6 +28,8 @@ class Node(NamedTuple):
     place: Place | None = None
     block: int | None = None  # index into Graph.blocks
     shares: int | None = None  # the earlier node whose weights this one uses
+    # Of a recorded constant's values, where they are known. It is never written to a spec.
+    checksum: int | None = None
 
 
 class Block(NamedTuple):

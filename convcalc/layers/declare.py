@@ -47,6 +47,7 @@ class Fit(NamedTuple):
     # (a position that it runs along), ? no opinion. Shorter than the rank, it names the last axes.
     roles: str = ""
     scratch: int = 0  # elements that torch holds while it runs, beyond inputs and outputs
+    macs_exact: bool = True  # false where the cost is unknown, so that `macs` is a lower bound
 
 
 class Call:

@@ -103,6 +103,11 @@ def _constant(call: Call, args: Args) -> Fit:
     return Fit(shape, (), {"weight": shape} if call.layer.name == "Parameter" else {})
 
 
+def _constant_in_torch(torch: Kit, args: Args) -> Any:
+    ones = torch.ones(args.shape)
+    return ones if args.value in (None, 1) else ones * args.value
+
+
 def _operator(name: str, verb: str, apply: Callable[[Any, Any], Any], **options: Any) -> LayerType:
     def in_torch(torch: Kit, args: Args, *inputs: Any) -> Any:
         return reduce(apply, inputs)
@@ -144,10 +149,13 @@ TYPES = [
     ),
     LayerType(
         "constant",
-        "A fixed tensor that reads no input, such as a mask or a buffer.",
-        (Param("shape", kinds.SIZES, variadic=True),),
+        "A fixed tensor that reads no input. Give value if all its elements are equal.",
+        (
+            Param("shape", kinds.SIZES, variadic=True),
+            Param("value", kinds.optional(kinds.NUMBER), None, keyword_only=True),
+        ),
         _constant,
-        lambda torch, args: torch.ones(args.shape),
+        _constant_in_torch,
         inputs=(0, 0),
     ),
 ]

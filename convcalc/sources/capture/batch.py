@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from convcalc import layers
 from convcalc.errors import Error, SpecError
 from convcalc.graph import INPUT, Graph, Node, Source
 from convcalc.layers import kinds
@@ -17,6 +18,7 @@ from convcalc.sources.capture.tape import fitted
 
 # Two to tell the batch from other sizes; then the ends, where code often takes another path.
 _FIRST, _SECOND, _LARGE = 2, 3, 257
+_CONSTANT, _EXPAND = layers.find("constant"), layers.find("expand")
 
 
 def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph:
@@ -45,8 +47,7 @@ def _at(shape: Shape, batch: int) -> Shape:
 def _outline(node: Node) -> tuple[Any, ...]:
     """All but its sizes, which show in its shape."""
     sizes = [param.name for param in node.layer.params if param.kind is kinds.SIZES]
-    args = {name: value for name, value in node.args.items() if name not in sizes}
-    return node.layer.name, node.sources, args
+    return node.layer.name, {name: value for name, value in node.args.items() if name not in sizes}
 
 
 def _refusal(node: Node) -> Error:
@@ -61,6 +62,8 @@ def _freed(first: Node | None, second: Node | None) -> Node:
         if param.kind is kinds.SIZES and param.name in second.args:
             pairs = zip_longest(args[param.name], second.args[param.name])
             args[param.name] = tuple(N if pair == (_FIRST, _SECOND) else pair[0] for pair in pairs)
+    if first.layer is _CONSTANT and args.get("value") != second.args.get("value"):
+        args.pop("value", None)
     return first._replace(args=args)
 
 
@@ -85,12 +88,28 @@ def _compare(
     nodes: Sequence[Node], shapes: Sequence[Shape], batch: int, run: Recording, first: Recording
 ) -> None:
     """The nodes with `batch` in place of N must be what that batch really gave."""
-    for index, (node, other) in enumerate(zip_longest(nodes, run.graph.nodes)):
-        if node is None or other is None:
-            raise _refusal(node or other)
-        same = _outline(node) == _outline(other)
-        fits = [_at(shape, batch) for shape in shapes[index : index + 1]]
-        if not same or fits != run.shapes[index : index + 1]:
-            raise _refusal(node)
-    if run.graph.output != first.graph.output:
-        raise _refusal(nodes[first.graph.output.node])
+    freed = _steps(nodes, [_at(shape, batch) for shape in shapes], first.graph.output)
+    really = _steps(run.graph.nodes, run.shapes, run.graph.output)
+    for (node, step), (other, same) in zip_longest(freed, really, fillvalue=(None, None)):
+        if step != same:
+            raise _refusal(node or other or nodes[-1])
+
+
+def _steps(
+    nodes: Sequence[Node], shapes: Sequence[Shape], output: Source
+) -> list[tuple[Node, Any]]:
+    """Each node with what must be equal at every batch size.
+
+    A constant and its `expand` are one step, since a batch of one needs no `expand`.
+    """
+    steps: list[tuple[Node, Any]] = []
+    numbers = {INPUT.node: INPUT.node}
+    for index, node in enumerate(nodes):
+        sources = [(numbers[source.node], source.state) for source in node.sources]
+        step = node.layer.name if node.layer is _CONSTANT else (_outline(node), sources)
+        if node.layer is _EXPAND and node.sources == (Source(index - 1),) and steps:
+            step = steps.pop()[1][0] if steps[-1][1][0] == _CONSTANT.name else step
+        numbers[index] = len(steps)
+        is_output = output.state if index == output.node else None
+        steps.append((node, (step, shapes[index : index + 1], is_output)))
+    return steps

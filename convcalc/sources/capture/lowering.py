@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from convcalc.graph import INPUT, Source
 from convcalc.layers.declare import LayerType
+from convcalc.sources.capture import variation
 from convcalc.sources.capture.ghosts import has_values
 from convcalc.sources.capture.memory import Memory, Value
 from convcalc.sources.capture.tape import Tape
@@ -89,7 +91,26 @@ class Lowering:
             return row
         if value.base and value.view and id(value.root.parameter) in self._parameters:
             return viewed(self.tape, value.view, self.memory.content(value.base)())
-        return self.tape.add("constant", {"shape": value.shape})
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return self._described(value)
+
+    def _described(self, value: Value) -> Source:
+        """A constant with its one value; or else without the axes that only repeat it."""
+        root, shape = value.root, value.shape
+        tensor = value.tensor() if root.sample is None else root.sample
+        if tensor is None or tensor.layout != torch.strided or not tensor.numel():
+            return self.tape.add("constant", {"shape": shape})
+        fixed = has_values(tensor) and not root.free and not root.learned
+        core = variation.narrowed(getattr(tensor, "twin", tensor), by_values=fixed)
+        number = variation.only_value(core) if fixed else None
+        args = {"shape": core.shape} if number is None else {"shape": shape, "value": number}
+        entry, fit = self.tape.draft("constant", args)
+        if root.parameter is None:
+            checksum = variation.checksum(core)
+        else:  # its place in the parameter tells as much, and a large one is slow to read
+            checksum = hash((id(root.parameter), core.storage_offset(), core.stride()))
+        source = self.tape.keep(entry._replace(checksum=checksum), fit)
+        return source if fit.shape == shape else self.tape.add("expand", {"sizes": shape}, source)
 
     def _fixed(self, tensor: Tensor) -> Tensor | None:
         """Its values or a sample of them, if it is a constant that could not hold other ones."""

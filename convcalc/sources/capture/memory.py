@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, UntypedStorage, nn, strided
 from torch.utils.weak import WeakIdKeyDictionary
@@ -30,11 +30,14 @@ class Value:
         self.shape = tuple(shape)
         self.base, self.view = base, view  # a view of None is one that has no rule
         self.root: Value = base.root if base else self
+        self.tensor: Callable[[], Tensor | None] = lambda: None  # while it exists
+        # A view keeps its base in being, since a write through it leaves some of those values.
+        self.base_tensor = base.tensor() if base and not base.root.live else None
         self.content: Content | None = None
         self.version: int = base.root.version if base else 0  # behind the root's, it is stale
         self.parameter: Tensor | None = None  # the one that it is, or is a copy of
         # The rest is kept on roots.
-        self.live = False  # it depends on the input
+        self.live: bool = False  # it depends on the input
         self.learned: Learned = {}  # the parameters that a constant was made from
         self.free = False  # like a parameter or noise, it might have held any values
         self.sample: Tensor | None = None  # the value throughout a constant too large to make
@@ -71,7 +74,7 @@ class Memory:
         return {id(tensor): tensor} if id(tensor) in self.parameters else {}
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
-        self._values[tensor] = value
+        self._values[tensor], value.tensor = value, ref(tensor)
         if (storage := _storage(tensor)) is not None:
             self._roots.setdefault(storage, value.root)
         return value
@@ -97,6 +100,13 @@ class Memory:
         if value.view is None:
             return self.tape.opaque("read_through_view", value.shape, base())
         return views.viewed(self.tape, value.view, base())
+
+    def keep_surroundings(self, value: Value) -> None:
+        """Record what a write to `value` will leave untouched, while it can still be read."""
+        while value.base:
+            if views.is_partial(value.view):
+                self.content(value.base)()
+            value = value.base
 
     def write(self, value: Value, source: Source) -> None:
         """Every view of the same memory now holds something else too."""

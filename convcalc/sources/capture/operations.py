@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
+from math import isnan, prod
 from typing import Any
 
 import torch
@@ -82,12 +82,17 @@ def _overwritten(low: Lowering, call: Named) -> Source:
     """By copy_, fill_ or zero_."""
     target, new = call.self, getattr(call, "src", getattr(call, "value", 0))
     if not isinstance(new, Tensor):
-        return low.source(torch.zeros(()).expand(target.shape))
+        return low.tape.add("constant", {"shape": target.shape, "value": _number(new)})
     source, extra = low.source(new), new.dim() - target.dim()
     if extra > 0:
         source = low.tape.add("squeeze", {"dim": tuple(range(extra))}, source)
     same = low.tape.shapes[source] == target.shape
     return source if same else low.tape.add("expand", {"sizes": target.shape}, source)
+
+
+def _number(scalar: complex) -> float | None:
+    """A number as a spec would write it, if it can."""
+    return None if isinstance(scalar, complex) or isnan(scalar) else scalar + 0
 
 
 def _normalised(

@@ -125,11 +125,12 @@ class Outline:
         )
 
     def _node(self, index: int, name: str, block: int | None) -> None:
-        layer, args, sources, _, place, shares, _ = self.tape.entries[index]
+        entry = self.tape.entries[index]
         self.moved[index] = len(self.nodes)
-        owner = None if shares is None else self.moved[shares]
+        owner = None if entry.shares is None else self.moved[entry.shares]
+        sources = tuple(map(self._moved, entry.sources))
         self.nodes.append(
-            Node(name, layer, args, (*map(self._moved, sources),), place, block, owner)
+            Node(name, entry.layer, entry.args, sources, entry.place, block, owner, entry.checksum)
         )
         if Source(index) in self.tape.shapes:
             self.shapes.append(self.tape.shapes[Source(index)])

@@ -146,6 +146,9 @@ class Recorder(TorchDispatchMode):
 
     def _unknown(self, call: Call) -> Any:
         results, name = self.results, call.sig.name.lstrip("_")
+        for target in call.targets:
+            if target.numel():
+                self.low.source(target)  # before the operation overwrites it
         if _shape_follows_values(call):
             twins = results.escaped(name, call.op, call.args, call.kwargs)
         else:

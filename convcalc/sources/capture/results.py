@@ -131,6 +131,7 @@ class Results:
 
     def before_write(self, target: Tensor) -> None:
         """Something that depends on the input is about to go there."""
+        self.memory.keep_surroundings(self.memory.value(target))
         if not isinstance(target, Ghost):
             # Memory that numpy shares is fixed in size.
             if not target.untyped_storage().resizable():

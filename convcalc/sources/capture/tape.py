@@ -25,6 +25,7 @@ class Entry(NamedTuple):
     place: Place | None
     shares: int | None = None
     name: str | None = None  # a parameter's own
+    checksum: int | None = None
 
 
 @dataclass
