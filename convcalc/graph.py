@@ -79,3 +79,4 @@ class Graph(NamedTuple):
     expectations: Sequence[Expectation] = ()
     silences: Sequence[Silence] = ()
     frozen: bool = False  # its sizes were recorded from code, and hold for this input alone
+    assumptions: Sequence[str] = ()  # what the source cannot show, and the figures take for granted

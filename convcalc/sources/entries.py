@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,7 +35,7 @@ class Entry:
 
     def applies(self, scope: Scope) -> bool:
         truth = self._condition is None or evaluate(self._condition, scope)
-        if not isinstance(truth, int):
+        if not (isinstance(truth, int) or isinstance(self._condition, ast.BoolOp)):
             raise SpecError(f"`if` must be true or false, not {quoted(truth)}")
         return bool(truth)
 

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import random
 import re
 from collections import Counter, OrderedDict
@@ -84,6 +85,9 @@ PROGRAMS = [
     "import torch.nn as t\nfrom torch.nn import Conv1d as C\nmodel = t.Sequential(C(3, 4, 3))",
     "model = nn.Sequential(nn.LazyLinear(2))\nx = torch.ones(2, 3, 16)\nprint(model(x).shape)",
     "model = nn.Sequential(nn.PReLU(3))\nloss = nn.MSELoss()\nw = list(model.parameters())",
+    "mid = 0\nmodel = nn.Sequential(nn.Conv1d(3, (mid or 64) * 2, 3))",
+    "mid = None\nmodel = nn.Sequential(nn.Conv1d(3, mid or 0 or 5, 3, padding=2 and 1))",
+    "mid = 7\nmodel = nn.Sequential(nn.Conv1d(3, mid or 1 // 0, 3, padding=0 and 4))",
 ]
 
 
@@ -92,6 +96,63 @@ def test_source_means_what_it_means_to_python(pasted, code):
     names = {"nn": nn, "torch": torch, "OrderedDict": OrderedDict}
     exec(code, names)
     agrees_with_torch(analyze(pasted(code), (2, 3, 16)), names["model"], (2, 3, 16))
+
+
+FIRST = "model = nn.Sequential(nn.Conv1d(3, 4, 3))"
+LATER = ["k = 5", "model.append(", "    nn.Conv1d(4, 6, k))", "model.append(nn.MaxPool1d(2))"]
+TENSOR = "tensor([[0.1,\n\n         0.2]],\n       dtype=torch.float64)"
+TRACEBACK = """Traceback (most recent call last):
+  File "container.py", line 9, in forward
+    model = module(input)
+RuntimeError: expected input[1, 2] (of model)"""
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [f"In [1]: {FIRST}", *(f"        {line}" for line in LATER)],
+        [f"In [1]: {FIRST}", *LATER, "print(model)", PRINTED],
+        [f"In [1]: {FIRST}", "   ...: model", "Out[1]: " + PRINTED, *LATER],
+        [f">>> {FIRST}", *LATER, ">>> model(x)", TENSOR],
+        [f">>> {FIRST}", ">>> model(x)", TRACEBACK, ">>> k = 1", *LATER],
+        [">>> model = nn.Sequential(", "nn.Conv1d(3, 4, 3))", *LATER],
+        ["My model (sorry :(", FIRST, *LATER[:-1], f">>> {LATER[-1]}", PRINTED],
+        ["```", FIRST, "```", "and then (as the model grows", *LATER, "Why does model(x) fail?"],
+    ],
+)
+def test_code_without_a_prompt_or_a_fence_is_read_too(cli, lines):
+    names = {"nn": nn}
+    exec("\n".join([FIRST, *LATER]), names)
+    shape = names["model"](torch.zeros(1, 3, 16)).shape
+    result = cli("-", "-i", "1,3,16", "--get", "output", stdin="\n".join(lines))
+    assert (result.stdout, result.stderr) == (",".join(map(str, shape)) + "\n", "")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model[0] = nn.ReLU()",
+        "del model[0]",
+        "grow(model)",
+        "[grow(model) for k in (3, 5)]",
+        "for k in (3, 5): grow(model, k)",
+    ],
+)
+def test_a_change_without_a_prompt_is_refused(pasted, line):
+    with pytest.raises(SpecError, match="run") as caught:
+        analyze(pasted(f"In [1]: {FIRST}\n        {line}"), (1, 3, 16))
+    assert caught.value.place.line == 2
+
+
+def test_what_a_printed_model_cannot_show_is_stated(cli):
+    conv = nn.Conv1d(3, 3, 1)
+    printed = str(nn.Sequential(conv, conv))
+    for command in (["-"], ["-", "--get", "params"], ["check", "-"]):
+        result = cli(*command, "-i", "1,3,8", stdin=printed)
+        assert (result.returncode, "counted twice" in result.stdout + result.stderr) == (0, True)
+    content = json.loads(cli("-", "-i", "1,3,8", "--format", "json", stdin=printed).stdout)
+    assert "counted twice" in content["assumptions"][0]
+    assert "assuming" not in cli("-", "-i", "1,3,8", stdin=FIRST).stderr
 
 
 def test_settings_replace_constants_and_layers_are_appended(pasted):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
 from convcalc.sources.origin import Overrides
-from convcalc.sources.pasted.cleaning import Row, code_among, rows_of
+from convcalc.sources.pasted.cleaning import Row, code_among, is_printed, rows_of
 from convcalc.sources.pasted.code import read_code
 from convcalc.sources.pasted.modules import lowered
-from convcalc.sources.pasted.printed import CHILD, read_printed
+from convcalc.sources.pasted.printed import ASSUMED, read_printed
 from convcalc.sources.spec import SPEC_KEYS, Spec, extended
 
 
@@ -25,12 +25,14 @@ class Pasted(Spec):
 
     def graph(self, overrides: Overrides) -> Graph:
         """Read anew each time, because `--set` replaces the constants of the code."""
-        if any(CHILD.match(row.text.partition("#")[0]) for row in self.rows):
+        printed = is_printed(self.rows)
+        if printed:
             top, left = read_printed(self.rows, self.file), overrides.vars
         else:
             top, left = read_code(self.rows, self.file, overrides.vars)
         scope = self.variables(overrides._replace(vars=left))
-        graph = lowered(top, self.around(overrides, scope))
+        settings = self.around(overrides, scope)._replace(assumptions=[ASSUMED] * printed)
+        graph = lowered(top, settings)
         graph = extended(graph, overrides, scope) if overrides.layers else graph
         if not graph.nodes:
             raise SpecError("there are no layers in this Sequential", top.place)

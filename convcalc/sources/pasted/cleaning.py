@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from convcalc.errors import Place
 
+CHILD = re.compile(r"\((.+?)\): (?=\w)")
 _FENCE = re.compile(r"```|~~~")
 _PROMPT = re.compile(r"(?:>>>|In \[\d*\]:)\s*")
 _CONTINUED = re.compile(r"\.\.\.:?\s*")
 _OUTPUT = re.compile(r"Out ?\[\d*\]:\s*")
+_STRING_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
+_ASSIGNMENT = re.compile(r"([\w.]+(?:\s*,\s*[\w.]+)*)\s*(?::\s*[\w.\[\]]+\s*|[-+*/%]{1,2})?=(?!=)")
+_STATEMENT = re.compile(
+    r"(?:import|del)\s|from\s+[\w.]+\s+import\s|(?:torch\.)?nn\.\w+\("
+    r"|(?:class|def|for|while|if|with|try)\b.*(?::$|:.*[(=])"
+)
+_CALL_OR_INDEX = re.compile(r"[\w.]+\(|[\w.]*\[")
 
 
 class Row(NamedTuple):
@@ -42,21 +51,61 @@ def code_among(rows: list[Row]) -> list[Row]:
     return [row for row in _typed(_fenced(rows)) if row.text]
 
 
+def is_printed(rows: Iterable[Row]) -> bool:
+    return any(CHILD.match(row.text.partition("#")[0]) for row in rows)
+
+
 def _fenced(rows: list[Row]) -> list[Row]:
-    """What is inside Markdown fences, if there are any."""
+    """What is inside Markdown fences, if there are any, with any code that stands outside them."""
     fences = [index for index, row in enumerate(rows) if _FENCE.match(row.text)]
+    if not fences:
+        return rows
     spans = zip(fences[::2], [*fences[1::2], len(rows)], strict=False)
-    return [row for start, end in spans for row in rows[start + 1 : end]] if fences else rows
+    inside = {row.line: row for start, end in spans for row in rows[start + 1 : end]}
+    return list(inside.values()) if is_printed(inside.values()) else _code(rows, inside)
 
 
 def _typed(rows: list[Row]) -> list[Row]:
     """Of an interactive session, the input if it builds a Sequential, and else the output."""
-    if not any(_PROMPT.match(row.text) for row in rows):
+    first = next((row.line for row in rows if _PROMPT.match(row.text)), None)
+    if first is None:
         return rows
-    typed, answers = [], []
-    for row in rows:
-        if prompt := _PROMPT.match(row.text) or _CONTINUED.match(row.text):
-            typed.append(row.after(prompt))
-        elif typed:
-            answers.append(row.after(_OUTPUT.match(row.text)))
+    prompts = ((row, _PROMPT.match(row.text) or _CONTINUED.match(row.text)) for row in rows)
+    typed = _code(rows, {row.line: row.after(prompt) for row, prompt in prompts if prompt})
+    lines = {row.line for row in typed}
+    answers = [
+        row.after(_OUTPUT.match(row.text))
+        for row in rows
+        if row.line > first and row.line not in lines
+    ]
     return typed if not answers or any("Sequential(" in row.text for row in typed) else answers
+
+
+def _code(rows: Sequence[Row], marked: dict[int, Row]) -> list[Row]:
+    """The lines that a prompt or a fence marks as code, and the others that may change the model.
+
+    A notebook's cell, for one, has a prompt on its first line only. A line is left out as prose
+    or output only if it assigns nothing, and calls nothing with a variable of the code.
+    """
+    code: list[Row] = []
+    variables: set[str] = set()
+    open_brackets, in_code, in_traceback = 0, False, False
+    for row in rows:
+        text = _STRING_OR_COMMENT.sub("", marked.get(row.line, row).text).strip()
+        assignment = _ASSIGNMENT.match(text)
+        if row.line in marked:
+            open_brackets, in_code, in_traceback = open_brackets if in_code else 0, True, False
+        elif in_traceback or "Traceback (most recent call last)" in text:
+            open_brackets, in_code, in_traceback = 0, False, True
+        elif not open_brackets:
+            uses_one = _CALL_OR_INDEX.match(text) and variables & {*re.findall(r"\w+", text)}
+            in_code = bool(assignment or uses_one or _STATEMENT.match(text))
+        if in_code:
+            code.append(marked.get(row.line, row))
+            if assignment and not open_brackets:
+                variables.update(re.findall(r"\w+", assignment[1]))
+        # Output goes on while its brackets are open, but a stray bracket in prose opens nothing.
+        if in_code or open_brackets or _CALL_OR_INDEX.match(row.after(_OUTPUT.match(text)).text):
+            opened = sum(map(text.count, "([{")) - sum(map(text.count, ")]}"))
+            open_brackets = max(open_brackets + opened, 0)
+    return code

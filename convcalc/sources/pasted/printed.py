@@ -17,11 +17,14 @@ from convcalc.sources.document import too_deep
 from convcalc.sources.expression import parse
 from convcalc.sources.oneline import Line
 from convcalc.sources.pasted import modules
-from convcalc.sources.pasted.cleaning import Row
+from convcalc.sources.pasted.cleaning import CHILD, Row
 from convcalc.sources.pasted.modules import USE_MODEL, Leaf, Module, Sequential
 from convcalc.sources.settings import at
 
-CHILD = re.compile(r"\((.+?)\): (?=\w)")
+ASSUMED = (
+    "assuming that each printed layer is torch's own, with no hook such as weight_norm, and is used"
+    " once: a module that is used twice has its parameters counted twice"
+)
 _MODULE = re.compile(r"(?:(\d{1,9}) x )?(\w+)\((.*\))?")
 _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 Read = tuple[LayerType, Mapping[str, Any]]
