@@ -3,5 +3,5 @@
   description: Check the shapes, receptive fields and expectations of network specs.
   entry: convcalc check
   language: python
-  files: (^|/)specs/.*\.(ya?ml|json)$|\.convcalc\.(ya?ml|json)$
+  files: \.convcalc\.(ya?ml|json)$
   require_serial: true

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convcalc.api import lower, report_of, with_real_values
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
+from convcalc.report.expect import names_of
 from convcalc.report.problems import Problem, problem_of
 from convcalc.report.report import Report
 from convcalc.sources.contract import Contract
 from convcalc.sources.opening import STDIN, open_file, open_source
 from convcalc.sources.origin import Origin, Overrides
 from convcalc.sources.spec import Case, Spec
-from convcalc.verdict import Verdict, judge
+from convcalc.verdict import ASSUMED, Verdict, judge
 
 if TYPE_CHECKING:
     from convcalc.verify import Verification
 
 _SUFFIXES = (".yaml", ".yml", ".json")
+_NO_FILE = "the command line"
+Identity = tuple[Place | None, str]  # of an expectation, whichever case it is read for
 
 
 class Checked(NamedTuple):
@@ -37,6 +41,14 @@ class Result(NamedTuple):
     def status(self) -> int:
         """The exit status: 0, 1 or 2."""
         return max(checked.verdict.status(self.strict) for checked in self.networks)
+
+    def __bool__(self) -> bool:
+        """True only for a pass, so that `assert check(path)` is a test."""
+        return self.status == 0
+
+    def __repr__(self) -> str:
+        failures = [f"{p.place}: {p.message}" for p in self.problems if p.fails(self.strict)]
+        return f"<check {'; '.join(failures) or 'ok'}>"
 
     @property
     def problems(self) -> list[Problem]:
@@ -71,11 +83,7 @@ class Checker(NamedTuple):
             with_real_values(self.model)
         networks = [checked for path in _files(paths) for checked in self._file(path)]
         if not paths:
-            networks += self._spec(Spec({}), "the command line")
-        if self.strict and not any(c.verdict.outcomes or c.verdict.error for c in networks):
-            fix = "add `expect:` to a spec, or --expect"
-            nothing = Problem("failed", "nothing-checked", "no expectation was checked", fix=fix)
-            networks.append(Checked("convcalc", None, Verdict(None, None, (), [nothing])))
+            networks += self._spec(Spec({}), _NO_FILE)
         return Result(networks, self.strict)
 
     def _file(self, path: str) -> list[Checked]:
@@ -90,54 +98,108 @@ class Checker(NamedTuple):
     def _spec(self, spec: Spec, file: str) -> list[Checked]:
         origin = Contract(spec, self.model) if self.model else spec
         cases = spec.cases()
-        has_input = (
-            "input" in spec.fields or self.overrides.input is not None or self.overrides.size
-        )
-        own = [None] if has_input or not cases else []
-        return [
-            _located(file, case, self._verdict(origin, case, not own)) for case in (*own, *cases)
-        ]
+        if not (self.model or self.overrides.layers):
+            spec.need_layers()
+        given_input = self.overrides.input is not None or self.overrides.size is not None
+        own = [None] if spec.has_input or given_input or not cases else []
+        stated = {_identity(e): e for e in self.expectations}
+        at_own_input: set[Identity] = set()
+        checked = []
+        for case in (*own, *cases):
+            try:
+                graph = lower(origin, _merged(self.overrides, case))
+                stated |= {_identity(e): e for e in graph.expectations}
+                if case is None and spec.has_input:
+                    at_own_input = set(map(_identity, graph.expectations))
+                wanted = self._wanted(graph, case, at_own_input)
+                verdict = judge(partial(report_of, graph), wanted, True, self.verify)
+            except Error as error:
+                verdict = Verdict(None, error, (), [problem_of(error)])
+            checked.append(_located(file, case, verdict))
+        return self._with_omissions(checked, stated.values())
 
-    def _verdict(self, origin: Origin, case: Case | None, inherit: bool) -> Verdict:
-        """`inherit` applies the spec's own expectations to the case, or nothing would test them."""
-        try:
-            graph = lower(
-                origin, _merged(self.overrides, case.overrides) if case else self.overrides
+    def _wanted(
+        self, graph: Graph, case: Case | None, at_own_input: Collection[Identity]
+    ) -> list[Expectation]:
+        """What was checked at the spec's own input stays with it, but `causal` holds anywhere."""
+        if case is None:
+            return [*graph.expectations, *self.expectations]
+        if any(map(_wants_rejection, case.expectations)):
+            return list(case.expectations)
+        own_causal = [e for e in case.expectations if e.key == "causal"]
+        names = {None, *names_of(graph)}
+
+        def is_inherited(expectation: Expectation) -> bool:
+            unchecked = _identity(expectation) not in at_own_input
+            if expectation.key != "causal":
+                return unchecked
+            overruled = any(
+                own.layer in (None, expectation.layer) and own.condition != expectation.condition
+                for own in own_causal
             )
-            return judge(
-                lambda: report_of(graph), self._wanted(graph, case, inherit), True, self.verify
+            # The case's variables may have removed the layer.
+            return not overruled and (unchecked or expectation.layer in names)
+
+        return [*filter(is_inherited, graph.expectations), *case.expectations, *self.expectations]
+
+    def _with_omissions(
+        self, checked: list[Checked], stated: Iterable[Expectation]
+    ) -> list[Checked]:
+        """A file must not pass because what it expects was never looked at."""
+        if any(one.verdict.status(strict=False) for one in checked):
+            return checked
+        tested = {_identity(o.expectation) for one in checked for o in one.verdict.outcomes}
+        fix = "give the spec an input, or a case that is not rejected and takes this expectation"
+        problems = [
+            Problem(
+                "failed", "nothing-checked", f"{e.key} was never checked", e.place, e.layer, fix
             )
-        except Error as error:
-            return Verdict(None, error, (), [problem_of(error)])
-
-    def _wanted(self, graph: Graph, case: Case | None, inherit: bool) -> list[Expectation]:
-        own = case.expectations if case else ()
-        rejected = any(e.key == "rejected" and e.condition.value for e in own)
-        shared = case is None or (inherit and not rejected)
-        return [
-            *(graph.expectations if shared else ()),
-            *own,
-            *(self.expectations if shared else ()),
+            for e in stated
+            if _identity(e) not in tested
         ]
+        if self.strict and not tested:
+            fix = "add `expect:` to the spec, or --expect"
+            problems.append(
+                Problem("failed", "nothing-checked", "no expectation was checked", fix=fix)
+            )
+        first, *others = checked
+        added = _located(first.file, None, Verdict(None, None, (), problems)).verdict.problems
+        verdict = first.verdict._replace(problems=[*first.verdict.problems, *added])
+        return [first._replace(verdict=verdict), *others]
 
 
-def _merged(run: Overrides, case: Overrides) -> Overrides:
-    if case.input is not None or case.size is not None:
+def _identity(expectation: Expectation) -> Identity:
+    return expectation.place, expectation.key
+
+
+def _wants_rejection(expectation: Expectation) -> bool:
+    operator, value, _ = expectation.condition
+    return expectation.key == "rejected" and bool(value) == (operator == "=")
+
+
+def _merged(run: Overrides, case: Case | None) -> Overrides:
+    if case is None:
+        return run
+    own = case.overrides
+    if own.input is not None or own.size is not None:
         run = run._replace(input=None, size=None)
-    given = {key: value for key, value in case._asdict().items() if value is not None}
-    return run._replace(**{**given, "vars": {**run.vars, **case.vars}, "layers": run.layers})
+    given = {key: value for key, value in own._asdict().items() if value is not None}
+    return run._replace(**{**given, "vars": {**run.vars, **own.vars}, "layers": run.layers})
 
 
 def _located(file: str, case: Case | None, verdict: Verdict) -> Checked:
-    """Notes are for people reading a table; a check reports what may need a change."""
-    problems = [
-        problem._replace(
-            place=problem.place or (case and case.place) or Place(file),
-            message=f"[{case.name}] {problem.message}" if case else problem.message,
-        )
-        for problem in verdict.problems
-        if problem.level != "note"
-    ]
+    """Every problem names its spec and case. Notes are left out: they are for a table's reader."""
+
+    def located(problem: Problem) -> Problem:
+        place, labels = problem.place, [case.name] if case else []
+        if place is None or (place.file.startswith("-") and file not in (place.file, _NO_FILE)):
+            place = (case and case.place) or Place(file)  # in place of an option, such as --expect
+        elif file not in (place.file, _NO_FILE):
+            labels.insert(0, file)  # the place is in the model's code
+        lead = f"[{', '.join(labels)}] " if labels else ""
+        return problem._replace(place=place, message=lead + problem.message)
+
+    problems = [located(p) for p in verdict.problems if p.level != "note" or p.code == ASSUMED]
     return Checked(file, case.name if case else None, verdict._replace(problems=problems))
 
 
@@ -153,9 +215,14 @@ def _files(paths: Iterable[str]) -> Iterator[str]:
 
 def _specs_under(path: str) -> Iterator[str]:
     unreadable: list[OSError] = []
+    seen = set()
     for folder, inner, files in (
-        os.walk(path, onerror=unreadable.append) if os.path.isdir(path) else ()
+        os.walk(path, onerror=unreadable.append, followlinks=True) if os.path.isdir(path) else ()
     ):
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()  # a link that leads back
+            continue
+        seen.add(real)
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         specs = (name for name in files if name.lower().endswith(_SUFFIXES) and name[0] != ".")
         yield from (os.path.join(folder, name) for name in sorted(specs))

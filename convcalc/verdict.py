@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from convcalc.errors import Error, ShapeError, unknown
-from convcalc.graph import Expectation, Graph
-from convcalc.report.expect import Outcome, outcomes, rejection_outcome
+from convcalc.errors import Error, ShapeError
+from convcalc.graph import Expectation
+from convcalc.report.expect import Outcome, check_names, outcomes, rejection_outcome
 from convcalc.report.problems import Problem, advice, failure, problem_of
 from convcalc.report.report import Report
 
 if TYPE_CHECKING:
+    from convcalc.analysis.network import Network
     from convcalc.verify import Verification
+
+ASSUMED = "assumed"  # the code of a note that is printed even beside a bare value
 
 
 class Verdict(NamedTuple):
@@ -54,6 +57,8 @@ def judge(
         problems.append(
             Problem("error", "verify", f"torch disagrees at {layer}: {message}", place, layer)
         )
+    assumptions = report.network.graph.assumptions if report else ()
+    problems += [Problem("note", ASSUMED, assumption) for assumption in assumptions]
     return Verdict(report, error, found, problems, verification)
 
 
@@ -62,8 +67,11 @@ def _after_rejection(
 ) -> tuple[list[Outcome], list[Problem]]:
     network = error.report.network if error.report else None
     if network:
-        _check_names(network.graph, expectations)
+        check_names(network.graph, expectations)
     found = [rejection_outcome(e, error.layer) for e in expectations if e.key == "rejected"]
+    if found and network and (bug := _bug_in_model(network)):
+        actual = f"{bug}, which is an error in the model's code and no misfit"
+        found = [outcome._replace(passed=False, actual=actual) for outcome in found]
     if not (found and all(outcome.passed for outcome in found)):
         from convcalc.solver import nearest_sizes
 
@@ -82,9 +90,14 @@ def _after_rejection(
     return found, [failure(None, outcome) for outcome in found if not outcome.passed]
 
 
-def _check_names(graph: Graph, expectations: Sequence[Expectation]) -> None:
-    names = {node.name for node in graph.nodes} | {block.name for block in graph.blocks}
-    for expectation in expectations:
-        layer = expectation.layer
-        if layer is not None and layer not in names and layer.rpartition(".")[0] not in names:
-            raise unknown("layer", layer, sorted(names)[:2000], expectation.place)
+def _bug_in_model(network: Network) -> str | None:
+    """The kind of error that the model's own code raised, unless a size can be its cause."""
+    assert network.rejection
+    node = network.graph.nodes[network.rejection.index]
+    # A recording ends in a node that reads nothing, and has the name of the error for its type.
+    if not network.graph.frozen or node.sources:
+        return None
+    misfits: list[type] = [RuntimeError, ValueError, AssertionError, IndexError]
+    for kind in misfits:
+        misfits += {*kind.__subclasses__()} - {NotImplementedError, RecursionError}
+    return None if node.layer.name in (kind.__name__ for kind in misfits) else node.layer.name

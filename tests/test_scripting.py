@@ -181,10 +181,11 @@ def test_heavy_packages_are_not_imported(cli, arguments, absent):
 
 def test_the_pre_commit_hook_runs_check_on_specs_alone(cli):
     (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
-    names = ["specs/tcn.yaml", "a/net.convcalc.yml", ".github/workflows/ci.yml", "config.yaml"]
+    names = ["specs/tcn.convcalc.yaml", "a/net.convcalc.yml", "specs/openapi.yaml"]
+    names += ["specs/contract.yaml", ".github/workflows/ci.yml", "convcalc.schema.json"]
     assert [name for name in names if re.search(hook["files"], name)] == names[:2]
     program, *arguments = hook["entry"].split()
-    assert (program, cli(*arguments, names[0]).returncode) == ("convcalc", 0)
+    assert (program, cli(*arguments, "specs/tcn.yaml").returncode) == ("convcalc", 0)
 
 
 def test_the_schema_takes_the_shipped_specs_and_refuses_misspelt_keys(cli):

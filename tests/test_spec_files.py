@@ -183,6 +183,13 @@ def test_automatic_names_leave_room_for_the_users():
     assert [row.name for row in report.layers] == ["relu2", "relu1"]
 
 
+@pytest.mark.parametrize(("mid", "channels"), [(0, 128), (None, 128), (5, 10)])
+def test_and_and_or_give_an_operand_as_in_python(cli, mid, channels):
+    layers = "- Conv2d(3, (mid or 64) * 2, 3)\n- {type: 'conv:1,k1', if: mid and mid > 9}"
+    result = cli("-", "--get", "output.1", stdin=f"{HEAD}vars: {{mid: {mid}}}\nlayers:\n{layers}")
+    assert (result.returncode, result.stdout) == (0, f"{channels}\n")
+
+
 def test_an_override_carries_into_later_variables():
     spec = {"input": [1, 1, "n"], "vars": {"k": 3, "n": "4*k"}, "layers": ["conv:k=k"]}
     assert convcalc.analyze(spec, vars={"k": 5}).output == (1, 1, 16)

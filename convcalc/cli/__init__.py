@@ -6,6 +6,7 @@ import io
 import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from typer.core import TyperGroup
 
 from convcalc import __version__
 from convcalc.errors import Error
-from convcalc.output.text import print_error
+from convcalc.output.text import print_error, say
 
 COMMANDS = ("show", "check", "trace", "solve", "plot", "convert", "layers", "examples", "schema")
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
@@ -79,13 +80,17 @@ def _app(commands: tuple[str, ...]) -> typer.Typer:
     return app
 
 
-def run() -> None:
-    if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+def _prepare_streams() -> None:
+    # Python leaves a closed stream as None, and then drops what is printed to it. A file that is
+    # open for reading only makes the loss of a result an error.
+    sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    arguments = sys.argv[1:] or ["--help"]
+
+
+def _run_command(arguments: list[str]) -> None:
     # Only the command that runs is loaded; help and completion need them all.
     command = _with_command(arguments)[0]
     try:
@@ -93,3 +98,21 @@ def run() -> None:
     except Error as error:
         print_error(error)
         sys.exit(error.exit_status)
+    finally:
+        sys.stdout.flush()
+
+
+def run() -> None:
+    if hasattr(signal, "SIGPIPE"):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    _prepare_streams()
+    try:
+        _run_command(sys.argv[1:] or ["--help"])
+    except OSError as error:
+        problem = str(error) if error.filename else f"cannot write the output: {error.strerror}"
+        with suppress(OSError):
+            say(problem, sys.stderr, "error")
+        # Or Python would try the same writes again as it exits, and change the status.
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        sys.exit(Error.exit_status)

@@ -27,7 +27,9 @@ Expect = Annotated[
     typer.Option("--expect", metavar="'KEY OP VALUE'", help="A condition, such as 'rf>=96'."),
 ]
 Verify = Annotated[bool, typer.Option("--verify", help="Run the real torch layers and compare.")]
-Strict = Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")]
+Strict = Annotated[
+    bool, typer.Option("--strict", help="Fail on warnings, and on what went unchecked.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Model = Annotated[
     str | None,

@@ -8,6 +8,8 @@ import typer
 from convcalc.cli import options
 from convcalc.errors import SpecError
 
+SKIPPED = "skipped"
+
 
 @options.takes_network
 def show(
@@ -41,8 +43,9 @@ def show(
     from convcalc.api import lower, report_of, with_real_values
     from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
-    from convcalc.output.text import diagnose
-    from convcalc.verdict import judge
+    from convcalc.report.problems import Problem
+    from convcalc.sources.spec import Spec
+    from convcalc.verdict import ASSUMED, judge
 
     options.refuse_format_with_get(get, form)
     if explain and (get or form != "table"):
@@ -51,19 +54,24 @@ def show(
     if verify:
         with_real_values(request.origin)
     graph = lower(request.origin, request.overrides)
-    skipped = bool(graph.expectations) and request.overrides.change_the_network()
+    spec = request.origin if isinstance(request.origin, Spec) and graph.expectations else None
+    skipped = spec and spec.is_changed_by(request.overrides, graph)
     expectations += [] if skipped else graph.expectations
     verdict = judge(
         lambda: report_of(graph), expectations, strict or not get, options.verifier(verify)
     )
+    if skipped:
+        message = "skipped the spec's own expectations, because its network was changed"
+        fix = "add these settings to its `cases` and run `convcalc check`, or leave out --strict"
+        skip = Problem("note", SKIPPED, message)
+        skip = skip._replace(level="failed", fix=fix) if strict else skip
+        verdict = verdict._replace(problems=[*verdict.problems, skip])
     status = verdict.status(strict)
     if get:
         verdicts.print_values(verdict, get, layer, status)
     else:
         verdicts.print_verdict(verdict, form, layer, depth, explain)
     for problem in verdict.problems:
-        if problem.fails(strict) or not get:
+        if problem.fails(strict) or problem.code in (ASSUMED, SKIPPED) or not get:
             print_problem(problem, sys.stderr)
-    if skipped:
-        diagnose("note", "skipped the spec's own expectations, because its network was changed")
     raise typer.Exit(status)

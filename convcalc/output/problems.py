@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import Any, TextIO
 
+from convcalc.errors import Place
 from convcalc.output.text import printable, say
 from convcalc.report.problems import Problem
 
@@ -42,6 +44,17 @@ def problem_dict(problem: Problem) -> dict[str, Any]:
     return content
 
 
+def _in_workspace(place: Place | None) -> Place | None:
+    """GitHub finds a file by its path from the workspace. An option or a pipe has no file."""
+    if place is None or not os.path.lexists(place.file):
+        return None
+    if workspace := os.environ.get("GITHUB_WORKSPACE"):
+        root, file = os.path.join(os.path.realpath(workspace), ""), os.path.realpath(place.file)
+        if file.startswith(root):
+            return place._replace(file=file.removeprefix(root).replace(os.sep, "/"))
+    return place
+
+
 def annotation(problem: Problem, strict: bool) -> str:
     def escaped(text: str, more: str = "") -> str:
         return "".join(f"%{ord(c):02X}" if c in "%" + more else c for c in printable(text))
@@ -49,7 +62,8 @@ def annotation(problem: Problem, strict: bool) -> str:
     level = (
         "error" if problem.fails(strict) else "warning" if problem.level == "warning" else "notice"
     )
-    place = zip(("file", "line", "col"), problem.place or (), strict=False)
+    place = zip(("file", "line", "col"), _in_workspace(problem.place) or (), strict=False)
     properties = [f"{key}={escaped(str(value), ':,')}" for key, value in place if value]
-    message = "%0A".join(map(escaped, problem.lines()))
+    lead = f"{problem.place}: " if problem.place and not properties else ""
+    message = escaped(lead) + "%0A".join(map(escaped, problem.lines()))
     return f"::{level} {','.join([*properties, f'title=convcalc {problem.code}'])}::{message}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 
 from convcalc.checking import Checked, Result
 from convcalc.output.problems import annotation, print_problem, problem_dict
@@ -60,10 +61,16 @@ def print_junit(result: Result) -> None:
     totals = {"tests": len(statuses), "failures": statuses.count(1), "errors": statuses.count(2)}
     root = xml.Element("testsuites", {key: str(count) for key, count in totals.items()})
     suite = xml.SubElement(root, "testsuite", root.attrib, name="convcalc")
+    taken: Counter[str] = Counter()
 
     def add(checked: Checked, status: int) -> None:
         file, verdict = visible(checked.file), checked.verdict
-        name = visible(checked.case or checked.file)
+        name = plain = f"{file}: {visible(checked.case)}" if checked.case else file
+        # GitLab keeps only the first of the tests that have one name.
+        while taken[name]:
+            taken[plain] += 1
+            name = f"{plain} ({taken[plain]})"
+        taken[name] = 1
         case = xml.SubElement(suite, "testcase", classname=file, name=name, file=file)
         case.set("assertions", str(len(verdict.outcomes)))
         lines = [visible(f"{p.place}: {'; '.join(p.lines())}") for p in verdict.problems]

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TextIO
 
-from convcalc.errors import Error, Place
+from convcalc.errors import Error
 from convcalc.words import visible
 
 # What stands in for our own signs on a terminal that cannot show them.
@@ -93,13 +93,8 @@ def say(
     print(text, file=stream)
 
 
-def diagnose(label: str, line: str, fix: str | None = None, place: Place | None = None) -> None:
-    """An error, a warning or a note on standard error."""
-    sys.stdout.flush()
-    say(line, sys.stderr, label, lead=f"{place}: " if place else "")
-    if fix:
-        say(fix, sys.stderr, "fix", indent=2)
-
-
 def print_error(error: Error) -> None:
-    diagnose("error", error.problem, error.fix, error.place)
+    sys.stdout.flush()
+    say(error.problem, sys.stderr, "error", lead=f"{error.place}: " if error.place else "")
+    if error.fix:
+        say(error.fix, sys.stderr, "fix", indent=2)

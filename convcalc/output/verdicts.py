@@ -64,6 +64,8 @@ def _content(verdict: Verdict) -> dict[str, Any]:
         # No figure of the whole, which a script could take for the answer.
         content = {key: content[key] for key in ("version", "name", "input", "layout", "layers")}
         content["error"] = problem_dict(problem_of(verdict.error)) | {"index": verdict.error.index}
+    if assumptions := verdict.report.network.graph.assumptions:
+        content["assumptions"] = list(assumptions)
     if verdict.outcomes:
         content["expectations"] = [
             {

@@ -5,14 +5,17 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
+from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convcalc.errors import SpecError
-from convcalc.graph import Condition, Expectation
+from convcalc.errors import SpecError, unknown
+from convcalc.graph import Condition, Expectation, Graph
 from convcalc.keys import KEYS
+from convcalc.layers import BY_NAME, find, folded
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import N
 from convcalc.sources.expectations import ANY, ANY_AXES
+from convcalc.words import counted
 
 if TYPE_CHECKING:
     from convcalc.report.report import Report
@@ -71,19 +74,15 @@ def rejection_outcome(expectation: Expectation, layer: str | None) -> Outcome:
 def _outcome(row: Row, expectation: Expectation) -> Outcome:
     key, condition, *_ = expectation
     if key == "rejected":
+        check_names(row.network.graph, [expectation._replace(layer=None)])
         return rejection_outcome(expectation, None)
     kind, actual = KEYS[key.partition(".")[0]].kind, value_at(row, key)
-    if kind == "words" and isinstance(actual, list):
-        words = [value.value for value in actual]
-        listed = isinstance(condition.value, tuple)
-        got, wanted = (
-            (sorted(words), sorted(condition.value)) if listed else (len(words), condition.value)
-        )
-        return Outcome(
-            expectation, _COMPARE[condition.operator](got, wanted), bare(words) or "none"
-        )
+    if kind in ("words", "text"):
+        return _words_outcome(row, expectation, actual)
     values, shown = actual if isinstance(actual, list) else [actual], bare(actual) or "a scalar"
     if isinstance(condition.value, tuple):
+        if kind == "axes" and condition.operator == "!=":
+            _need_one_for_each(key, condition, values)
         truth = _matches(row, condition, values)
     elif condition.milliseconds:
         value = values[row.network.time or 0] if isinstance(actual, list) else actual
@@ -99,6 +98,81 @@ def _outcome(row: Row, expectation: Expectation) -> Outcome:
         layer = row.network.graph.nodes[doubt.node].name
         shown += f", which does not prove it: at {layer}, {doubt.reason}"
     return Outcome(expectation, truth is True, shown)
+
+
+def _need_one_for_each(key: str, pattern: Condition, values: Sequence[Value]) -> None:
+    """A list of another length would differ from the figure whatever the figure is."""
+    if ANY_AXES not in pattern.value and len(pattern.value) != len(values):
+        raise SpecError(
+            f"{key} has {counted(len(values), 'value')} here, not {len(pattern.value)}",
+            fix="give one number for each position axis, or one for all",
+        )
+
+
+def _words_outcome(row: Row, expectation: Expectation, actual: Value | list[Value]) -> Outcome:
+    key, (comparison, wanted, _), *_ = expectation
+    if isinstance(actual, Value):
+        same = _is_named(row, key, actual.value, wanted)
+        return Outcome(expectation, not actual.bound and same == (comparison == "="), bare(actual))
+    words = [value.value for value in actual]
+    if not isinstance(wanted, tuple):
+        passed = _COMPARE[comparison](len(words), wanted)
+    else:
+        _need_known(row, key, wanted)
+        if comparison == "=":
+            passed = sorted(words) == sorted(wanted)
+        else:
+            # `!= holes` forbids holes, whatever else there is; `!= none` asks for anything.
+            passed = set(words).isdisjoint(wanted) if wanted else bool(words)
+    return Outcome(expectation, passed, bare(words) or "none")
+
+
+def _need_known(row: Row, key: str, words: Iterable[str]) -> None:
+    """A misspelt word differs from everything, so `!=` would pass whatever the network is."""
+    from convcalc.analysis.warnings.finding import WARNINGS
+
+    for word in words:
+        if key == "warnings" and word not in WARNINGS:
+            raise unknown("warning code", word, WARNINGS)
+        if key != "warnings" and word != "input":
+            row.report.row(word)
+
+
+def _is_named(row: Row, key: str, actual: str | None, wanted: str | None) -> bool:
+    if key == "type":
+        return _is_of_type(row, wanted)
+    if key == "global_from" and wanted is not None:
+        _need_known(row, key, [wanted])
+        return f"{actual}.".startswith(f"{wanted}.")
+    return actual == wanted
+
+
+def _is_of_type(row: Row, wanted: str | None) -> bool:
+    """Types are spelt as in a spec, so `conv` stands for Conv1d, Conv2d and Conv3d."""
+    if row.type is None:
+        raise SpecError("the whole network has no type", fix="name a layer, as with --layer")
+    present = {str(one.type) for one in (*row.report.layers, *row.report.blocks)}
+    name = str(wanted)
+    if folded(name) == folded(row.type):
+        return True
+    if folded(name) in map(folded, present) and folded(name) not in BY_NAME:
+        return False
+    layer = find(name, tuple(present))
+    return row.type in (layer.name, *(variant.name for variant in layer.variants.values()))
+
+
+def names_of(graph: Graph) -> set[str]:
+    return {node.name for node in graph.nodes} | {block.name for block in graph.blocks}
+
+
+def check_names(graph: Graph, expectations: Iterable[Expectation]) -> None:
+    """Refuse a name that is no layer or block. The network need not fit."""
+    names = names_of(graph)
+    for key, (comparison, wanted, _), _, layer, place in expectations:
+        if layer is not None and layer not in names and layer.rpartition(".")[0] not in names:
+            raise unknown("layer", layer, sorted(names)[:2000], place)
+        if (key, comparison) == ("rejected", "!=") and wanted not in (True, False, *names):
+            raise unknown("layer", wanted, sorted(names)[:2000], place)
 
 
 def _all(truths: Sequence[Truth]) -> Truth:
@@ -129,7 +203,8 @@ def _holds(row: Row, condition: Condition, actual: Value) -> Truth:
     if value is None and comparison not in ("=", "!="):
         return None
     if not bound or value is None:
-        return None if bound else _COMPARE[comparison](value, wanted)
+        # The JSON report has null both for no figure and for an unbounded one.
+        return None if bound else _COMPARE[comparison](inf if value is None else value, wanted)
     toward = "<" if bound == "≤" else ">"
     proving = toward if comparison == "!=" else comparison
     return True if proving.startswith(toward) and _COMPARE[proving](value, wanted) else None

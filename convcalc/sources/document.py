@@ -11,6 +11,7 @@ from typing import Any
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.layers import folded
+from convcalc.sources.expression import refuse_thousands
 
 _STRAYS = {
     b"\t": ("a tab", "indent with spaces"),
@@ -130,7 +131,7 @@ class _Builder:
         values.place = Place(self.file)
         open_ones: list[tuple[Items, Any]] = []
         inline = False
-        comma_at = -1
+        comma_at = plain_end = -2
         for event in events:
             kind, mark = type(event).__name__, event.start_mark
             value: Any
@@ -141,6 +142,9 @@ class _Builder:
                     if mark.index == comma_at + 1 or value.count("(") > value.count(")"):
                         raise _split_call(values[-1] if mark.index == comma_at + 1 else value)
                     comma_at = event.end_mark.index if ":" in value else -2
+                    if mark.index == plain_end + 1 and value[:1] == "0" and values:
+                        _refuse_split_number(values[-1], value)
+                    plain_end = event.end_mark.index
             elif kind in ("SequenceEndEvent", "MappingEndEvent"):
                 value, (values, event) = values, open_ones.pop()
                 value = self._fields(value) if kind == "MappingEndEvent" else value
@@ -196,6 +200,13 @@ class _Builder:
 
 def too_deep(place: Place) -> SpecError:
     return LimitError(f"nested past the limit of {limits.NESTING} levels", place)
+
+
+def _refuse_split_number(start: Text, rest: Text) -> None:
+    try:
+        refuse_thousands(f"{start},{rest}")
+    except SpecError as error:
+        raise error.at(place_of(start)) from None
 
 
 def _split_call(start: Text) -> SpecError:

@@ -16,13 +16,14 @@ from convcalc.layers import folded
 from convcalc.shapes import N
 from convcalc.sources import document
 from convcalc.sources.document import place_of
-from convcalc.sources.expression import Scope, value_of
-from convcalc.sources.settings import at, entries, flag_of, is_free_batch
+from convcalc.sources.expression import Scope, separator_error, value_of
+from convcalc.sources.settings import at, entries, flag_of, is_free_batch, layout_of
 
 ANY, ANY_AXES = "_", "..."
 _OPERATOR = r"\s*(==|!=|<=|>=|=|<|>|≤|≥|≠)?\s*(.*?)\s*"
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!=", None: "="}
 _SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9, "T": 10**12}
+_GROUPED = re.compile(r"-?\d{1,3}(?:[,. ]\d{3})+(?:\s*(?:ms|s|[kKMGBT]))?")
 _BY_SPELLING = {folded(name): name for name in (*KEYS, "rejected")}
 
 
@@ -76,14 +77,16 @@ def _under(
 ) -> list[Expectation]:
     with at(place):
         if folded(str(key)) == "layers" and layer is None:
-            named = document.mapping(value, "expect.layers").items()
-            return [
-                expectation
-                for name, inner in named
-                for expectation in expectations_of(inner, scope, str(name), place_of(name, place))
-            ]
+            found = []
+            for name, inner in document.mapping(value, "expect.layers").items():
+                where = place_of(name, place)
+                if not (own := expectations_of(inner, scope, str(name), where)):
+                    fix = "give it a condition, as in {rf: 7}, or remove it"
+                    raise SpecError(f"nothing is expected of {quoted(name)}", where, fix)
+                found += own
+            return found
         name = _proper(str(key))
-        if isinstance(value, Mapping) and name in ("state", "weights"):
+        if isinstance(value, Mapping) and value and name in ("state", "weights"):
             return [
                 expectation
                 for part, inner in value.items()
@@ -118,19 +121,45 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
     key = KEYS[name.partition(".")[0]]
     if key.kind == "flag":
         return _equality(name, operator, flag_of(rest, scope, name))
+    if name == "layout":
+        return _equality(name, operator, layout_of(rest))
     if key.kind == "text":
         return _equality(
             name, operator, None if document.is_empty(rest) else document.text(rest, name)
         )
     if key.kind == "words":
-        if not str(rest).isdigit():
+        if "." in name:
+            raise SpecError(f"an expectation takes {name.partition('.')[0]} whole, with no index")
+        if not re.fullmatch("[0-9]{1,18}", str(rest)):
             words = [] if str(rest).lower() == "none" else entries(rest) or document.listed(rest)
             return _equality(
                 name, operator, tuple(document.text(w, name) for w in words if w != "[]")
             )
-    elif key.kind != "count" and (listed := entries(rest)) is not None:
+        return Condition(operator, int(rest))
+    single = key.kind in ("count", "duration") or bool(re.search(r"\.-?\d+$", name))
+    if isinstance(rest, str) and _GROUPED.fullmatch(rest):
+        rest = _ungrouped(name, key, rest, single)
+    if not single and (listed := entries(rest)) is not None:
         return _list_condition(name, key, operator, listed, scope)
-    return _number(name, key, operator, rest, scope)
+    condition = _number(name, key, operator, rest, scope)
+    if single and isinstance(condition.value, tuple):
+        raise SpecError(f"{name} needs one number, not {quoted(value)}")
+    return condition
+
+
+def _ungrouped(name: str, key: Key, text: str, single: bool) -> str:
+    """Text such as 1,500 or 1.500, which may be one number, a list or a fraction."""
+    if "." in text:
+        whole = text[-1].isdigit() and key.kind != "duration" and not name.startswith("jump")
+        if whole:
+            raise separator_error(text)
+        return text
+    if single:
+        return re.sub("[, ]", "", text)
+    # Sizes of the same order, as in 427,427, are a list. So is any shape, as in 1,128.
+    if key.kind == "axes" and not re.fullmatch(r"-?[1-9]\d\d(?:[, ][1-9]\d\d)+", text):
+        raise separator_error(text)
+    return text
 
 
 def _equality(name: str, operator: str, value: Any) -> Condition:
@@ -159,19 +188,20 @@ def _number(name: str, key: Key, operator: str, value: Any, scope: Scope) -> Con
     if key.kind in ("shape", "shapes") and is_free_batch(value, scope):
         return _equality(f"N in {name}", operator, N)
     text = value.strip() if isinstance(value, str) else ""
-    if document.is_empty(value) or text.lower() in ("global", "unbounded"):
+    can_be_global = key.kind in ("axes", "duration")
+    if can_be_global and text.lower() in ("global", "unbounded"):
         return Condition(operator, inf)
-    if key.kind in ("count", "duration") and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-        value = text = text.replace(",", "")
+    if can_be_global and document.is_empty(value) and operator in ("=", "!="):
+        return Condition(operator, inf)  # as the JSON report writes it
     if scaled := re.fullmatch(r"(-?\d{1,20}(?:\.\d{1,20})?)\s*(ms|s|[kKMGBT])", text):
         timed = scaled[2] in ("ms", "s")
         if timed and not (key.timed or key.kind == "duration"):
             raise SpecError(f"{name} is not measured in time")
         scale = {"ms": 1, "s": 1000, **_SCALES}[scaled[2]]
         return Condition(operator, Fraction(scaled[1]) * scale, timed and key.timed)
-    number = value_of(value, scope)
+    number = value if text.lower() in ("global", "unbounded") else value_of(value, scope)
     if isinstance(number, tuple) and key.kind != "count":
         return _list_condition(name, key, operator, list(number), scope)
-    if type(number) not in (int, float):
+    if type(number) not in (int, float) or (abs(number) == inf and not can_be_global):
         raise SpecError(f"{name} needs a number, not {quoted(value)}")
     return Condition(operator, number)

@@ -61,6 +61,22 @@ _RESPELL = re.compile(
     r"""'[^']*'|"[^"]*"|(?<![\w.])(?P<sizes>\d+(?:\s*[xX×]\s*\d+)+)|(?<![\w.])0+(?=\d)|[?−‘’“”]"""
 )
 _SIGNS = {"?": UNKNOWN, "−": "-", "‘": "'", "’": "'", "“": '"', "”": '"'}
+_THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2},0\d\d(?![\d.])")
+
+
+def refuse_thousands(text: str) -> None:
+    """Where commas separate values, 1,024 would quietly be 1 and 24."""
+    if number := _THOUSANDS.search(text):
+        raise separator_error(number[0])
+
+
+def separator_error(text: str) -> SpecError:
+    parts = re.split("[,. ]", text)
+    values = ", ".join(part.lstrip("0") or "0" for part in parts)
+    return SpecError(
+        f"{quoted(text)} looks like one number with a thousands separator",
+        fix=f"write {''.join(parts)}" + ("" if "." in text else f", or [{values}] for a list"),
+    )
 
 
 def _respelled(match: re.Match[str]) -> str:
@@ -82,6 +98,7 @@ def parse(text: str) -> Expression:
         return ast.Constant(text.lower())
     if text in ("", "~"):
         return ast.Constant(None)
+    refuse_thousands(text)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -157,7 +174,12 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
         case ast.Compare(left, [operation], [right]) if type(operation) in _BINARY:
             return _BINARY[type(operation)](value(left), value(right))
         case ast.BoolOp(operation, operands):
-            return (all if isinstance(operation, ast.And) else any)(map(value, operands))
+            # As in Python, the result is the operand that decides: `0 or 64` is 64.
+            for operand in operands:
+                result = value(operand)
+                if bool(result) == isinstance(operation, ast.Or):
+                    break
+            return result
         case ast.IfExp(test, body, otherwise):
             return value(body if value(test) else otherwise)
         case ast.Subscript(items, index):

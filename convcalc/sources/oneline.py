@@ -12,7 +12,7 @@ from convcalc.errors import LimitError, SpecError, quoted, unknown
 from convcalc.layers import BY_NAME, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.sources.document import keyed, place_of
-from convcalc.sources.expression import Expression, expression_of, parse
+from convcalc.sources.expression import Expression, expression_of, parse, refuse_thousands
 from convcalc.sources.settings import at, split_outside_brackets
 
 _HEAD = re.compile(r"([\w.-]+)\s*(?:(\(.*\))|:(.*))?", re.DOTALL)
@@ -94,6 +94,7 @@ def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) 
 
 
 def short_lines(type_name: str, arguments: str) -> list[Line]:
+    refuse_thousands(arguments)
     pieces = [piece.strip() for piece in split_outside_brackets(arguments, _COMMA)]
     columns = [_slashed(piece) for piece in pieces if piece]
     counts = {len(column) for column in columns} - {1}

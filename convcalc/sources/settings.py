@@ -11,7 +11,7 @@ from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted
 from convcalc.shapes import Dim, N, Shape
 from convcalc.sources.document import place_of
-from convcalc.sources.expression import Scope, value_of
+from convcalc.sources.expression import Scope, refuse_thousands, value_of
 
 _FREE_BATCH = ("n", "b", "none", "null", "-1", "batch", "batch_size", "~")
 _PLAIN_SIZE = r"(?:-?\d+|[NnBb_]|None|\.\.\.)"
@@ -44,6 +44,7 @@ def entries(value: Any) -> list[Any] | None:
     text = value.strip()
     if len(text) > limits.EXPRESSION_LENGTH:
         raise LimitError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
+    refuse_thousands(text)
     bracketed = re.fullmatch(r"(?:torch\.Size)?\(\[(.*)\]\)|\[(.*)\]|\(([^()]*)\)", text, re.DOTALL)
     if bracketed:
         text = "".join(filter(None, bracketed.groups())).strip()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Source
+from convcalc.shapes import per_sample
 from convcalc.sources import document, settings
 from convcalc.sources.blocks import definitions_of, identifier
 from convcalc.sources.document import Text, place_of
@@ -53,6 +54,32 @@ class Spec:
             raise SpecError(problem, place_of(version), "upgrade convcalc")
         self.definitions = definitions_of(self.fields.get("blocks"))
 
+    @property
+    def has_input(self) -> bool:
+        return not document.is_empty(self.fields.get("input"))
+
+    def need_layers(self) -> None:
+        if not document.listed(self.fields.get("layers")):
+            fix = "list some under `layers:`, or with -l"
+            if self.fields.keys() & {"expect", "cases"}:
+                fix += "; a contract is checked with `convcalc check FILE --model MODULE:NAME`"
+            raise SpecError("there are no layers", self.place, fix)
+
+    def is_changed_by(self, overrides: Overrides, graph: Graph) -> bool:
+        """Whether `graph`, lowered with the overrides, is not what the expectations speak of.
+
+        An option that repeats the spec changes nothing, and nor does an input where it has none.
+        """
+        if overrides.layers:
+            return True
+        scope = self.variables(Overrides())
+        own = self.around(Overrides(), scope)
+        return (
+            scope != self.variables(overrides)
+            or own.layout != graph.layout
+            or (own.input is not None and graph.input not in (own.input, per_sample(own.input)))
+        )
+
     def variables(self, overrides: Overrides) -> dict[str, Any]:
         """Each may use those above it, so an override carries on into them."""
         declared = document.mapping(self.fields.get("vars"), "vars")
@@ -72,9 +99,8 @@ class Spec:
         expander.sequence(self.fields.get("layers"), expander.top, scope, self.place)
         expander.sequence(flagged(overrides.layers), expander.top, scope, None)
         if not expander.nodes:
-            raise SpecError(
-                "there are no layers", self.place, "list some under `layers:`, or with -l"
-            )
+            self.need_layers()
+            raise SpecError("there are no layers: `if` and `repeat` leave none", self.place)
         graph = self.around(overrides, scope)
         frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
         if frozen and (overrides.size or graph.input != self.around(Overrides(), scope).input):
