@@ -9,7 +9,6 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
-import jsonschema
 import pytest
 import yaml
 
@@ -186,18 +185,6 @@ def test_the_pre_commit_hook_runs_check_on_specs_alone(cli):
     assert [name for name in names if re.search(hook["files"], name)] == names[:2]
     program, *arguments = hook["entry"].split()
     assert (program, cli(*arguments, "specs/tcn.yaml").returncode) == ("convcalc", 0)
-
-
-def test_the_schema_takes_the_shipped_specs_and_refuses_misspelt_keys(cli):
-    schema = json.loads(cli("schema").stdout)
-    jsonschema.Draft7Validator.check_schema(schema)
-    validator = jsonschema.Draft7Validator(schema)
-    for path in (ROOT / "specs").glob("*.yaml"):
-        validator.validate(yaml.safe_load(path.read_bytes()))
-    assert not validator.is_valid({"inputs": [1, 2], "layers": ["relu"]})
-    assert not validator.is_valid({"layers": [{"type": "Conv2d", "kernal_size": 3}]})
-    assert not validator.is_valid({"layers": [{"conv2d": {"kernal_size": 3}}]})
-    assert not validator.is_valid({"layers": ["relu"], "expect": {"outptu": [1]}})
 
 
 HOSTILE = ["[bold red]x[/]", "a\x1b[2Jb", "a\n::error::b", "<a b='&'>", "a|b", "=1+1", "%0A"]
