@@ -13,6 +13,7 @@ from convcalc.sources import document
 from convcalc.sources.blocks import Definition
 from convcalc.sources.building import Builder, too_many
 from convcalc.sources.document import place_of
+from convcalc.sources.dtypes import OneDtype
 from convcalc.sources.entries import Entry, name_of, read_entry, repetitions, silences_of
 from convcalc.sources.expectations import expectations_of
 from convcalc.sources.expression import Scope, evaluate, frozen
@@ -39,6 +40,7 @@ class Expander(Builder):
         self._templates: dict[Hashable, Template] = {}
         self._blocks_made: dict[int | None, int] = {}
         self._repetitions = 0
+        self._dtype = OneDtype()
 
     def sequence(self, items: Any, names: Names, scope: Scope, place: Place | None) -> None:
         listed, before = document.listed(items), len(self.blocks)
@@ -187,6 +189,7 @@ class Expander(Builder):
         if template is None:
             template = Template(line, entry.arguments, self.definitions, scope)
             self._templates[key] = template
+            self._dtype.add(template.layer, line.dtype, self.place)
         if (line.name and name) or (line.sources and references):
             raise SpecError("name or from is given twice")
         name = name or (name_of(line.name) if line.name else names.automatic(template.stem))

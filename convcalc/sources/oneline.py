@@ -12,6 +12,7 @@ from convcalc.errors import LimitError, SpecError, quoted, unknown
 from convcalc.layers import BY_NAME, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.sources.document import keyed, place_of
+from convcalc.sources.dtypes import DEFAULT, dtype_among
 from convcalc.sources.expression import Expression, expression_of, parse, refuse_thousands
 from convcalc.sources.settings import at, split_outside_brackets
 
@@ -33,6 +34,7 @@ class Line(NamedTuple):
     pieces: Sequence[str] | None = None  # of the short form
     name: str | None = None
     sources: Sequence[str] | None = None
+    dtype: str = DEFAULT
 
 
 def lines_of(text: str, known: dict[str, list[Line]]) -> list[Line]:
@@ -71,7 +73,7 @@ def _read(text: str) -> list[Line]:
         return _stacked(node.args, dict(keywords))
     if container == "sequential" and node.args and not keywords:
         return [line for layer in node.args for line in _read(ast.unparse(layer))]
-    return [Line(name, node.args, keywords)]
+    return [Line(name, node.args, keywords, dtype=dtype_among(node.keywords))]
 
 
 def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) -> list[Line]:

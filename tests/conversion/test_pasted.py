@@ -144,6 +144,25 @@ def test_a_change_without_a_prompt_is_refused(pasted, line):
     assert caught.value.place.line == 2
 
 
+@pytest.mark.parametrize(
+    ("second", "cast", "runs"),
+    [
+        ("nn.Conv1d(3, 3, 1, dtype=torch.float64)", "", False),
+        ("nn.Conv1d(3, 3, 1).double()", "", False),
+        ("nn.Conv1d(3, 3, 1).to(torch.half)", ".to('cpu')", False),
+        ("nn.Conv1d(3, 3, 1, dtype=torch.float)", "", True),
+        ("nn.Conv1d(3, 3, 1, dtype=torch.float64)", ".float()", True),
+    ],
+)
+def test_weights_of_two_dtypes_are_refused_as_in_torch(cli, second, cast, runs):
+    source = f"nn.Sequential(nn.Conv1d(3, 3, 1), {second}){cast}"
+    with contextlib.nullcontext() if runs else pytest.raises(RuntimeError):
+        eval(source)(torch.zeros(1, 3, 8))
+    assert cli("-", "-i", "1,3,8", stdin=source).returncode == (0 if runs else 2)
+    if source.endswith("))") and "dtype=" in source:
+        assert cli("-l", source, "-i", "1,3,8").returncode == (0 if runs else 2)
+
+
 def test_what_a_printed_model_cannot_show_is_stated(cli):
     conv = nn.Conv1d(3, 3, 1)
     printed = str(nn.Sequential(conv, conv))

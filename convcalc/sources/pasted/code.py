@@ -10,6 +10,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted
+from convcalc.sources.dtypes import dtype_among, dtype_named
 from convcalc.sources.oneline import Line
 from convcalc.sources.pasted import modules
 from convcalc.sources.pasted.cleaning import Row
@@ -79,7 +80,7 @@ class _Reader:
         self.held: dict[str, Any] = {}
         self.unreadable: dict[str, SpecError] = {}
         self.loose: dict[Module, None] = {}  # not yet inside a Sequential
-        self._arguments: dict[str, Mapping[str, Any]] = {}
+        self._arguments: dict[str, dict[str, Any]] = {}
         self._made = 0
 
     def place(self, node: ast.expr | ast.stmt) -> Place:
@@ -172,7 +173,10 @@ class _Reader:
         self._spend(1)
         match node:
             case ast.Call(ast.Attribute(owner, method)) if method in _RETURN_SELF:
-                return self._built(owner)
+                built = self._built(owner)
+                if dtype := _dtype_cast_to(method, node):
+                    self._cast(built, dtype)
+                return built
             case ast.Call():
                 with at(self.place(node)):
                     return self._called(node)
@@ -199,6 +203,14 @@ class _Reader:
             case _ if (name := dotted(node)) in self.unreadable:
                 raise self.unreadable[name]
         raise self._unusable(node, "a layer")
+
+    def _cast(self, module: Module, dtype: str) -> None:
+        self._spend(1)
+        if isinstance(module, Leaf):
+            module.dtype = dtype
+        elif isinstance(module, Sequential):
+            for child in module.children.values():
+                self._cast(child, dtype)
 
     def _spend(self, count: int) -> None:
         self._made += count
@@ -261,7 +273,8 @@ class _Reader:
                 layer, Line(name, positional, keywords), self.constants.scope
             )
             # Layers with one object for their arguments are fitted once.
-            module = Leaf(layer, self._arguments.setdefault(repr(args), args), self.place(node))
+            args = self._arguments.setdefault(repr(args), args)
+            module = Leaf(layer, args, self.place(node), dtype_among(node.keywords))
         self.loose[module] = None
         return module
 
@@ -273,6 +286,14 @@ class _Reader:
             fix = "unpack a list, as in nn.Sequential(*layers)"
             raise SpecError("nn.Sequential takes modules, or one OrderedDict of them", fix=fix)
         return {str(index): item for index, item in enumerate(items)}
+
+
+def _dtype_cast_to(method: str, call: ast.Call) -> str | None:
+    if method in ("float", "double", "half"):
+        return dtype_named(method)
+    given = (*call.args, *(word.value for word in call.keywords))
+    named = (name for name in map(dotted, given) if name.startswith("torch."))
+    return next(map(dtype_named, named), None)
 
 
 def _last(node: ast.AST) -> str:

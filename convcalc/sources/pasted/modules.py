@@ -12,6 +12,7 @@ from convcalc.graph import Block, Graph, Node, Source
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.sources.document import too_deep
+from convcalc.sources.dtypes import DEFAULT, OneDtype
 from convcalc.sources.expression import Scope, evaluate
 from convcalc.sources.oneline import Line, bound
 
@@ -30,6 +31,7 @@ class Leaf:
     layer: LayerType
     args: Mapping[str, Any]
     place: Place
+    dtype: str = DEFAULT
 
 
 @dataclass(eq=False)
@@ -77,7 +79,7 @@ def lowered(top: Sequential, settings: Graph) -> Graph:
     nodes: list[Node] = []
     blocks: list[Block] = []
     first_use: dict[Leaf, int] = {}
-    taken = {"input"}
+    taken, dtype = {"input"}, OneDtype()
 
     def add(sequential: Sequential, prefix: str, block: int | None, depth: int) -> None:
         if depth > limits.NESTING:
@@ -93,6 +95,7 @@ def lowered(top: Sequential, settings: Graph) -> Graph:
             if max(first, len(blocks)) >= limits.LAYERS:
                 raise too_many(top.place)
             if isinstance(child, Leaf):
+                dtype.add(child.layer, child.dtype, child.place)
                 layer = _as_called(child.layer, nodes[-1] if nodes else None)
                 sources, shares = (Source(first - 1),), first_use.get(child)
                 nodes.append(Node(name, layer, child.args, sources, child.place, block, shares))
