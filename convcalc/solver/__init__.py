@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from convcalc.solver.hint import nearest_sizes
+    from convcalc.solver.frame import nearest_sizes
     from convcalc.solver.solution import Solution
     from convcalc.solver.solving import solve
 
 __all__ = ["Solution", "nearest_sizes", "solve"]
 
 # Loaded on first use, so that an ordinary error pays for the hint alone.
-_HOMES = {"Solution": "solution", "nearest_sizes": "hint", "solve": "solving"}
+_HOMES = {"Solution": "solution", "nearest_sizes": "frame", "solve": "solving"}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,12 @@ from operator import or_
 
 from convcalc.graph import Source
 from convcalc.shapes import Dim, N
-from convcalc.solver import algebra, conditions, regions, words
+from convcalc.solver import algebra, conditions, notation, regions
 from convcalc.solver.algebra import Expression, Variable
 from convcalc.solver.conditions import Condition
 from convcalc.solver.effort import Undecided
-from convcalc.solver.exploring import Branch, Formulas, as_expression
 from convcalc.solver.regions import Box, Point, Region
+from convcalc.solver.shape_pass import Branch, Formulas, as_expression
 from convcalc.solver.sizes import Sizes
 
 Pieces = dict[Expression, Region]
@@ -80,7 +80,7 @@ class Output:
         pieces = self._pieces(axis)
         for candidate in (*_straight(pieces), *pieces):
             if all(_agree(candidate, other, region) for other, region in pieces.items()):
-                return words.python(candidate, names)
+                return notation.python(candidate, names)
         return _conditional(pieces, names)
 
     def ratio(self, axis: int) -> Fraction | None:
@@ -127,16 +127,16 @@ def _straight(pieces: Pieces) -> list[Expression]:
 def _conditional(pieces: Pieces, names: Sequence[str]) -> str:
     (last, _), *others = pieces.items()
     everywhere = regions.hull([box for region in pieces.values() for box in region])
-    text = words.python(last, names)
+    text = notation.python(last, names)
     for expression, region in others:
         tests = [_test(box, everywhere, names) for box in regions.joined(region)]
-        text = f"{words.python(expression, names)} if {' or '.join(tests)} else {text}"
+        text = f"{notation.python(expression, names)} if {' or '.join(tests)} else {text}"
     return text
 
 
 def _test(box: Box, everywhere: Box, names: Sequence[str]) -> str:
     sides = zip(box, everywhere, names, strict=False)
-    tests = [words.membership(side, name) for side, whole, name in sides if whole - side]
+    tests = [notation.membership(side, name) for side, whole, name in sides if whole - side]
     return " and ".join(
         f"({test})" if len(tests) > 1 and " or " in test else test for test in tests
     )

@@ -7,15 +7,17 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from convcalc import limits
 from convcalc.analysis import layout
 from convcalc.analysis.fitting import Rejection, walk
+from convcalc.analysis.network import Network
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, Source
-from convcalc.shapes import N, Shape, per_sample
-from convcalc.solver import algebra
-from convcalc.solver.effort import Budget
-from convcalc.solver.exploring import Exploration
+from convcalc.shapes import N, Shape, per_sample, shape_text
+from convcalc.solver import algebra, regions
+from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Point
+from convcalc.solver.shape_pass import ShapePass
 from convcalc.solver.sizes import Sizes
 
 _LONGER = 2**12
@@ -46,14 +48,14 @@ class Frame(NamedTuple):
     def fits(self, graph: Graph, point: Point) -> bool:
         return _fitted(graph, self.at(point), layout.time_axis(self.layout)) == len(graph.nodes)
 
-    def explored(
+    def shape_pass(
         self, graph: Graph, budget: Budget, kept: Source | None = None, equal_sides: bool = False
-    ) -> Exploration:
+    ) -> ShapePass:
         """With `equal_sides`, one variable stands for all the axes."""
         count = len(self.axes)
         sizes = [algebra.alone(algebra.Variable(0 if equal_sides else a)) for a in range(count)]
         box = (Sizes.span(),) * (1 if equal_sides else count)
-        return Exploration(graph, self.at(sizes), box, layout.time_axis(self.layout), budget, kept)
+        return ShapePass(graph, self.at(sizes), box, layout.time_axis(self.layout), budget, kept)
 
 
 def frame_of(graph: Graph, shape: Shape) -> Frame:
@@ -82,3 +84,25 @@ def _fitted(graph: Graph, shape: Shape, time: int | None = None) -> int:
         return sum(1 for _ in walk(graph, shape, time))
     except Rejection as rejection:
         return rejection.index
+
+
+def nearest_sizes(network: Network) -> str | None:
+    """One sentence, or None if no size helps or the search is not quick."""
+    graph = network.graph
+    too_long = len(graph.nodes) > limits.SOLVE_HINT_STEPS
+    if network.rejection is None or graph.frozen or too_long or not network.position_axes:
+        return None
+    try:
+        frame = frame_of(graph, network.input)
+        region = frame.shape_pass(graph, Budget(limits.SOLVE_HINT_STEPS, "")).region
+        if not region:
+            return None
+        box = regions.main_box(region, frame.size)
+        points = [*filter(None, regions.around(box, frame.size))]
+        points = points or [regions.nearest_point(box, frame.size)]
+        sizes = [shape_text(point) for point in points if frame.fits(graph, point)]
+    except (Undecided, SpecError):
+        return None
+    if len(sizes) == 2:
+        return f"the nearest sizes that work are {sizes[0]} and {sizes[1]}"
+    return f"the nearest size that works is {sizes[0]}" if sizes else None

@@ -12,14 +12,15 @@ from convcalc.graph import Source
 from convcalc.report.rows import Values
 from convcalc.report.values import plain
 from convcalc.shapes import shape_text
-from convcalc.solver import recorded, regions, words
-from convcalc.solver.asking import Question, Unsolvable, add_sides, continued_axes
+from convcalc.solver import notation, regions
 from convcalc.solver.effort import Budget, Undecided
-from convcalc.solver.exploring import Exploration, lossless_region
 from convcalc.solver.formulas import Output
+from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
 from convcalc.solver.regions import Box, Point, Region
+from convcalc.solver.shape_pass import ShapePass, lossless_region
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
+from convcalc.solver.trials import confirm
 
 _ORDINARY = 256  # with no size given, figures are taken near this one
 _STEPS_PER_LAYER = 8
@@ -38,34 +39,34 @@ class Proof:
         self.solution.equal_sides = self.solution.coupled = equal_sides
 
     def solved(self) -> Solution:
-        solution, exploration = self.solution, self._explored(None)
-        region = exploration.region
+        solution, shapes = self.solution, self._shape_pass(None)
+        region = shapes.region
         if not region:
-            return self._conflict(exploration)
+            return self._conflict(shapes)
         box = regions.main_box(region, self.given)
         near = regions.nearest_point(box, self.given or (_ORDINARY,) * len(box))
         network = self.trials.network(self.anchor if self.graph.frozen else self._each(near))
         if error := network.error():
             return self._unsolvable([error.layer], error, "")
         source = self.question.source(network)
-        followed = exploration if source == self.graph.output else self._explored(source)
+        followed = shapes if source == self.graph.output else self._shape_pass(source)
         output = Output(followed.branches, source)
         axes = self._output_axes(output, network, source)
         self._add_formulas(output, axes, box)
-        self._add_lossless(exploration, box)
-        self._add_valid(region, exploration.coupling)
+        self._add_lossless(shapes, box)
+        self._add_valid(region, shapes.coupling)
         if self.question.wanted is not None:
             self._narrow(output, axes, box)
         if self.graph.frozen:
             named = [tuple(getattr(solution, key)) for key in _NAMED]
-            recorded.confirm(self.trials, self.anchor, exploration, list(filter(all, named)))
+            confirm(self.trials, self.anchor, shapes, list(filter(all, named)))
         self.question.add_tiling(solution, network)
         return solution
 
-    def _explored(self, kept: Source | None) -> Exploration:
+    def _shape_pass(self, kept: Source | None) -> ShapePass:
         steps = limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(self.graph.nodes)
         budget = Budget(steps, "the layers behave in too many different ways")
-        return self.frame.explored(self.graph, budget, kept, self.equal_sides)
+        return self.frame.shape_pass(self.graph, budget, kept, self.equal_sides)
 
     def _each(self, entries: Sequence[Any] | None) -> Any:
         """One entry for each position axis."""
@@ -80,7 +81,7 @@ class Proof:
         if len(region) > 1 and coupling is not None:
             solution.coupled_at = self.graph.nodes[coupling].name
         others = sorted(regions.joined(regions.without(region, [box])), key=regions.corner)
-        solution.alternatives = Values(Values(map(words.rule, other)) for other in others)
+        solution.alternatives = Values(Values(map(notation.rule, other)) for other in others)
         if given is None:
             return
         low, high = ((min(given),), (max(given),)) if self.equal_sides else (given, given)
@@ -116,8 +117,8 @@ class Proof:
             self._with_padding(sides)
         )
 
-    def _add_lossless(self, exploration: Exploration, box: Box) -> None:
-        region = lossless_region(exploration.branches)
+    def _add_lossless(self, shapes: ShapePass, box: Box) -> None:
+        region = lossless_region(shapes.branches)
         if region is None:
             return
         region = regions.simplified(regions.common(region, box))
@@ -133,7 +134,7 @@ class Proof:
         starts = [max(given)] * self.count if self.equal_sides else given
         sizes = [side.above(at) if side else None for side, at in zip(sides, starts, strict=True)]
         return (
-            Values(None if side is None else words.rule(side) for side in sides),
+            Values(None if side is None else notation.rule(side) for side in sides),
             Values(sizes),
             Values(
                 size - at if size and at else None for size, at in zip(sizes, given, strict=True)
@@ -159,11 +160,11 @@ class Proof:
         problem = f"no input gives the output {shape_text(self.question.wanted or ())}"
         solution.error = Unsolvable(problem, fix=", and ".join(options) or None)
 
-    def _conflict(self, exploration: Exploration) -> Solution:
+    def _conflict(self, shapes: ShapePass) -> Solution:
         if self.equal_sides:
             raise Undecided("the axes depend on each other, and no equal sides work")
-        *earlier, last = (self.graph.nodes[node].name for node in exploration.conflict())
-        box = regions.main_box(exploration.narrowings[-1].before, self.given)
+        *earlier, last = (self.graph.nodes[node].name for node in shapes.conflict())
+        box = regions.main_box(shapes.narrowings[-1].before, self.given)
         point = regions.nearest_point(box, self.given or regions.corner(box))
         error = self.trials.network(point).error()
         assert error

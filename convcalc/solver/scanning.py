@@ -12,7 +12,7 @@ from convcalc.indexing import runs
 from convcalc.report.rows import Values
 from convcalc.shapes import shape_text
 from convcalc.solver import regions
-from convcalc.solver.asking import Question, add_sides, continued_axes
+from convcalc.solver.question import Question, add_sides, continued_axes
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution

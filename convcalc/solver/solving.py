@@ -14,15 +14,14 @@ from convcalc.errors import LimitError, NoInput, Place, SpecError, Unsolved, quo
 from convcalc.graph import Expectation, Graph
 from convcalc.report.rows import Values
 from convcalc.shapes import Shape
-from convcalc.solver import recorded
-from convcalc.solver.asking import Question, Unsolvable
 from convcalc.solver.conditions import Entangled
 from convcalc.solver.effort import Undecided
 from convcalc.solver.frame import frame_of
 from convcalc.solver.proving import Proof
+from convcalc.solver.question import Question, Unsolvable
 from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
-from convcalc.solver.trials import Trials
+from convcalc.solver.trials import Trials, working_size
 from convcalc.solver.variables import Variable
 from convcalc.sources.expectations import expectations_of
 from convcalc.sources.expression import UNKNOWN
@@ -116,7 +115,7 @@ def _of_spec(question: Question) -> Solution:
 
 
 def _of_model(question: Question) -> Solution:
-    anchor = recorded.working_size(question.trials)
+    anchor = working_size(question.trials)
     try:
         if anchor is None:
             raise Undecided("none of the usual sizes works")

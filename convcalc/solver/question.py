@@ -13,7 +13,7 @@ from convcalc.graph import Source
 from convcalc.report.report import Report
 from convcalc.report.rows import Values
 from convcalc.shapes import Dim, N, Shape, shape_text
-from convcalc.solver import words
+from convcalc.solver import notation
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
@@ -90,8 +90,8 @@ def add_sides(solution: Solution, sides: Iterable[Sizes]) -> None:
     sides = list(sides)
     solution.min_size = Values(side.least for side in sides)
     solution.max_size = Values(side.most for side in sides)
-    solution.rule = Values(map(words.rule, sides))
-    solution.sizes = Values(map(words.data, sides))
+    solution.rule = Values(map(notation.rule, sides))
+    solution.sizes = Values(map(notation.data, sides))
 
 
 def continued_axes(network: Network, source: Source) -> list[int | None]:

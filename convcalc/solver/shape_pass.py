@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from fractions import Fraction
 from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
@@ -10,20 +11,23 @@ from typing import Any, NamedTuple
 from convcalc.analysis.fitting import Rejection, apply_rule
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
+from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
+from convcalc.indexing.steps import Along, Route
 from convcalc.shapes import Dim, N
-from convcalc.solver import algebra, branching, conditions, regions, rounding
+from convcalc.solver import algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
-from convcalc.solver.symbols import Path, Symbol
+from convcalc.solver.symbols import Path, Symbol, decisions, expression_of, results
 
 Formulas = tuple[Dim | Expression, ...]  # a shape
+Padding = tuple[tuple[int, int], ...]  # (axis, how many of its last positions are only padding)
 
 
 class Tensor(NamedTuple):
     shape: Formulas
-    padding: rounding.Padding = ()
+    padding: Padding = ()
 
 
 class Outcome(NamedTuple):
@@ -61,7 +65,7 @@ class Narrowing(NamedTuple):
     after: Region
 
 
-class Exploration:
+class ShapePass:
     """`branches` hold the sizes that fit. If there are none, the last narrowing is the end."""
 
     def __init__(
@@ -122,9 +126,9 @@ class Exploration:
         if known := branch.known.get(key):
             return [(known, branch.region)]
         run = partial(self._run, index, inputs, shared)
-        tree = branching.decisions(run, regions.hull(branch.region), self.budget)
+        tree = decisions(run, regions.hull(branch.region), self.budget)
         found: dict[Outcome, Region] = {}
-        for outcome, part in branching.results(tree, branch.region):
+        for outcome, part in results(tree, branch.region):
             found[outcome] = regions.joined(found[outcome] + part) if outcome in found else part
         for first, second in permutations(list(found), 2):
             if first in found and second in found and _stands_for(first, second, found[second]):
@@ -142,10 +146,10 @@ class Exploration:
         if shared is not None and fit.weights != {n: _symbols(s, path) for n, s in shared}:
             return None
         lossless: list[Condition] = []
-        padding: rounding.Padding = ()
+        padding: Padding = ()
         for tensor, route in zip(inputs, fit.routes, strict=True):
             if route:
-                found, padding = rounding.lossless(route, tensor.padding)
+                found, padding = _lossless(route, tensor.padding)
                 lossless += found
         states = [(name, Tensor(_formulas(state.shape))) for name, state in fit.states.items()]
         weights = fit.weights.items() if index in self._last_use else ()
@@ -252,3 +256,34 @@ def lossless_region(branches: Iterable[Branch]) -> Region | None:
     if None in parts:
         return None
     return regions.joined([box for part in parts for box in part or ()])
+
+
+def _lossless(route: Route, before: Padding) -> tuple[list[Condition], Padding]:
+    """What must hold for a route to lose no input to rounding, and the padding that it leaves."""
+    found: list[Condition] = []
+    padding, made = dict(before), set[int]()
+    for step in route:
+        if type(step) is not Along:
+            padding, made = {}, set()
+            continue
+        axis, index_map = step
+        found += _reads_to_the_end(index_map, padding.pop(axis, 0))
+        shifts = isinstance(index_map, Window) and index_map.kernel == index_map.stride == 1
+        if isinstance(index_map, Window | Border) and (shifts or isinstance(index_map, Border)):
+            padding[axis] = index_map.right
+            made.add(axis)
+    kept = [(axis, size) for axis, size in padding.items() if axis in made and type(size) is int]
+    return found, tuple(kept)
+
+
+def _reads_to_the_end(index_map: IndexMap, padding: int) -> Iterator[Condition]:
+    window = index_map.window if isinstance(index_map, Frames) else index_map
+    if isinstance(window, Window) and window.stride > 1:
+        # A stride that is longer than its window skips that much anyway.
+        reach = (window.size_out - 1) * window.stride - window.left
+        reach += max(window.span, window.stride)
+        yield Condition(expression_of(reach - window.size_in + max(padding, -window.right, 0)))
+    elif isinstance(index_map, Resample) and index_map.scale:
+        scale = Fraction(index_map.scale).limit_denominator(10**6)
+        made = algebra.multiple(expression_of(index_map.size_out), scale.denominator)
+        yield Condition(algebra.plus(made, expression_of(index_map.size_in), -scale.numerator))
