@@ -75,6 +75,8 @@ def _sizes(solution: Solution) -> Lines:
             )
         if (more := len(solution.alternatives) - _ALTERNATIVES) > 0:
             yield "Coupled", f"and {more:,} more, which --format json lists"
+    if solution.needs_batch:
+        yield "Batch", "sizes that do not keep the batch as N are left out; give a number for those"
 
 
 def _given(solution: Solution) -> Lines:
@@ -141,11 +143,13 @@ def _rounding(solution: Solution) -> Lines:
 
 def _tiles(solution: Solution) -> Lines:
     yield from _by_axis(solution, "Tiling", [_tile(solution, a) for a in range(len(solution.axes))])
-    for letter, history, align in zip(solution.axes, solution.history, solution.align, strict=True):
+    figures = solution.axes, solution.history, solution.align, solution.halo_exact
+    for letter, history, align, exact in zip(*figures, strict=True):
         # An image's first axis may be causal too, but nobody streams along it.
         if history is not None and (letter == "T" or len(solution.axes) == 1):
             chunks = f", in chunks that are multiples of {align}" if align > 1 else ""
-            yield "Streaming", f"causal: keep a history of {counted(history, 'input')}{chunks}"
+            most = "" if exact else "at most "
+            yield "Streaming", f"keep a history of {most}{counted(history, 'input')}{chunks}"
 
 
 def _tile(solution: Solution, axis: int) -> str | None:
@@ -156,10 +160,12 @@ def _tile(solution: Solution, axis: int) -> str | None:
         reason: str | None = solution.no_halo[axis]
         return reason if not reason or solution.global_from[axis] else f"no halo is given: {reason}"
     halo = f"{before} on each side" if before == after else f"{before} before and {after} after"
-    line = f"a halo of {halo}" + (f", on tiles aligned to {align}" if align > 1 else "")
-    if after % align:
-        return f"{line}, for sizes {after % align} more than a multiple of {align}"
-    return line
+    line = f"a halo of {'' if solution.halo_exact[axis] else 'at most '}{halo}"
+    line += f", on tiles aligned to {align}" if align > 1 else ""
+    if (remainder := solution.tiled_remainder[axis]) is None:
+        return line
+    sizes = f"{remainder} more than a multiple" if remainder else "that are multiples"
+    return f"{line}, for sizes {sizes} of {align}"
 
 
 def _caveats(solution: Solution) -> Lines:
@@ -171,7 +177,5 @@ def _caveats(solution: Solution) -> Lines:
         yield "Searched", f"sizes {first} to {last}{how}{near}, because {solution.why_searched}"
     if solution.confirmed:
         runs = counted(len(solution.confirmed), "size")
-        rest = (
-            "" if solution.searched else "; for other sizes the rule is that of its recorded layers"
-        )
+        rest = "" if solution.searched else "; other sizes are assumed to run the same layers"
         yield "Confirmed", f"the model ran at {runs}, with every size named here{rest}"

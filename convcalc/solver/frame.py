@@ -1,4 +1,4 @@
-"""The input with its position axes left open."""
+"""The input with its position axes left open, and the nearest sizes at which it fits."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _fitted(graph: Graph, shape: Shape, time: int | None = None) -> int:
 
 
 def nearest_sizes(network: Network) -> str | None:
-    """One sentence, or None if no size helps or the search is not quick."""
+    """A sentence for the error about a misfit; None if no size helps or the search is slow."""
     graph = network.graph
     too_long = len(graph.nodes) > limits.SOLVE_HINT_STEPS
     if network.rejection is None or graph.frozen or too_long or not network.position_axes:
@@ -98,7 +98,7 @@ def nearest_sizes(network: Network) -> str | None:
         if not region:
             return None
         box = regions.main_box(region, frame.size)
-        points = [*filter(None, regions.around(box, frame.size))]
+        points = [*filter(None, regions.around([box], frame.size))]
         points = points or [regions.nearest_point(box, frame.size)]
         sizes = [shape_text(point) for point in points if frame.fits(graph, point)]
     except (Undecided, SpecError):

@@ -20,6 +20,14 @@ def rule(sizes: Sizes) -> str:
     return "; ".join(_shortened(map(_stretch_rule, sizes.stretches)))
 
 
+def rule_so_far(sizes: Sizes, last: int) -> str:
+    """The rule of sizes that were tried up to `last`, which must not read as the largest."""
+    *earlier, final = sizes.stretches
+    if final.up(final.stop) <= last:
+        return f"{rule(sizes)} (larger sizes that were not tried may work too)"
+    return f"{rule(Sizes([*earlier, final._replace(stop=END)]))} (as far as tried)"
+
+
 def _shortened(items: Iterable[str]) -> list[str]:
     listed = list(items)
     return listed if len(listed) <= _LISTED else [*listed[: _LISTED - 1], "…", listed[-1]]

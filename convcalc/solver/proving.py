@@ -15,11 +15,12 @@ from convcalc.shapes import shape_text
 from convcalc.solver import notation, regions
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.formulas import Output
-from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
+from convcalc.solver.question import Question, Unsolvable, add_sides
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.shape_pass import ShapePass, lossless_region
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
+from convcalc.solver.tiling import continued_axes
 from convcalc.solver.trials import confirm
 
 _ORDINARY = 256  # with no size given, figures are taken near this one
@@ -28,7 +29,10 @@ _NAMED = ("min_size", "max_size", "below", "above", "nearest", "lossless_size", 
 
 
 class Proof:
-    """With `equal_sides`, only inputs whose sides are all equal count, and boxes have one side."""
+    """Fills in a solution from the shape pass. A model is recorded at the size `anchor`.
+
+    With `equal_sides`, only inputs whose sides are all equal count, and boxes have one side.
+    """
 
     def __init__(self, question: Question, anchor: Point, equal_sides: bool) -> None:
         self.question, self.anchor, self.equal_sides = question, anchor, equal_sides
@@ -55,6 +59,7 @@ class Proof:
         self._add_formulas(output, axes, box)
         self._add_lossless(shapes, box)
         self._add_valid(region, shapes.coupling)
+        solution.needs_batch = shapes.needs_batch
         if self.question.wanted is not None:
             self._narrow(output, axes, box)
         if self.graph.frozen:
@@ -77,6 +82,9 @@ class Proof:
         solution, given = self.solution, self.question.given
         box = regions.main_box(region, self.given)
         add_sides(solution, self._each(box))
+        solution.min_size, solution.max_size = map(
+            self._each, regions.extremes([box, *region], box)
+        )
         solution.coupled = self.equal_sides or len(region) > 1
         if len(region) > 1 and coupling is not None:
             solution.coupled_at = self.graph.nodes[coupling].name
@@ -85,8 +93,8 @@ class Proof:
         if given is None:
             return
         low, high = ((min(given),), (max(given),)) if self.equal_sides else (given, given)
-        solution.below = self._each(regions.around(box, low)[0])
-        solution.above = self._each(regions.around(box, high)[1])
+        solution.below = self._each(regions.around([box, *others], low)[0])
+        solution.above = self._each(regions.around([box, *others], high)[1])
         solution.nearest = self._each(regions.nearest_point(box, high))
         if solution.fits is None:
             solution.fits = self.trials.fits(given)

@@ -1,10 +1,8 @@
-"""A question about sizes, and the parts of its answer that need no formula."""
+"""What `solve` was asked about sizes, and the answers that a proof and a scan share."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import cache, partial
-from operator import add
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.network import Network
@@ -17,7 +15,7 @@ from convcalc.solver import notation
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
-from convcalc.solver.tiling import tilings
+from convcalc.solver.tiling import Tiling, tilings
 from convcalc.solver.trials import Trials
 
 
@@ -28,6 +26,8 @@ class Unsolvable(Error):
 
 
 class Question(NamedTuple):
+    """`given` is the user's input size, and `wanted` the output that they ask for at `layer`."""
+
     trials: Trials
     given: Point | None
     wanted: Shape | None
@@ -63,41 +63,12 @@ class Question(NamedTuple):
         )
 
     def add_tiling(self, solution: Solution, network: Network) -> None:
-        source, point = self.source(network), tuple(network.input_sizes)
-        axes = range(len(point))
-        found = tilings(network, source, cache(partial(self._longer, point)))
-        solution.align, solution.halo_before, solution.halo_after, *others = map(
-            Values, zip(*found, strict=True)
-        )
-        solution.no_halo, solution.global_from = others
-        solution.halo = Values(t.align and max(t.before or 0, t.after or 0) for t in found)
-        time = network.time
-        causal = time is not None and network.fields(source)[time].causal()
-        solution.history = Values(
-            found[axis].before if causal and axis == time else None for axis in axes
-        )
-        solution.tiled_size, solution.report = Values(point), Report(network)
-
-    def _longer(self, point: Point, extras: Sequence[int]) -> tuple[Network, Source] | None:
-        try:
-            network = self.trials.network(tuple(map(add, point, extras)))
-        except SpecError:
-            return None
-        return None if network.rejection else (network, self.source(network))
+        found = tilings(network, self.source(network), self.trials)
+        for key, entries in zip(Tiling._fields, zip(*found, strict=True), strict=True):
+            setattr(solution, key, Values(entries))
+        solution.tiled_size, solution.report = Values(network.input_sizes), Report(network)
 
 
-def add_sides(solution: Solution, sides: Iterable[Sizes]) -> None:
-    sides = list(sides)
-    solution.min_size = Values(side.least for side in sides)
-    solution.max_size = Values(side.most for side in sides)
+def add_sides(solution: Solution, sides: Sequence[Sizes]) -> None:
     solution.rule = Values(map(notation.rule, sides))
     solution.sizes = Values(map(notation.data, sides))
-
-
-def continued_axes(network: Network, source: Source) -> list[int | None]:
-    """For each position axis of the input, the axis of the tensor that continues it."""
-    roles, origins = network.router.flows[source].roles, network.tensor(source).origins
-    return [
-        roles.index(index) if index in roles else origins.index(axis) if axis in origins else None
-        for index, axis in enumerate(network.position_axes)
-    ]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from operator import and_, or_
+from operator import and_, le, or_
 
-from convcalc.solver.sizes import Sizes
+from convcalc.solver.sizes import END, Sizes
 
 Point = tuple[int, ...]
 Box = tuple[Sizes, ...]  # every combination of its sides; none is empty
@@ -100,11 +100,22 @@ def main_box(region: Region, given: Point | None) -> Box:
     return min(boxes, key=distance)
 
 
-def around(box: Box, given: Point) -> tuple[Point | None, Point | None]:
-    """The nearest sizes that are nowhere larger, and nowhere smaller, than `given`."""
-    below = [side.below(size) for side, size in zip(box, given, strict=True)]
-    above = [side.above(size) for side, size in zip(box, given, strict=True)]
-    return _complete(below), _complete(above)
+def around(boxes: Sequence[Box], given: Point) -> tuple[Point | None, Point | None]:
+    """The nearest sizes that are nowhere larger, and nowhere smaller, in the first box with any."""
+    below = (_complete(list(map(Sizes.below, box, given))) for box in boxes)
+    above = (_complete(list(map(Sizes.above, box, given))) for box in boxes)
+    return next(filter(None, below), None), next(filter(None, above), None)
+
+
+def extremes(region: Region, box: Box) -> tuple[Point, Sequence[int | None]]:
+    """The box's least and greatest sizes, or those of another box that go further on every axis."""
+    smaller = [point for point in map(corner, region) if all(map(le, point, corner(box)))]
+    larger = [point for point in map(_far_corner, region) if all(map(le, _far_corner(box), point))]
+    return min(smaller, key=sum), [size if size < END else None for size in max(larger, key=sum)]
+
+
+def _far_corner(box: Box) -> Point:
+    return tuple(side.most or END for side in box)
 
 
 def _complete(sizes: Sequence[int | None]) -> Point | None:

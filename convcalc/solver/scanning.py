@@ -11,11 +11,12 @@ from convcalc.errors import SpecError
 from convcalc.indexing import runs
 from convcalc.report.rows import Values
 from convcalc.shapes import shape_text
-from convcalc.solver import regions
-from convcalc.solver.question import Question, add_sides, continued_axes
+from convcalc.solver import notation, regions
+from convcalc.solver.question import Question, add_sides
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
+from convcalc.solver.tiling import continued_axes
 
 Line = Callable[[int], Point]
 _LEAST_REACH = 64
@@ -54,10 +55,10 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     solution.equal_sides = equal_sides
     if least:
         add_sides(solution, sides)
-        solution.rule = Values(f"{rule} (tried up to {last})" for rule in solution.rule)
-        solution.max_size = question.blank().max_size
+        solution.rule = Values(notation.rule_so_far(side, last) for side in sides)
         solution.coupled = least not in known
-        solution.min_size = solution.max_size if solution.coupled else solution.min_size
+        if not solution.coupled:
+            solution.min_size = Values(least)
     if given:
         solution.fits = trials.fits(given)
         solution.below, solution.above = (Values(p or [None] * count) for p in (below, above))

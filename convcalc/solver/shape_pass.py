@@ -9,11 +9,12 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from convcalc.analysis.fitting import Rejection, apply_rule
-from convcalc.errors import SpecError
+from convcalc.errors import Place, SpecError
 from convcalc.graph import INPUT, Graph, Source
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
-from convcalc.shapes import Dim, N
+from convcalc.layers.declare import needs_batch
+from convcalc.shapes import Dim, N, shape_text
 from convcalc.solver import algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
@@ -38,6 +39,14 @@ class Outcome(NamedTuple):
     lossless: frozenset[Condition]
 
 
+class Refusal(NamedTuple):
+    """A rule cannot tell whether its layer fits."""
+
+    problem: str
+    place: Place | None
+    fix: str | None
+
+
 class Branch:
     """A region of input sizes in which every tensor has one formula."""
 
@@ -60,6 +69,8 @@ class Branch:
 
 
 class Narrowing(NamedTuple):
+    """The input sizes that still fit before and after a layer that rejects some."""
+
     node: int
     before: Region
     after: Region
@@ -83,6 +94,7 @@ class ShapePass:
         self.region: Region = [box]  # all that the branches hold
         self.narrowings: list[Narrowing] = []
         self.coupling: int | None = None  # the layer from which the axes depend on each other
+        self.needs_batch = False  # sizes were left out that may fit some batch, but not a free one
         self._stuck: list[Branch] = []
         self._last_use: dict[Source | int, int] = {}
         for index, node in enumerate(graph.nodes):
@@ -129,7 +141,10 @@ class ShapePass:
         tree = decisions(run, regions.hull(branch.region), self.budget)
         found: dict[Outcome, Region] = {}
         for outcome, part in results(tree, branch.region):
-            found[outcome] = regions.joined(found[outcome] + part) if outcome in found else part
+            if type(outcome) is Refusal:
+                self._refuse(outcome, part)
+            else:
+                found[outcome] = regions.joined(found[outcome] + part) if outcome in found else part
         for first, second in permutations(list(found), 2):
             if first in found and second in found and _stands_for(first, second, found[second]):
                 found[first] = regions.joined(found[first] + found.pop(second))
@@ -137,12 +152,24 @@ class ShapePass:
             branch.known[key] = next(iter(found))
         return list(found.items())
 
-    def _run(self, index: int, inputs: Sequence[Tensor], shared: Any, path: Path) -> Outcome | None:
+    def _refuse(self, refusal: Refusal, region: Region) -> None:
+        problem, place, fix = refusal
+        if not problem.endswith(needs_batch().problem):
+            size = shape_text(regions.corner(region[0]))
+            raise SpecError(f"cannot tell which sizes fit: at {size}, {problem}", place, fix)
+        self.needs_batch = True
+
+    def _run(
+        self, index: int, inputs: Sequence[Tensor], shared: Any, path: Path
+    ) -> Outcome | Refusal | None:
+        """One layer's rule along one path. None if the layer does not fit."""
         shapes = [_symbols(tensor.shape, path) for tensor in inputs]
         try:
             *_, fit = apply_rule(self.graph, index, shapes, self._time_axis(inputs))
-        except (Rejection, SpecError):
+        except Rejection:
             return None
+        except SpecError as error:
+            return Refusal(error.problem, error.place, error.fix)
         if shared is not None and fit.weights != {n: _symbols(s, path) for n, s in shared}:
             return None
         lossless: list[Condition] = []
@@ -191,7 +218,7 @@ class ShapePass:
                 if anywhere := self._with_inputs(last.node, branch):
                     outcomes = self._outcomes(last.node, Branch(anywhere, None, branch.held))
                     wanted += [box for _, part in outcomes for box in part]
-        except Undecided:
+        except (Undecided, SpecError):
             wanted = [self.box]
         opposed = []
         for node, before, after in earlier:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from math import inf
 from typing import Any
@@ -11,8 +12,13 @@ from convcalc.keys import KEYS
 from convcalc.report.report import VERSION, Report
 from convcalc.report.rows import Values
 from convcalc.report.values import exact_value
+from convcalc.solver.tiling import Tiling
+from convcalc.words import counted
 
-_TILING = ("halo", "halo_before", "halo_after", "align", "history")
+_HALOS = ("halo", "halo_before", "halo_after", "history")
+_OF_THE_INPUT = ("fits", "below", "above", "nearest", "lossless_padding", "proportional_padding")
+# What sizes that were tried one by one cannot show.
+_PROVEN = ("coupled", "coupled_at", "alternatives", "needs_batch")
 _NOT_KEYS = ("report", "error")
 _NONE = Values()
 PerAxis = Values  # an entry for each position axis, which is None until it is found
@@ -40,6 +46,7 @@ class Solution:
     coupled_at: str | None = None
     equal_sides: bool = False
     alternatives: Values = _NONE
+    needs_batch: bool = False
     formula: PerAxis = _NONE
     output_formula: Values | None = None
     lossless: PerAxis = _NONE
@@ -52,9 +59,11 @@ class Solution:
     halo: PerAxis = _NONE
     halo_before: PerAxis = _NONE
     halo_after: PerAxis = _NONE
+    halo_exact: PerAxis = _NONE
     align: PerAxis = _NONE
     history: PerAxis = _NONE
     tiled_size: PerAxis = _NONE
+    tiled_remainder: PerAxis = _NONE
     no_halo: PerAxis = _NONE
     global_from: PerAxis = _NONE
     searched: Values | None = None
@@ -68,13 +77,15 @@ class Solution:
     error: Error | None = None  # why there is no answer
 
     def __post_init__(self) -> None:
-        for each in fields(self):
-            if each.type == "PerAxis" and not getattr(self, each.name):
-                setattr(self, each.name, Values([None] * len(self.axes)))
+        for key in _PER_AXIS:
+            setattr(self, key, getattr(self, key) or Values([None] * len(self.axes)))
 
     @property
     def solved(self) -> bool:
         return self.error is None
+
+    def __bool__(self) -> bool:
+        return self.solved
 
     def _keys(self) -> dict[str, Any]:
         own = {
@@ -99,21 +110,56 @@ class Solution:
         entries = range(len(value) if isinstance(value, list) else 0)
         if index and index not in map(str, range(-len(entries), len(entries))):
             raise SpecError(f"{key} has no entry {quoted(index)}")
-        for axis in [entries[int(index)]] if index else entries:
-            if value[axis] is None:
-                value[axis] = self._missing(key, axis)
+        axes = [entries[int(index)]] if index else entries
+        if reason := self._why_unknown(key, value, axes):
+            raise SpecError(f"{key} is not known: {reason}")
+        if key in (*_HALOS, "align"):
+            value = [self._tiling(key, axis, axes) if axis in axes else None for axis in entries]
         return value[int(index)] if index else value
 
-    def _missing(self, key: str, axis: int) -> float | None:
-        if key in _TILING and self.global_from[axis]:
-            return None if key == "align" else inf
-        if key in _TILING and self.no_halo[axis]:
-            raise SpecError(f"there is no {key}: {self.no_halo[axis]}")
-        if self.searched and key not in ("size", "no_halo", "global_from", "history"):
+    def _why_unknown(self, key: str, value: Any, axes: Sequence[int]) -> str | None:
+        """None if the value is known. A null in it then means that there is no such thing."""
+        if key in _PER_AXIS and not self.axes:
+            return "the network's sizes could not be solved for"
+        missing = [axis for axis in axes if value[axis] is None]
+        if key in _OF_THE_INPUT and not all(self.size):
+            return "no input size was given"
+        if key in Tiling._fields or key == "size":
+            return None
+        if self.searched and (missing or key in (*_PROVEN, "output_formula")):
             first, last = self.searched
-            problem = f"{key} is not known: sizes were tried one by one, from {first} to {last}"
-            raise SpecError(f"{problem}, because {self.why_searched}")
+            return f"sizes {first} to {last} were tried one by one, because {self.why_searched}"
+        if self.equal_sides and (key in _PROVEN[1:] or (missing and key in ("below", "above"))):
+            return "the axes depend on each other, and only equal sides were considered"
+        if key.startswith(("formula", "output_formula", "ratio", "proportional")):
+            if self.output_formula is None:
+                return "the number of the output's axes depends on the size"
+            missing = [axis for axis in missing if self.ratio[axis]]
+        rule = key.partition("_")[0]
+        if rule in ("lossless", "proportional") and not all(
+            getattr(self, rule)[a] for a in missing
+        ):
+            return "its sizes follow no pattern that can be proven"
         return None
+
+    def _tiling(self, key: str, axis: int, asked: Sequence[int]) -> float | None:
+        value: int | None = getattr(self, key)[axis]
+        if key in _HALOS and value is not None and not self.halo_exact[axis]:
+            fix = "that much is enough: read it from --format json"
+            raise SpecError(f"{key} is not known exactly (≤{value})", fix=fix)
+        if value is not None:
+            return value
+        if self.global_from[axis]:
+            return None if key == "align" else inf
+        if key == "history" and any(self.history[other] is not None for other in asked):
+            return None  # nothing streams along the other axes
+        reason = self.no_halo[axis] or f"{self.axes[axis]} is not the time axis"
+        if after := self.halo_after[axis]:
+            reason = f"a chunk needs {counted(after, 'input')} past its end"
+        raise SpecError(f"there is no {key}: {reason}")
+
+
+_PER_AXIS = [each.name for each in fields(Solution) if each.type == "PerAxis"]
 
 
 def _plain(value: Any) -> Any:

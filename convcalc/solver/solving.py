@@ -53,7 +53,7 @@ def solve(
     The network is given as to `analyze`. `output` narrows the sizes to those that give it. With a
     `variable`, or a `?` in a layer, this finds its smallest value `within` a range that meets
     `expect`. `layer` is the layer or block that all these speak of. Where there is no answer,
-    `solved` is false and `error` says why.
+    the result is falsy and its `error` says why.
     """
     origin = open_source(source)
     overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
@@ -159,7 +159,7 @@ def _value(
         return Solution(variable=shown, range=ends, layer=layer, error=Unsolvable(problem, fix=fix))
     solution = Solution(name=report.name, layout=report.layout, layer=layer)
     report.row(layer)
-    # The value stands even if the network has no position axis to solve for.
+    # The value stands even if the sizes cannot be solved for.
     with suppress(SpecError):
         found = variable.overrides_at(ends[1])
         solution = _sizes(origin, found, report.network.graph, True, None, layer)

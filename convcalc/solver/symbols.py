@@ -1,22 +1,42 @@
-"""Sizes that stand for many values, for the layers' own rules to compute with.
+"""Running a layer's rule on symbols, which stand for all sizes at once.
 
-A rule takes a `Symbol` for an int. Its arithmetic builds an expression, and each comparison that
-it branches on is put to the `Path`, which follows one side and remembers to come back.
+The rule is given a `Symbol` in place of each int that depends on the input's size. Arithmetic on
+it builds an expression. Where the rule branches on a comparison, the `Path` takes one side, and
+`decisions` runs the rule again for the other.
+
+The contract with a rule, or with an index map that it builds:
+
+- It may add, subtract and multiply sizes, take `//` and `%` by a number, compare them, and use
+  `min`, `max`, `abs`, `prod`, `isinstance(size, int)` and `floor(size * scale)`.
+- Whatever needs the one value of a size, such as `range`, an index, `float`, `/` or `**`, raises
+  `Undecided`. The answer stays right, but `solve` then has to try sizes one by one.
+- A size prints as "?", and a `Fraction` of two sizes is 1. Neither may decide a shape or a misfit.
+- It keeps no size after it returns, so it passes none to a cached function.
+- `Misfit` says that the sizes do not fit, and `SpecError` that the rule cannot tell. Any other
+  exception is a fault of the rule, and is raised. Only a failed look-up or a division by zero is
+  let pass, on a path for which no real sizes can be found.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from math import ceil, floor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from convcalc.solver import algebra, conditions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
+from convcalc.solver.sizes import Sizes
 
-OPAQUE = "a layer uses a size in a way that has no formula"
+_SAMPLED = 32  # sizes of each axis that are searched where a path cannot be solved for all
+_IMPOSSIBLE = object()  # the result of a path whose assumptions contradict each other
+
+
+def _no_formula(*operands: object) -> NoReturn:
+    raise Undecided("a layer uses a size in a way that has no formula")
 
 
 class Path:
@@ -48,6 +68,14 @@ class Path:
             self.assumed[condition] = taken
         return taken
 
+    def is_taken(self) -> bool:
+        """Whether real sizes can be found that meet all that was assumed."""
+        assumed = [c if holds else c.negated() for c, holds in self.assumed.items()]
+        with suppress(Undecided):
+            return bool(conditions.meeting(assumed, [self.box]))
+        smallest = tuple(side & Sizes.span(1, side.least + _SAMPLED) for side in self.box)
+        return bool(conditions.meeting(assumed, [smallest]))
+
     def _sides(self, condition: Condition) -> list[list[Box]] | None:
         """None for a hard condition, which is solved only if it turns out to matter."""
         expression = condition.expression
@@ -62,7 +90,9 @@ class Path:
 def expression_of(value: Any) -> Expression:
     if type(value) is Symbol:
         return value.expression
-    return value.as_number() if type(value) is Truth else algebra.number(value)
+    if type(value) is Truth:
+        return value.as_number()
+    return algebra.number(value) if isinstance(value, int) else _no_formula()
 
 
 class Truth:
@@ -104,6 +134,15 @@ class _Scaling:
     def __floor__(self) -> Any:
         return self.size.path.symbol(algebra.scaled(self.size.expression, self.scale))
 
+    def __eq__(self, other: Any) -> Any:
+        if not algebra.is_exact(self.scale):
+            _no_formula()
+        numerator, denominator = self.scale.as_integer_ratio()
+        return self.size * numerator == other * denominator
+
+    __float__ = __index__ = __round__ = __ceil__ = __lt__ = __le__ = __gt__ = __ge__ = _no_formula
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _no_formula
+
 
 class Symbol:
     """No subclass of int, so that built-ins such as `range` cannot quietly take one value."""
@@ -130,8 +169,10 @@ class Symbol:
     def __index__(self) -> int:
         low, high = algebra.bounds(self.expression, conditions.intervals(self.path.box))
         if low != high:
-            raise Undecided(OPAQUE)
+            _no_formula()
         return low
+
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _no_formula
 
     def __add__(self, other: Any) -> Any:
         return self.path.symbol(algebra.plus(self.expression, expression_of(other)))
@@ -202,9 +243,6 @@ class Symbol:
         return self._truth(other - self - 1)
 
 
-_IMPOSSIBLE = object()  # the result of a path whose assumptions contradict each other
-
-
 class Fork(NamedTuple):
     condition: Condition
     yes: Any  # a result, or another fork
@@ -232,12 +270,10 @@ def _result(run: Callable[[Path], Any], path: Path) -> Any:
     try:
         return run(path)
     except (LookupError, ZeroDivisionError):
-        # No real sizes make a rule crash, so no real sizes take this path.
-        if path.assumed:
-            return _IMPOSSIBLE
-        raise
-    except TypeError:
-        raise Undecided(OPAQUE) from None
+        # A reshape runs out of axes on a path that takes equal products to be unequal.
+        if path.is_taken():
+            raise
+        return _IMPOSSIBLE
 
 
 def results(tree: Any, region: Region) -> Iterator[tuple[Any, Region]]:

@@ -7,75 +7,195 @@ layer, is one that the tile computes and not padding in its place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain, zip_longest
 from math import ceil, lcm
 from typing import NamedTuple
 
+from convcalc.analysis.fitting import Rejection, apply_rule
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
-from convcalc.graph import Source
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Source
 from convcalc.indexing import runs
-from convcalc.indexing.maps import Border, Resample, Window
+from convcalc.indexing.maps import Border, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
+from convcalc.indexing.steps import Along, Step
+from convcalc.layers.declare import cannot_rebuild
+from convcalc.shapes import shape_text
 from convcalc.solver.algebra import is_exact
+from convcalc.solver.regions import Point
+from convcalc.solver.trials import Trials, wiring
 
-_FAR = 2**32
+_FAR = 2**32  # past the end of any slice
+_PHASES = 8  # of one stride, that are tried to see whether the remainder of the size matters
 
 
 class Tiling(NamedTuple):
+    """One axis's entries for the keys of these names."""
+
+    no_halo: str | None = None
+    global_from: str | None = None
     align: int | None = None
-    before: int | None = None
-    after: int | None = None
-    refusal: str | None = None
-    culprit: str | None = None  # the layer that reads the whole axis
+    halo: int | None = None
+    halo_before: int | None = None
+    halo_after: int | None = None
+    halo_exact: bool | None = None
+    history: int | None = None
+    tiled_remainder: int | None = None
 
 
-class _Refusal(Exception):
+class _NoHalo(Exception):
     """Why there is no halo, and then the layer that reads the whole axis, if one does."""
 
 
-Longer = Callable[[Sequence[int]], tuple[Network, Source] | None]
-
-
-def tilings(network: Network, source: Source, longer: Longer) -> list[Tiling]:
-    """`longer` gives the network on an input that is so much longer on each axis, if it fits."""
-    axes = range(len(network.position_axes))
-    aligns = [0] * len(axes)
-    for axis in axes:
-        with suppress(_Refusal):
-            aligns[axis] = _alignment(_strands(network, source, axis))
-    # Far enough on to be past any slice's end, except that a model has to be run there.
-    far = [a and a * (3 if network.graph.frozen else (_FAR // a) | 1) for a in aligns]
-    near = [a and -size % a for a, size in zip(aligns, network.input_sizes, strict=True)]
-
-    def strands_with(extras: Sequence[int], axis: int) -> list[Strand]:
-        other = longer(tuple(extras)) or longer(tuple(extras[a] * (a == axis) for a in axes))
-        if other is None:
-            raise _Refusal("the network does not take tiles of every length")
-        return _strands(*other, axis)
-
-    def tiling(axis: int) -> Tiling:
+def tilings(network: Network, source: Source, trials: Trials) -> Iterator[Tiling]:
+    """How to tile along each position axis, so as to get the tensor at `source`."""
+    for axis in range(len(network.position_axes)):
         try:
-            strands = _strands(network, source, axis)
-            if unlike := _unlike(strands, strands_with(far, axis), far[axis]):
-                raise _Refusal(_depends_on_size(network, unlike))
-            # Tiles may end at multiples of the alignment only if the layers then read alike.
-            with suppress(_Refusal):
-                aligned = strands_with(near, axis) if near[axis] else strands
-                strands = strands if _unlike(strands, aligned) else aligned
-            return Tiling(aligns[axis], *_halo(strands, aligns[axis]))
-        except _Refusal as refusal:
-            return Tiling(None, None, None, *refusal.args)
+            yield _Axis(network, source, axis, trials).tiling()
+        except _NoHalo as refusal:
+            yield Tiling(*refusal.args)
         except TooScattered:
-            return Tiling(refusal="the positions read are too scattered to follow")
-
-    return [tiling(axis) for axis in axes]
+            yield Tiling("the positions read are too scattered to follow")
 
 
-def _alignment(strands: Sequence[Strand]) -> int:
-    """The least shift of the input that moves every layer by whole periods."""
-    return lcm(*((s.jump * (s.map.period if s.map else 1)).numerator for s in strands))
+def continued_axes(network: Network, source: Source) -> list[int | None]:
+    """For each position axis of the input, the axis of the tensor that continues it."""
+    roles, origins = network.router.flows[source].roles, network.tensor(source).origins
+    return [
+        roles.index(index) if index in roles else origins.index(axis) if axis in origins else None
+        for index, axis in enumerate(network.position_axes)
+    ]
+
+
+class _Axis:
+    """A tile is an input of another length, so the network must compute alike at other lengths."""
+
+    def __init__(self, network: Network, source: Source, axis: int, trials: Trials) -> None:
+        self.network, self.source, self.axis, self.trials = network, source, axis, trials
+        self.size, self.strands = network.input_sizes[axis], _strands(network, source, axis)
+        # The least shift of the input that moves every layer by whole periods.
+        periods = (s.jump * (s.map.period if s.map else 1) for s in self.strands)
+        self.align = lcm(*(period.numerator for period in periods))
+
+    def tiling(self) -> Tiling:
+        size, align, graph = self.size, self.align, self.network.graph
+        if not self._strands_at(size + align * (3 if graph.frozen else (_FAR // align) | 1)):
+            raise _NoHalo("the network does not take tiles of every length")
+        # Tiles may end at multiples of the alignment only if the layers then read alike.
+        aligned = None
+        with suppress(_NoHalo):
+            aligned = self._strands_at(size + -size % align) if size % align else self.strands
+        before, after, exact = _halo(aligned or self.strands, align)
+        if graph.frozen:  # its code may take another path from some size on
+            tile = self._at_least(before + after + 4 * align)
+            for point in chain([tile], self.trials.huge_sizes(graph, self._at_least)):
+                self._strands_at(point[self.axis])
+        remainder = size % align if not aligned or self._remainder_matters() else None
+        history = before if self.axis == self.network.time and not after else None
+        halo = max(before, after)
+        return Tiling(None, None, align, halo, before, after, exact, history, remainder)
+
+    def _remainder_matters(self) -> bool:
+        """Whether a strided layer reads otherwise once its input is a few steps longer."""
+        steps = {
+            ceil(phase * strand.sources[0].jump)
+            for strand in self.strands
+            if strand.map
+            for phase in range(1, min(strand.map.advance, _PHASES))
+        }
+        try:
+            for step in sorted(steps):
+                self._strands_at(self.size + step)
+        except _NoHalo:
+            return True
+        return False
+
+    def _at_least(self, size: int) -> Point:
+        return self._point(size + (self.size - size) % self.align)
+
+    def _point(self, size: int) -> Point:
+        return tuple(size if a == self.axis else n for a, n in enumerate(self.network.input_sizes))
+
+    def _strands_at(self, size: int) -> list[Strand] | None:
+        """None if that length does not fit. Raises _NoHalo if the network computes otherwise."""
+        extra, nodes = size - self.size, self.network.graph.nodes
+        # Some models take only squares.
+        together = tuple(max(n + extra, 1) for n in self.network.input_sizes)
+        other = self.trials.fitting(self._point(size)) or self.trials.fitting(together)
+        if other is None:
+            return None
+        if wiring(other.graph) != wiring(self.network.graph):
+            raise _NoHalo(f"the model runs other layers at {shape_text(other.input_sizes)}")
+        strands = _strands(other, self.source, self.axis)
+        for ours, theirs in zip_longest(self.strands, strands):
+            alike = ours and theirs and _settings(ours) == _settings(theirs)
+            if not alike or (
+                extra % self.align == 0 and (theirs.size - ours.size) * ours.jump != extra
+            ):
+                raise _NoHalo(_depends_on_size(self.network, ours or theirs))
+        short, long = (self.network, other) if extra > 0 else (other, self.network)
+        for index, reads_input in _layers_behind(self.network, self.source).items():
+            if not (reads_input or _is_same_constant(short, long, index)):
+                raise _NoHalo(f"{nodes[index].name} varies with position or with the input's size")
+            if not _has_same_numbers(short, long, index):
+                raise _NoHalo(f"{nodes[index].name} may compute with the input's size")
+        return strands
+
+
+def _layers_behind(network: Network, source: Source) -> dict[int, bool]:
+    """The layers whose values reach the tensor, in order, and whether each reads the input."""
+    behind: dict[int, list[int]] = {}
+    wanted = {source.node}
+    for index in reversed(range(source.node + 1)):
+        if index in wanted:
+            pairs = zip(
+                network.graph.nodes[index].sources, network.fitted[index].fit.routes, strict=True
+            )
+            behind[index] = [read.node for read, route in pairs if route is not None]
+            wanted.update(behind[index])
+    reads_input: dict[int, bool] = {}
+    for index in reversed(behind):
+        reads_input[index] = any(n == INPUT.node or reads_input[n] for n in behind[index])
+    return reads_input
+
+
+def _is_same_constant(short: Network, long: Network, index: int) -> bool:
+    """Whether a layer that reads no input gives the same values, at most repeated further."""
+    node, ours, theirs = short.graph.nodes[index], short.fitted[index], long.fitted[index]
+    if node.sources:
+        steps = [chain.from_iterable(filter(None, each.fit.routes)) for each in (ours, theirs)]
+        return list(filter(None, map(_effect, steps[0]))) == list(
+            filter(None, map(_effect, steps[1]))
+        )
+    if (value := node.args.get("value")) is not None:
+        return bool(value == long.graph.nodes[index].args.get("value"))
+    known = bool(ours.fit.weights) or not short.graph.frozen or node.checksum is not None
+    return known and ours.fit.shape == theirs.fit.shape
+
+
+def _effect(step: Step) -> object:
+    """What a step does, in a form that compares. None if it only repeats one value."""
+    if not isinstance(step, Along):
+        return step
+    repeats = isinstance(step.map, Repeat | Resample) and step.map.size_in == 1
+    return None if repeats else (step.axis, step.map.key)
+
+
+def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
+    """Whether a layer's arguments differ only where they have to, to give the longer shape."""
+    ours, theirs, fitted = short.graph.nodes[index], long.graph.nodes[index], long.fitted[index]
+    if ours.args == theirs.args:
+        # A recorded operation that no spec can write may have had numbers that were not kept.
+        hidden = ours.layer.torch_form is cannot_rebuild and not ours.layer.params
+        return ours.checksum == theirs.checksum and not (hidden and ours.checksum is None)
+    try:
+        shapes = [tensor.shape for tensor in fitted.inputs]
+        return apply_rule(short.graph, index, shapes, fitted.time_axis)[2].shape != fitted.fit.shape
+    except (Rejection, SpecError):
+        return True
 
 
 def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
@@ -83,14 +203,14 @@ def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:
         name = nodes[field.doubt.node].name
-        raise _Refusal(f"the field is only a bound: at {name}, {field.doubt.reason}")
+        raise _NoHalo(f"the field is only a bound: at {name}, {field.doubt.reason}")
     track = network.router.tracks[source][axis] if field.rf != 0 else None
     if field.global_from is not None:
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
         reads = "all of its past" if track and track.full and not track.kept else "the whole axis"
-        raise _Refusal(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
+        raise _NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
     if track is None or track.local is None or track.kept:
-        raise _Refusal("the output does not run along this axis")
+        raise _NoHalo("the output does not run along this axis")
     wanted, strands = {track.local}, []
     for strand in reversed(network.router.strands.made.values()):
         if strand in wanted:
@@ -98,9 +218,9 @@ def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
             strands.append(strand)
     for strand in reversed(strands):
         if isinstance(strand.map, Border) and strand.map.mode == "circular":
-            raise _Refusal(f"{nodes[strand.node].name} pads with the other end of the input")
+            raise _NoHalo(f"{nodes[strand.node].name} pads with the other end of the input")
         if not _repeats(strand):
-            raise _Refusal(_depends_on_size(network, strand))
+            raise _NoHalo(_depends_on_size(network, strand))
     return strands[::-1]
 
 
@@ -115,34 +235,35 @@ def _depends_on_size(network: Network, strand: Strand) -> str:
     return f"what {network.graph.nodes[strand.node].name} reads depends on the whole size"
 
 
-def _unlike(strands: Sequence[Strand], others: Sequence[Strand], extra: int = 0) -> Strand | None:
-    """The first strand that reads otherwise on a longer input, or does not grow by `extra`."""
-    for strand, other in zip(strands, others, strict=False):
-        settings = [each.map and (each.map.key[0], each.map.key[3:]) for each in (strand, other)]
-        grown = (other.size - strand.size) * strand.jump
-        if settings[0] != settings[1] or (extra and grown != extra):
-            return strand
-    longer = max(strands, others, key=len)
-    return longer[-1] if len(strands) != len(others) else None
+def _settings(strand: Strand) -> object:
+    """Its index map, without the sizes."""
+    return strand.map and (strand.map.key[0], strand.map.key[3:])
 
 
-def _halo(strands: Sequence[Strand], align: int) -> tuple[int, int]:
-    """Follows the outputs of one tile back, to see how far out each layer is needed."""
+def _halo(strands: Sequence[Strand], align: int) -> tuple[int, int, bool]:
+    """The halo before and after, and whether no shorter one would do.
+
+    It follows the outputs of one tile back, to see how far out each layer is needed.
+    """
     size, last = strands[0].size, strands[-1]
     # Where outputs read in order, the two ends of a set decide everything before it.
     ordered = all(not s.map or s.map.solid or type(s.map) is Window for s in strands)
     needed: dict[Strand, Runs] = {last: ((0, align // last.jump),)}
-    before = after = 0
+    reach: dict[Strand, tuple[int, int]] = {}
     for strand in reversed(strands):
         if not (outputs := needed.get(strand)):
             continue
         start, stop = outputs[0][0], outputs[-1][1]
-        before = max(before, ceil(-start * strand.jump))
-        after = max(after, ceil((stop - strand.size) * strand.jump) + size - align)
+        before = max(ceil(-start * strand.jump), 0)
+        after = max(ceil((stop - strand.size) * strand.jump) + size - align, 0)
+        reach[strand] = before + -before % align, after + (size - after) % align
         if strand.map and ordered:
             outputs = ((strand.map.taps(start)[0], strand.map.taps(stop - 1)[-1] + 1),)
         elif strand.map:
             outputs = strand.map.pull_unending(outputs)
         for source in strand.sources:
             needed[source] = runs.joined(needed.get(source, ()) + outputs)
-    return before + -before % align, after + (size - after) % align
+    before, after = map(max, zip(*reach.values(), strict=True))
+    # A position that reads no input holds a mere bias, which padding may happen to equal.
+    certain = [ends for strand, ends in reach.items() if strand is last or not strand.gaps]
+    return before, after, (before, after) == tuple(map(max, zip(*certain, strict=True)))

@@ -1,14 +1,20 @@
-"""The network tried at single sizes. A model is recorded anew for each."""
+"""The network tried at single sizes.
+
+A model is recorded anew for each: one recording suggests its rule, and the others test that.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import chain
 
 from convcalc import limits
+from convcalc.analysis.fitting import Rejection, walk
 from convcalc.analysis.network import Network
+from convcalc.errors import SpecError
 from convcalc.graph import Graph
+from convcalc.shapes import shape_text
 from convcalc.solver import regions
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.frame import Frame
@@ -37,19 +43,34 @@ class Trials:
             self.tried[point] = self.frame.fits(self.graph(point), point)
         return self.tried[point]
 
-    def first_fitting(self, points: Iterable[Point]) -> Point | None:
-        return next(filter(self.fits, points), None)
-
     def network(self, point: Point) -> Network:
         graph = self.graph(point)._replace(layout=self.frame.layout)
         network = Network(graph, self.frame.at(point))
         self.tried[point] = network.rejection is None
         return network
 
+    def fitting(self, point: Point) -> Network | None:
+        with suppress(SpecError):
+            network = self.network(point)
+            return None if network.rejection else network
+        return None
+
+    def huge_sizes(self, graph: Graph, at_least: Callable[[int], Point]) -> Iterator[Point]:
+        """Ever larger inputs, which cost a recording no memory, until torch could not hold them."""
+        for point in map(at_least, _HUGE_SIDES):
+            with suppress(Rejection):
+                for fitted in walk(graph, self.frame.at(point)):
+                    if fitted.activations + fitted.fit.scratch > _MOST_ELEMENTS:
+                        return
+            yield point
+
 
 _USUAL_SIDES = (224, 256, 32, 28, 64, 128, 512, 384, 299, 1024)
 _MOST_GUESSES = 16
 _STEPS = (1, 2, 3, 4, 8, 16, 32, 64)
+# In rising steps, so that code which loops over a long input is found out before it gets slow.
+_HUGE_SIDES = (2**9, 2**13, 2**17, 2**21, 2**25)
+_MOST_ELEMENTS = 2**56  # torch counts a tensor's bytes in 63 bits, even if it has no storage
 
 
 def working_size(trials: Trials) -> Point | None:
@@ -65,7 +86,7 @@ def working_size(trials: Trials) -> Point | None:
         if not region:
             break
         point = regions.nearest_point(regions.main_box(region, frame.size), frame.size)
-    return trials.first_fitting((side,) * len(point) for side in _USUAL_SIDES)
+    return next(filter(trials.fits, ((side,) * len(point) for side in _USUAL_SIDES)), None)
 
 
 def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]) -> None:
@@ -75,10 +96,16 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
     others = regions.joined(regions.without(region, [box]))
     ends = [tuple(side.most or side.least for side in other) for other in others]
     named = [*named, *map(regions.corner, others), *ends]
-    for point in dict.fromkeys([*named, *_probes(box, anchor)]):
+    huge = trials.huge_sizes(graph, lambda size: tuple(side.above(size) or size for side in box))
+    for point in chain(named, _probes(box, anchor), huge):
         expected = any(regions.holds(part, point) for part in region)
-        if trials.fits(point) != expected or (expected and not _alike(graph, trials.graph(point))):
-            raise Undecided("the model's code computes with its input's size")
+        try:
+            fits = trials.fits(point)
+        except SpecError as error:
+            raise Undecided(f"at {shape_text(point)}, {error.problem}") from None
+        if fits != expected or (fits and not _alike(graph, trials.graph(point))):
+            problem = "the model's code computes with its input's size"
+            raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
 
 
 def _probes(box: Box, anchor: Point) -> Iterator[Point]:
@@ -95,8 +122,10 @@ def _probes(box: Box, anchor: Point) -> Iterator[Point]:
     yield tuple(2 * size for size in anchor)
 
 
-def _alike(a: Graph, b: Graph) -> bool:
-    def layers(graph: Graph) -> list[Any]:
-        return [(node.layer.name, node.args, node.sources) for node in graph.nodes]
+def wiring(graph: Graph) -> list[object]:
+    """The types of the layers and what each reads, without their arguments."""
+    return [graph.output, *((node.layer.name, node.sources) for node in graph.nodes)]
 
-    return layers(a) == layers(b) and a.output == b.output
+
+def _alike(a: Graph, b: Graph) -> bool:
+    return wiring(a) == wiring(b) and [n.args for n in a.nodes] == [n.args for n in b.nodes]

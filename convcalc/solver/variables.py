@@ -12,6 +12,7 @@ from convcalc.errors import Error, LimitError, SpecError
 from convcalc.graph import Expectation
 from convcalc.report.expect import outcomes
 from convcalc.report.report import Report
+from convcalc.report.values import value_at
 from convcalc.sources.origin import Origin, Overrides
 
 _OVERHEAD = 8  # what one network costs beside its layers, counted in layers
@@ -32,6 +33,7 @@ class _Attempt(NamedTuple):
     report: Report | None = None  # if it meets the expectations
     miss: str = ""
     error: Error | None = None
+    unproven: bool = False  # it misses only where a figure is a bound, so it may yet meet them
 
     @property
     def past_a_limit(self) -> bool:
@@ -60,6 +62,9 @@ class Variable(NamedTuple):
         for attempt in map(self._attempt, values):
             if attempt.report:
                 return Search(range(values.start, attempt.value + 1), attempt.report)
+            if attempt.unproven:
+                problem = f"cannot tell whether {attempt.value} works: {attempt.miss}"
+                raise SpecError(problem, fix="search past it with --range, or expect less")
             if attempt.past_a_limit and attempts:
                 break
             attempts.append(attempt)
@@ -93,8 +98,18 @@ class Variable(NamedTuple):
             kind = type(error) if type(error) in (SpecError, LimitError) else Error
             bare = kind(error.problem, error.place, error.fix)
             return _Attempt(value, layers, None, error.problem, bare)
-        miss = next((str(outcome) for outcome in found if not outcome.passed), "")
-        return _Attempt(value, layers, None if miss else report, miss)
+        missed = [outcome for outcome in found if not outcome.passed]
+        if not missed:
+            return _Attempt(value, layers, report)
+        refuted = [outcome for outcome in missed if _is_exact(report, outcome.expectation)]
+        return _Attempt(value, layers, None, str((refuted or missed)[0]), None, not refuted)
+
+
+def _is_exact(report: Report, expectation: Expectation) -> bool:
+    if expectation.key == "rejected":
+        return True
+    found = value_at(report.row(expectation.layer), expectation.key)
+    return not any(value.bound for value in (found if isinstance(found, list) else [found]))
 
 
 def _refuse_if_unusable(attempts: Sequence[_Attempt]) -> None:

@@ -48,7 +48,7 @@ def in_data(stretches, size):
 
 
 def in_rule(rule, size):
-    rule = rule.partition(" (tried up to")[0]
+    rule = rule.partition(" (")[0]
     return rule != "none" and any(_in_clause(clause, size) for clause in rule.split("; "))
 
 

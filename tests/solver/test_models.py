@@ -26,7 +26,7 @@ def runs(model, size):
         (Resizes, (35, 52), {"min_size": [8, 8], "fits": True}, True),
         (Resizes, (32, 32), {"min_size": [8, 8], "max_size": [None, None]}, True),
         (Asserts, (33,), {"min_size": [10], "below": [30], "above": [35]}, True),
-        (Asserts, (30,), {"rule": ["multiples of 5, from 10 to 70 (tried up to 74)"]}, True),
+        (Asserts, (30,), {"rule": ["multiples of 5, from 10 (as far as tried)"]}, True),
     ],
 )
 def test_each_size_named_was_run(kind, size, expected, searched):

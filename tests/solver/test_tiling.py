@@ -1,6 +1,5 @@
 """Halos, confirmed by running real torch layers tile by tile."""
 
-import re
 from fractions import Fraction
 from functools import partial
 
@@ -60,8 +59,7 @@ def test_halos_are_sufficient_and_minimal(seed):
     jump = Fraction(first.report.jump[0]).limit_denominator(10**4)
     assert tiles_agree(run, x, jump, tile, before, after)
     assert first.halo[0] == max(before, after)
-    # Padding may copy a bias-only output of a transposed convolution onto an equal one.
-    if re.search("ConvTranspose.*(reflect|replicate)", str(network.spec())):
+    if not first.halo_exact[0]:
         return
     assert before < align or not tiles_agree(run, x, jump, tile, before - align, after)
     assert after < align or not tiles_agree(run, x, jump, tile, before, after - align)
