@@ -124,6 +124,8 @@ class Solution:
         missing = [axis for axis in axes if value[axis] is None]
         if key in _OF_THE_INPUT and not all(self.size):
             return "no input size was given"
+        if key in ("halo_exact", "tiled_remainder"):
+            return next(filter(None, (self.no_halo[axis] for axis in axes)), None)
         if key in Tiling._fields or key == "size":
             return None
         if self.searched and (missing or key in (*_PROVEN, "output_formula")):
@@ -135,10 +137,9 @@ class Solution:
             if self.output_formula is None:
                 return "the number of the output's axes depends on the size"
             missing = [axis for axis in missing if self.ratio[axis]]
-        rule = key.partition("_")[0]
-        if rule in ("lossless", "proportional") and not all(
-            getattr(self, rule)[a] for a in missing
-        ):
+        subsets = {"lossless": self.lossless, "proportional": self.proportional}
+        rules = subsets.get(key.partition("_")[0])
+        if rules and any(rules[axis] is None for axis in missing):
             return "its sizes follow no pattern that can be proven"
         return None
 

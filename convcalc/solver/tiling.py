@@ -17,11 +17,11 @@ from convcalc.analysis.fitting import Rejection, apply_rule
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Source
+from convcalc.graph import INPUT, Node, Source
 from convcalc.indexing import runs
 from convcalc.indexing.maps import Border, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
-from convcalc.indexing.steps import Along, Step
+from convcalc.indexing.steps import Along
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.shapes import shape_text
 from convcalc.solver.algebra import is_exact
@@ -108,7 +108,10 @@ class _Axis:
         }
         try:
             for step in sorted(steps):
-                self._strands_at(self.size + step)
+                # Other layers may take only some lengths, so go on to one that fits.
+                for extra in range(step, self.align, step)[:_PHASES]:
+                    if self._strands_at(self.size + extra):
+                        break
         except _NoHalo:
             return True
         return False
@@ -131,10 +134,7 @@ class _Axis:
             raise _NoHalo(f"the model runs other layers at {shape_text(other.input_sizes)}")
         strands = _strands(other, self.source, self.axis)
         for ours, theirs in zip_longest(self.strands, strands):
-            alike = ours and theirs and _settings(ours) == _settings(theirs)
-            if not alike or (
-                extra % self.align == 0 and (theirs.size - ours.size) * ours.jump != extra
-            ):
+            if not (ours and theirs and _reads_alike(ours, theirs, extra, self.align)):
                 raise _NoHalo(_depends_on_size(self.network, ours or theirs))
         short, long = (self.network, other) if extra > 0 else (other, self.network)
         for index, reads_input in _layers_behind(self.network, self.source).items():
@@ -151,9 +151,8 @@ def _layers_behind(network: Network, source: Source) -> dict[int, bool]:
     wanted = {source.node}
     for index in reversed(range(source.node + 1)):
         if index in wanted:
-            pairs = zip(
-                network.graph.nodes[index].sources, network.fitted[index].fit.routes, strict=True
-            )
+            node, fit = network.graph.nodes[index], network.fitted[index].fit
+            pairs = zip(node.sources, fit.routes, strict=True)
             behind[index] = [read.node for read, route in pairs if route is not None]
             wanted.update(behind[index])
     reads_input: dict[int, bool] = {}
@@ -166,22 +165,30 @@ def _is_same_constant(short: Network, long: Network, index: int) -> bool:
     """Whether a layer that reads no input gives the same values, at most repeated further."""
     node, ours, theirs = short.graph.nodes[index], short.fitted[index], long.fitted[index]
     if node.sources:
-        steps = [chain.from_iterable(filter(None, each.fit.routes)) for each in (ours, theirs)]
-        return list(filter(None, map(_effect, steps[0]))) == list(
-            filter(None, map(_effect, steps[1]))
-        )
-    if (value := node.args.get("value")) is not None:
-        return bool(value == long.graph.nodes[index].args.get("value"))
+        return _effects(short, index) == _effects(long, index)
+    if _only_value(node) is not None:
+        return _only_value(node) == _only_value(long.graph.nodes[index])
     known = bool(ours.fit.weights) or not short.graph.frozen or node.checksum is not None
     return known and ours.fit.shape == theirs.fit.shape
 
 
-def _effect(step: Step) -> object:
-    """What a step does, in a form that compares. None if it only repeats one value."""
-    if not isinstance(step, Along):
-        return step
-    repeats = isinstance(step.map, Repeat | Resample) and step.map.size_in == 1
-    return None if repeats else (step.axis, step.map.key)
+def _effects(network: Network, index: int) -> list[object]:
+    """A layer's steps in a form that compares, less those that only repeat one value."""
+    nodes, found = network.graph.nodes, list[object]()
+    for source, route in zip(nodes[index].sources, network.fitted[index].fit.routes, strict=True):
+        for step in route or ():
+            if not isinstance(step, Along):
+                found.append(step)
+                continue
+            uniform = step.map.size_in == 1 or _only_value(nodes[source.node]) is not None
+            if not (uniform and isinstance(step.map, Repeat | Resample)):
+                found.append((step.axis, step.map.key))
+    return found
+
+
+def _only_value(node: Node) -> float | None:
+    """The value throughout a constant, if it has one."""
+    return None if node.sources else node.args.get("value")
 
 
 def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
@@ -235,9 +242,11 @@ def _depends_on_size(network: Network, strand: Strand) -> str:
     return f"what {network.graph.nodes[strand.node].name} reads depends on the whole size"
 
 
-def _settings(strand: Strand) -> object:
-    """Its index map, without the sizes."""
-    return strand.map and (strand.map.key[0], strand.map.key[3:])
+def _reads_alike(ours: Strand, theirs: Strand, extra: int, align: int) -> bool:
+    """Whether an input that is `extra` longer leaves a strand's index map, and lengthens it."""
+    settings = [each.map and (each.map.key[0], each.map.key[3:]) for each in (ours, theirs)]
+    grown = (theirs.size - ours.size) * ours.jump
+    return settings[0] == settings[1] and (grown == extra or extra % align != 0)
 
 
 def _halo(strands: Sequence[Strand], align: int) -> tuple[int, int, bool]:

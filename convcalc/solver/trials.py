@@ -28,6 +28,7 @@ class Trials:
         self.origin, self.overrides, self.frame = origin, overrides, frame
         self.first = graph
         self.tried: dict[Point, bool] = {}
+        self.for_all_sizes: Graph | None = None  # a recording that every size tried has repeated
         self._recorded = {frame.size: graph}
 
     def graph(self, point: Point) -> Graph:
@@ -50,8 +51,10 @@ class Trials:
         return network
 
     def fitting(self, point: Point) -> Network | None:
+        """The network at that size, if it is known to fit."""
         with suppress(SpecError):
-            network = self.network(point)
+            graph = self.for_all_sizes
+            network = Network(graph, self.frame.at(point)) if graph else self.network(point)
             return None if network.rejection else network
         return None
 
@@ -106,6 +109,9 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
         if fits != expected or (fits and not _alike(graph, trials.graph(point))):
             problem = "the model's code computes with its input's size"
             raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
+    # Constants were not compared, so tiling has to record a model that has some again.
+    if all(node.sources and node.checksum is None for node in graph.nodes):
+        trials.for_all_sizes = graph._replace(layout=trials.frame.layout)
 
 
 def _probes(box: Box, anchor: Point) -> Iterator[Point]:

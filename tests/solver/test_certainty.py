@@ -177,6 +177,7 @@ def test_a_model_has_a_halo_only_if_its_constants_are_the_same_in_every_tile(nam
     [
         ("parameter:1,2,8", noise(1, 2, 8)),
         ("constant:1,2,8", noise(1, 2, 8)),
+        ("constant:1,2,8,value=3", torch.full((1, 2, 8), 3.0)),
         ("parameter:1,2,1", noise(1, 2, 1)),
     ],
 )
@@ -204,6 +205,18 @@ def test_a_halo_that_holds_only_for_even_sizes_says_so(cli):
     assert (
         "0 before and 2 after, on tiles aligned to 2, for sizes that are multiples" in result.stdout
     )
+
+
+def test_the_remainder_matters_even_if_the_next_sizes_do_not_fit():
+    def run(x):
+        y = x + F.interpolate(F.avg_pool1d(x, 3), scale_factor=3)
+        return F.interpolate(F.avg_pool1d(y, 2), length(x))
+
+    assert tiles_agree(run, noise(1, 1, 60), 1, 12, 0, 0)
+    assert not tiles_agree(run, noise(1, 1, 63), 1, 12, 0, 0)
+    thirds = "avgpool:3 upsample:3 add:from=input"
+    layers = [thirds, "avgpool:2,name=half resize_like:from=half+input"]
+    assert convcalc.solve(layers, (1, 1, 60), layout="NCL").tiled_remainder == [0]
 
 
 def test_a_halo_that_may_be_more_than_is_needed_is_a_bound(cli):

@@ -59,6 +59,9 @@ def test_halos_are_sufficient_and_minimal(seed):
     jump = Fraction(first.report.jump[0]).limit_denominator(10**4)
     assert tiles_agree(run, x, jump, tile, before, after)
     assert first.halo[0] == max(before, after)
+    for size in range(x.shape[-1] - min(align - 1, 6), x.shape[-1]):
+        if first.tiled_remainder[0] is None and run(x[..., :size]) is not None:
+            assert tiles_agree(run, x[..., :size], jump, tile, before, after)
     if not first.halo_exact[0]:
         return
     assert before < align or not tiles_agree(run, x, jump, tile, before - align, after)
