@@ -29,7 +29,7 @@ from convcalc.solver.regions import Point
 from convcalc.solver.trials import Trials, wiring
 
 _FAR = 2**32  # past the end of any slice
-_PHASES = 8  # of one stride, that are tried to see whether the remainder of the size matters
+_PHASES = 32  # with a longer stride, the halo is given for one remainder of the size alone
 
 
 class Tiling(NamedTuple):
@@ -99,13 +99,11 @@ class _Axis:
         return Tiling(None, None, align, halo, before, after, exact, history, remainder)
 
     def _remainder_matters(self) -> bool:
-        """Whether a strided layer reads otherwise once its input is a few steps longer."""
-        steps = {
-            ceil(phase * strand.sources[0].jump)
-            for strand in self.strands
-            if strand.map
-            for phase in range(1, min(strand.map.advance, _PHASES))
-        }
+        """Whether a strided layer may read otherwise once its input is a few steps longer."""
+        strides = {(s.map.advance, ceil(s.sources[0].jump)) for s in self.strands if s.map}
+        if any(stride > _PHASES for stride, _ in strides):
+            return True
+        steps = {phase * jump for stride, jump in strides for phase in range(1, stride)}
         try:
             for step in sorted(steps):
                 # Other layers may take only some lengths, so go on to one that fits.

@@ -207,6 +207,22 @@ def test_a_halo_that_holds_only_for_even_sizes_says_so(cli):
     )
 
 
+@pytest.mark.parametrize(("scale", "kernel", "stride", "size"), [(4, 5, 3, 47), (1, 3, 16, 50)])
+def test_every_phase_of_a_stride_is_tried(scale, kernel, stride, size):
+    conv = nn.Conv1d(1, 1, kernel, stride).double()
+
+    def run(x):
+        x = x.repeat_interleave(scale, -1)
+        total = max(kernel - (length(x) % stride or stride), 0)
+        return conv(F.pad(x, (total // 2, total - total // 2)))
+
+    found = convcalc.solve([f"upsample:{scale} conv:k{kernel},s{stride},tf_same"], (1, 1, size))
+    tiles = stride / scale, 3 * stride, found.halo_before[0], found.halo_after[0]
+    agree = [tiles_agree(run, noise(1, 1, size + 96 + extra), *tiles) for extra in range(stride)]
+    assert agree[0] and not all(agree)
+    assert found.tiled_remainder == [size % stride]
+
+
 def test_the_remainder_matters_even_if_the_next_sizes_do_not_fit():
     def run(x):
         y = x + F.interpolate(F.avg_pool1d(x, 3), scale_factor=3)
