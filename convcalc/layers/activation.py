@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import isfinite
 
 from convcalc.indexing.maps import Whole, Window
@@ -64,9 +65,9 @@ def _dropout1d(call: Call, args: Args) -> Fit:
     return Fit(call.shape)
 
 
-def _channel_dropout(call: Call, args: Args) -> Fit:
+def _channel_dropout(least: int, call: Call, args: Args) -> Fit:
     if call.train and 0 < args.p < 1:
-        call.need_axes(1 if call.layer.name == "Dropout3d" else 2)  # which adds a batch axis
+        call.need_axes(least)
     return Fit(call.shape)
 
 
@@ -74,7 +75,7 @@ def _pointwise(
     name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape
 ) -> LayerType:
     integers = "pass" if name in ("Identity", "ReLU", "ReLU6", "Hardtanh", "Threshold") else "no"
-    return LayerType(name, "Pointwise.", params, rule, integers=integers)
+    return LayerType(name, "Pointwise.", params, rule, integers=integers, pointwise=True)
 
 
 def _number(name: str, default: float) -> Param:
@@ -123,6 +124,7 @@ TYPES = [
         "Pointwise, with a learned slope for all channels or for each.",
         (Param("num_parameters", kinds.COUNT, 1), _number("init", 0.25)),
         _prelu,
+        pointwise=True,
     ),
     LayerType(
         "GLU",
@@ -138,7 +140,8 @@ TYPES = [
     *(_pointwise(name, *_DROP) for name in ("Dropout", "AlphaDropout")),
     _pointwise("Dropout1d", *_DROP, rule=_dropout1d),
     *(
-        _pointwise(name, *_DROP, rule=_channel_dropout)
-        for name in ("Dropout2d", "Dropout3d", "FeatureAlphaDropout")
+        _pointwise(name, *_DROP, rule=partial(_channel_dropout, least))
+        # Dropout3d adds a batch axis of its own.
+        for name, least in (("Dropout2d", 2), ("Dropout3d", 1), ("FeatureAlphaDropout", 2))
     ),
 ]

@@ -159,6 +159,17 @@ def _unused(call: Call, args: Args) -> Fit:
     return Fit((), (), {"weight": (args.count,)})
 
 
+def _precomputed(call: Call, args: Args) -> Fit:
+    if any(size < 1 for size in per_sample(args.shape)):
+        raise Misfit(f"sizes must be positive, not {shape_text(args.shape)}")
+    return Fit((), (), macs=elements(args.shape) * args.terms)
+
+
+def _precomputed_in_torch(torch: Kit, args: Args) -> Any:
+    row = torch.ones((args.terms,))
+    return (row.expand(torch.sizes((*args.shape, args.terms))) @ row.unsqueeze(1)).sum()
+
+
 TYPES = [
     LayerType(
         "pointwise",
@@ -248,6 +259,14 @@ TYPES = [
         (Param("count", kinds.COUNT),),
         _unused,
         lambda torch, args: torch.parameter((args.count,)).sum(),
+        inputs=(0, 0),
+    ),
+    LayerType(
+        "precomputed",
+        "The MACs of work that reads no input: a sum of so many terms for each element of shape.",
+        (Param("shape", kinds.SIZES), Param("terms", kinds.COUNT)),
+        _precomputed,
+        _precomputed_in_torch,
         inputs=(0, 0),
     ),
 ]

@@ -27,14 +27,14 @@ _ANY_PADDING = kinds.or_words(
 )
 
 
-def _mix_channels(call: Call, args: Args, axis: int) -> Along:
+def _mix_channels(call: Call, args: Args, axis: int, transposed: bool = False) -> Along:
     call.infer(args, "out_channels", checks.channels(call, args, "in_channels", axis))
     size_in, size_out, groups = args.in_channels, args.out_channels, args.groups
     if groups == 1:
         return Along(axis, Dense(size_in, size_out))
     checks.divides(groups, "groups", size_in, "in_channels")
     # A lazy transposed convolution rounds its output channels down instead.
-    refusal = Quirk if call.layer.name.startswith("LazyConvTranspose") else Misfit
+    refusal = Quirk if transposed and call.layer.hidden else Misfit
     checks.divides(groups, "groups", size_out, "out_channels", refusal)
     return Along(axis, Blocks(size_in, size_out, groups))
 
@@ -129,7 +129,7 @@ def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
 
 def _conv_transpose(call: Call, args: Args) -> Fit:
     axes = call.spatial(call.layer.rank)
-    steps, sizes = [_mix_channels(call, args, axes[0] - 1)], []
+    steps, sizes = [_mix_channels(call, args, axes[0] - 1, transposed=True)], []
     settings = args.kernel_size, args.stride, args.dilation, args.padding, args.output_padding
     for axis, kernel, stride, dilation, padding, extra in zip(axes, *settings, strict=True):
         if extra >= max(stride, dilation):

@@ -118,7 +118,7 @@ class Call:
         named = self.given.get("num_features")
         batched = self.shape[:1] == (N,) or self.channel_axis == 1
         batched |= rank > 1 and self.shape[0] != named == self.shape[1]
-        own_rank = 1 if rank == 2 and "BatchNorm" in name else rank - 2
+        own_rank = 1 if rank == 2 and self.layer.flat else rank - 2
         if self.layer.ranked and own_rank in (1, 2, 3) and (batched or rank > most):
             return f"use {name[:-2]}{own_rank}d"
         if rank > most:
@@ -212,6 +212,8 @@ class LayerType(NamedTuple):
     integers: str = "no"  # token ids: "no" it needs floats, "pass" it keeps them, "need"
     variants: Mapping[int, LayerType] = {}  # of a type without 1d/2d/3d, by rank
     ranked: bool = False  # it has siblings in 1d, 2d and 3d
+    pointwise: bool = False  # each output element is a function of that input element alone
+    flat: bool = False  # its 1d form also takes a batch with no position axis
 
     def complete(self, given: Mapping[str, Any]) -> Args:
         """The arguments as given, with the defaults."""

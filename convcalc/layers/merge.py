@@ -16,7 +16,9 @@ from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Dim, N, Shape, per_sample, shape_text, with_axis
 
 
-def _conflict(call: Call, first: Shape, second: Shape, axis: int) -> Exception:
+def _conflict(
+    call: Call, first: Shape, second: Shape, axis: int, joining: bool = False
+) -> Exception:
     """Two inputs differ on `axis`, counted from the end."""
     if N in (first[axis], second[axis]) and len(first) == len(second):
         return needs_batch()
@@ -26,7 +28,7 @@ def _conflict(call: Call, first: Shape, second: Shape, axis: int) -> Exception:
     elif front == (1 if call.channel_axis is None else call.channel_axis):
         mixer = "Linear" if axis == -1 else "kernel-1 convolution"
         fix = f"match the channels, for example with a {mixer} on the shortcut"
-        if call.layer.name == "cat":
+        if joining:
             fix = f"set dim={front}, which is the channel axis"
     else:
         fix = "match the sizes by padding, crop_like, pad_like or resize_like"
@@ -71,7 +73,7 @@ def _cat(call: Call, args: Args) -> Fit:
             )
         for index in range(rank):
             if index != axis and other[index] != call.shape[index]:
-                raise _conflict(call, call.shape, other, index - rank)
+                raise _conflict(call, call.shape, other, index - rank, joining=True)
     sizes = [call.size(axis, shape) for shape in call.shapes]
     *offsets, total = accumulate(sizes, initial=0)
     pieces = zip(sizes, offsets, strict=True)
@@ -100,7 +102,11 @@ def _constant(call: Call, args: Args) -> Fit:
     shape = tuple(args.shape)
     if any(size < 1 for size in per_sample(shape)):
         raise Misfit(f"sizes must be positive, not {shape_text(shape)}")
-    return Fit(shape, (), {"weight": shape} if call.layer.name == "Parameter" else {})
+    return Fit(shape, ())
+
+
+def _parameter(call: Call, args: Args) -> Fit:
+    return _constant(call, args)._replace(weights={"weight": tuple(args.shape)})
 
 
 def _constant_in_torch(torch: Kit, args: Args) -> Any:
@@ -143,7 +149,7 @@ TYPES = [
         "Parameter",
         "A learned tensor that reads no input, such as a position embedding.",
         (Param("shape", kinds.INTEGERS, variadic=True),),
-        _constant,
+        _parameter,
         lambda torch, args: torch.parameter(args.shape),
         inputs=(0, 0),
     ),

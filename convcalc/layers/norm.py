@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from convcalc.indexing.maps import Blocks, Whole, Window
@@ -109,8 +110,7 @@ def _layer_norm(call: Call, args: Args) -> Fit:
     return Fit(call.shape, (steps,), weights, roles="C" if len(sizes) == 1 else "")
 
 
-def _response_norm(call: Call, args: Args) -> Fit:
-    cross_map = call.layer.name == "CrossMapLRN2d"
+def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     if cross_map:
         call.need_rank("NCHW")
     call.need_axes(3)
@@ -143,17 +143,19 @@ def _running(default: bool) -> tuple[Param, ...]:
     )
 
 
-def _with_lazy(name: str, summary: str, rule: Any, default: bool, alias: str) -> list[LayerType]:
+def _with_lazy(
+    name: str, summary: str, rule: Any, default: bool, alias: str, **traits: Any
+) -> list[LayerType]:
     return [
-        *in_ranks(name, summary, (_FEATURES, *_running(default)), rule, aliases=(alias,)),
-        *in_ranks(f"Lazy{name}", summary, _running(True), rule, hidden=("num_features",)),
+        *in_ranks(name, summary, (_FEATURES, *_running(default)), rule, aliases=(alias,), **traits),
+        *in_ranks(f"Lazy{name}", summary, _running(True), rule, hidden=("num_features",), **traits),
     ]
 
 
 _BATCH = "Batch statistics in train mode, fixed ones in eval mode."
 
 TYPES = [
-    *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn"),
+    *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn", flat=True),
     LayerType("SyncBatchNorm", _BATCH, (_FEATURES, *_running(True)), _batch_norm),
     *_with_lazy("InstanceNorm", "Statistics over each channel.", _instance_norm, False, "inorm"),
     LayerType(
@@ -189,5 +191,10 @@ TYPES = [
         _response_norm,
         aliases=("lrn",),
     ),
-    LayerType("CrossMapLRN2d", "Normalise over nearby channels.", _RESPONSE, _response_norm),
+    LayerType(
+        "CrossMapLRN2d",
+        "Normalise over nearby channels.",
+        _RESPONSE,
+        partial(_response_norm, cross_map=True),
+    ),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from math import isinf
 from typing import Any
 
@@ -65,11 +66,11 @@ def area_map(size_in: int, size_out: int) -> IndexMap:
     return Dense(size_in, 1) if size_out == 1 else Resample(size_in, size_out, "area")
 
 
-def _adaptive_pool(call: Call, args: Args) -> Fit:
+def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
     try:
         axes = call.spatial(call.layer.rank)
     except Misfit as misfit:
-        if "Avg" in call.layer.name and call.layer.rank > 1:  # to size 1, torch takes a mean
+        if average and call.layer.rank > 1:  # to size 1, torch takes a mean
             raise Quirk(misfit.problem, misfit.fix) from None
         raise
     if args.output_size is None or args.output_size == (None,):
@@ -122,7 +123,7 @@ TYPES = [
         "AdaptiveAvgPool",
         "Average pooling to a given size; size 1 is global.",
         (_OUTPUT_SIZE,),
-        _adaptive_pool,
+        partial(_adaptive_pool, average=True),
         aliases=("gap", "globalavgpool"),
     ),
     *in_ranks(

@@ -179,6 +179,8 @@ EXACT = {
     "out": net(lambda m, x: torch.add(x, m.a(x), out=torch.empty_like(x))),
     "activations": net(lambda m, x: F.gelu(F.leaky_relu(F.silu(m.a(x), inplace=True), 0.2))),
     "prelu": net(lambda m, x: F.prelu(m.a(x), m.w), w=weight(4)),
+    "cross-map norm": net(lambda m, x: m.n(x[:, :, None])[:, :, 0], n=nn.CrossMapLRN2d(3)),
+    "any over no axes": net(lambda m, x: (m.a(x) * 1e3).round().any(dim=()) * m.a(x)),
     "glu": net(lambda m, x: F.glu(m.a(x), 1)),
     "dropout": net(lambda m, x: F.dropout(m.a(x), 0.5, m.training)),
     "casts": net(lambda m, x: m.a(x).double().to(x.dtype).type_as(x).clone().detach()),
@@ -312,6 +314,13 @@ BOUNDED = {
         r=nn.LSTM(4, 4),
     ),
 }
+
+
+@pytest.mark.parametrize("name", ["kernel masked in place", "banded attention"])
+def test_no_row_inside_a_masked_layer_is_exact(name):
+    report = convcalc.analyze(BOUNDED[name], input=SHAPE, layout="NCL")
+    *_, last = (row for row in report.layers if row.macs)
+    assert not last.exact
 
 
 def checked_report(model):

@@ -18,9 +18,7 @@ from convcalc.sources.capture.signatures import Named, Signature
 
 # By torch's name of the operation, folded.
 ACTIVATIONS = {
-    layers.folded(layer.name): layer.name
-    for layer in activation.TYPES
-    if layer.summary == "Pointwise." and layer.name != "Identity"
+    layers.folded(layer.name): layer.name for layer in activation.TYPES if layer.pointwise
 } | {"featuredropout": "Dropout"}
 _OPERATORS = ("add", "sub", "mul", "div")
 _ADDING = ("add", "sub", "rsub")
@@ -48,11 +46,13 @@ def is_pointwise(sig: Signature) -> bool:
     return tagged or sig.name in _UNTAGGED or layers.folded(sig.name) in ACTIVATIONS
 
 
-def pointwise(name: str, low: Lowering, call: Named, defaults: dict[str, Any]) -> Source:
+def pointwise(
+    name: str, low: Lowering, call: Named, defaults: dict[str, Any], inplace: bool = False
+) -> Source:
     tensors = list(tensors_in(vars(call)))
     flat = name == "hardtanh" and call.min_val == call.max_val  # the module refuses that
     if len(tensors) == 1 and not flat and (layer := ACTIVATIONS.get(layers.folded(name))):
-        return low.add(layer, vars(call), *tensors)
+        return low.add(layer, vars(call) | {"inplace": inplace}, *tensors)
     operands = [
         value
         for key, value in vars(call).items()
@@ -90,6 +90,8 @@ def varying(mask: Tensor) -> list[int]:
 def reduction(name: str, low: Lowering, call: Named) -> Source | None:
     if len(list(tensors_in(vars(call)))) > 1:
         return None
+    if name in ("any", "all") and getattr(call, "dim", None) == []:  # others then take every axis
+        return low.add(recorded.elementwise(name), {}, call.self)
     args: dict[str, Any] = vars(call) | {
         "dim": getattr(call, "dim", None) if call.self.dim() else None
     }

@@ -21,8 +21,6 @@ _LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "ran
 _NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 _SIZED = ("empty", "zeros", "ones", "full", "rand", "randn", "empty_strided")
 _ABOUT_TYPES = ("result_type", "is_same_size", "is_pinned", "_has_compatible_shallow_copy_type")
-# Torch does not declare that it writes to these.
-_STATISTICS = ("running_mean", "running_var")
 # What these make of a parameter can hold any values too.
 _REARRANGING = (*COPIES, "_weight_norm", "repeat", "cat", "stack", "upsample_")
 _LOOKUPS = ("embedding", "index", "index_select")
@@ -36,8 +34,7 @@ def reads_only_shapes(sig: Signature) -> bool:
 
 def computed(results: Results, call: Call) -> Any:
     memory, sig = results.memory, call.sig
-    statistics = tensors_in([getattr(call.named, name, None) for name in _STATISTICS])
-    for target in (*call.targets, *statistics):
+    for target in (*call.targets, *call.statistics):
         results.back_up(target)
     if reads_only_shapes(sig):
         call = call._replace(args=mapped(_stand_in, call.args), tensors=[])
@@ -47,22 +44,29 @@ def computed(results: Results, call: Call) -> Any:
     weights = roots[:1] if sig.name in _LOOKUPS else roots
     keeps_freedom = sig.pointwise or sig.name in _LOOKUPS or sig.name.startswith(_REARRANGING)
     free = keeps_freedom and all(root.free for root in weights)
-    free |= _RANDOM in call.op.tags and not sig.composite and (not roots or bool(call.targets))
+    free |= _RANDOM in sig.tags and not sig.composite and (not roots or bool(call.targets))
+    random = _draws(call) or any(root.random for root in roots)
     for target in call.targets:
-        memory.write_constant(target, learned, free)
+        memory.write_constant(target, learned, free, random)
     if call.targets and sig.results == 1:
         return call.targets[0]
     for tensor in tensors_in(made):
         if not any(tensor is operand for operand in (*call.tensors, *call.targets)):
             base = memory.value(call.tensors[0]) if sig.aliases else None
             value = memory.bind(tensor, Value(tensor.shape, base))
-            value.learned, value.free = learned, free
+            value.learned, value.free, value.random = learned, free, random
             kind = sig.name.removeprefix("new_").removesuffix("_like")
             if kind in _FILLS and isinstance(tensor, Ghost):
                 value.sample = torch.tensor(getattr(call.named, "fill_value", _FILLS[kind]))
             if sig.name in COPIES:
                 value.parameter = memory.value(call.tensors[0]).parameter
     return made
+
+
+def _draws(call: Call) -> bool:
+    """Torch also tags layers as random whose dropout is off."""
+    switches = ("train", "training", "dropout_p", "dropout")
+    return _RANDOM in call.sig.tags and all(getattr(call.named, name, True) for name in switches)
 
 
 def _result(results: Results, call: Call) -> Any:
@@ -92,6 +96,7 @@ def viewed(results: Results, call: Call, views: list[View]) -> Any:
             shared = dense and _real(tensor).untyped_storage() is _real(base).untyped_storage()
             value = memory.bind(tensor, Value(tensor.shape, source if shared else None, view))
             value.learned, value.free = source.root.learned, source.root.free
+            value.random = source.root.random
     return made
 
 

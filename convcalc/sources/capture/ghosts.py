@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from convcalc.sources.capture import internals
+
 
 class Ghost(Tensor):
     """Its twin has the same sizes and strides: a meta tensor, or a real one where values matter.
@@ -17,11 +19,11 @@ class Ghost(Tensor):
 
     twin: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_function_override
 
     @staticmethod
     def __new__(cls: type[Ghost], twin: Tensor, device: torch.device) -> Ghost:
-        ghost = Tensor._make_wrapper_subclass(
+        ghost: Ghost = internals.tensor_without_storage(
             cls, twin.shape, twin.stride(), twin.storage_offset(), dtype=twin.dtype, device=device
         )
         ghost.twin = twin

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from convcalc.graph import INPUT, Source
 from convcalc.layers.declare import LayerType
-from convcalc.sources.capture import variation
-from convcalc.sources.capture.ghosts import has_values
+from convcalc.sources.capture import internals, recorded, variation
+from convcalc.sources.capture.ghosts import has_values, tensors_in
 from convcalc.sources.capture.memory import Memory, Value
 from convcalc.sources.capture.tape import Tape
 from convcalc.sources.capture.views import viewed
@@ -27,7 +27,8 @@ class Lowering:
     def __init__(self, tape: Tape, model: nn.Module) -> None:
         self.tape = tape
         self.memory = Memory(tape, model, self._constant)
-        self.escape: str | None = None  # how values of the input first left torch
+        self.escape: str | None = None  # how values of the input, or random ones, first left torch
+        self.hidden_work = False  # whether the model may have computed with them out of sight
         self.counted: set[int] = set()  # parameters, each on one layer
         self._escaped: dict[Source, Source] = {}
         self._users: dict[tuple[Any, ...], int] = {}
@@ -52,9 +53,17 @@ class Lowering:
         return self.tape.add(layer, args, *map(self.source, tensors), stem=stem)
 
     def weighted(
-        self, layer: str, args: Mapping[str, Any], x: Tensor, weights: Sequence[Tensor | None]
+        self,
+        layer: str,
+        args: Mapping[str, Any],
+        x: Tensor,
+        weights: Sequence[Tensor | None],
+        before: Callable[[Source], Source] | None = None,
     ) -> Source | None:
-        """The layer as the owner or sharer of `weights`, if each stands for one parameter."""
+        """The layer as the owner or sharer of `weights`, if each stands for one parameter.
+
+        In that case `before` may put rows between `x` and the layer, which keep its shape.
+        """
         entry, fit = self.tape.draft(layer, args, self.source(x))
         values = [self.memory.value(weight) for weight in weights if weight is not None]
         owners = [_parameter_behind(value) for value in values]
@@ -71,10 +80,22 @@ class Lowering:
         self.counted.update(map(id, owners))
         for value in values:
             self.count(value)
+        if before:
+            entry = entry._replace(sources=(before(entry.sources[0]),))
         source = self.tape.keep(entry, fit)
         if owners:
             self._users.setdefault(key, source.node)
         return source
+
+    def also_reading(self, name: str, source: Source, others: Sequence[Tensor | None]) -> Source:
+        """`source`, marked as reading all of those `others` that depend on the input."""
+        live = []
+        for tensor in tensors_in(others):
+            if self.is_live(tensor):
+                live.append(self.source(tensor))
+            else:
+                self.count(self.memory.value(tensor))
+        return self.tape.add(recorded.also_reading(name), {}, source, *live) if live else source
 
     def count(self, value: Value) -> None:
         """Give a row to each parameter behind a constant that has none yet."""
@@ -91,7 +112,7 @@ class Lowering:
             return row
         if value.base and value.view and id(value.root.parameter) in self._parameters:
             return viewed(self.tape, value.view, self.memory.content(value.base)())
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with internals.unrecorded():
             return self._described(value)
 
     def _described(self, value: Value) -> Source:
@@ -100,7 +121,7 @@ class Lowering:
         tensor = value.tensor() if root.sample is None else root.sample
         if tensor is None or tensor.layout != torch.strided or not tensor.numel():
             return self.tape.add("constant", {"shape": shape})
-        fixed = has_values(tensor) and not root.free and not root.learned
+        fixed = has_values(tensor) and not (root.free or root.random or root.learned)
         core = variation.narrowed(getattr(tensor, "twin", tensor), by_values=fixed)
         number = variation.only_value(core) if fixed else None
         args = {"shape": core.shape} if number is None else {"shape": shape, "value": number}

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor, UntypedStorage, nn, strided
-from torch.utils.weak import WeakIdKeyDictionary
 
 from convcalc.graph import Source
 from convcalc.sources.capture import views
@@ -40,6 +38,7 @@ class Value:
         self.live: bool = False  # it depends on the input
         self.learned: Learned = {}  # the parameters that a constant was made from
         self.free = False  # like a parameter or noise, it might have held any values
+        self.random = False  # a constant that was made from random numbers
         self.sample: Tensor | None = None  # the value throughout a constant too large to make
         self.foreign = False  # it was there before the run, and has not been backed up
 
@@ -49,13 +48,13 @@ class Memory:
         self.tape, self.model, self.constant = tape, model, constant
         self.parameters = {id(tensor): (name, tensor) for name, tensor in model.named_parameters()}
         self._masks = {key for key, (_, tensor) in self.parameters.items() if _is_mask(tensor)}
-        self._values: Any = WeakIdKeyDictionary()
+        # By id, since tensors compare by their values. An entry goes when its tensor does.
+        self._values: dict[int, tuple[Value, ref[Tensor]]] = {}
         self._roots: WeakKeyDictionary[UntypedStorage, Value] = WeakKeyDictionary()
 
     def value(self, tensor: Tensor) -> Value:
-        value: Value | None = self._values.get(tensor)
-        if value is not None:
-            return value
+        if known := self._values.get(id(tensor)):
+            return known[0]
         storage = _storage(tensor)
         root = None if storage is None else self._roots.get(storage)
         value = self.bind(tensor, Value(tensor.size(), root))  # a lazy one has no `shape`
@@ -74,7 +73,9 @@ class Memory:
         return {id(tensor): tensor} if id(tensor) in self.parameters else {}
 
     def bind(self, tensor: Tensor, value: Value) -> Value:
-        self._values[tensor], value.tensor = value, ref(tensor)
+        key, values = id(tensor), self._values
+        value.tensor = ref(tensor)
+        values[key] = value, ref(tensor, lambda _: values.pop(key, None))
         if (storage := _storage(tensor)) is not None:
             self._roots.setdefault(storage, value.root)
         return value
@@ -86,6 +87,9 @@ class Memory:
 
     def is_live(self, tensor: Tensor) -> bool:
         return self.value(tensor).root.live
+
+    def is_random(self, tensor: Tensor) -> bool:
+        return self.value(tensor).root.random
 
     def content(self, value: Value) -> Content:
         if value.content is None or value.version != value.root.version:
@@ -127,11 +131,12 @@ class Memory:
         assert value.view and value.base
         return views.unviewed(self.tape, value.view, new(), value.base.shape)
 
-    def write_constant(self, target: Tensor, learned: Learned, free: bool) -> None:
+    def write_constant(self, target: Tensor, learned: Learned, free: bool, random: bool) -> None:
         value = self.value(target)
         root, value.shape = value.root, tuple(target.shape)
         root.free = free and (root.free or not views.is_partial(value.view) or value is root)
         root.learned, root.content, root.sample = root.learned | learned, None, None
+        root.random |= random
         root.version += 1
 
 

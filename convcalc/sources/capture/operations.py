@@ -12,6 +12,7 @@ from torch import Tensor
 
 from convcalc.graph import Source
 from convcalc.sources.capture import recorded
+from convcalc.sources.capture.ghosts import tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.signatures import Named
 
@@ -19,23 +20,24 @@ from convcalc.sources.capture.signatures import Named
 Rule = Callable[[Lowering, Named], Source | None]
 
 
-def _plain(layer: str, low: Lowering, call: Named, **changed: Any) -> Source:
+def as_layer(layer: str, low: Lowering, call: Named, **changed: Any) -> Source:
     return low.add(layer, vars(call) | changed, call.self)
 
 
 def _convolution(transposed: bool, low: Lowering, call: Named) -> Source | None:
     x, weight, bias = call.self, call.weight, call.bias
     transposed, rank = getattr(call, "transposed", transposed), weight.dim() - 2
-    if low.is_live(weight) or low.is_live(bias) or not low.is_live(x) or rank not in (1, 2, 3):
+    if rank not in (1, 2, 3):
         return None
     channels = (weight.size(1) * call.groups, weight.size(0))[:: -1 if transposed else 1]
     args = vars(call) | {"kernel_size": weight.shape[2:], "bias": bias is not None}
     args |= {"in_channels": channels[0], "out_channels": channels[1], "transposed": transposed}
-    source = low.weighted(f"Conv{'Transpose' * transposed}{rank}d", args, x, (weight, bias))
+    layer = f"Conv{'Transpose' * transposed}{rank}d"
+    masked = partial(low.tape.masked, dims=range(-rank - 1, 0) if low.has_zeros(weight) else ())
+    source = low.weighted(layer, args, x, (weight, bias), masked)
     if source is None and x.dim() == weight.dim():
-        source = low.add("convolve", args, x, weight, *[bias] * (bias is not None))
-    if source and low.has_zeros(weight):
-        return low.tape.masked(source, range(-rank - 1, 0))
+        kernels = map(low.source, tensors_in((weight, bias)))
+        return low.tape.add("convolve", args, masked(low.source(x)), *kernels)
     return source
 
 
@@ -44,21 +46,23 @@ def _linear(low: Lowering, call: Named) -> Source | None:
     if weight.dim() != 2 or not low.is_live(x):
         return None
     args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
-    source = low.weighted("Linear", args, x, (weight, bias))
-    return low.tape.masked(source, [-1]) if source and low.has_zeros(weight) else source
+    masked = partial(low.tape.masked, dims=[-1] if low.has_zeros(weight) else [])
+    return low.weighted("Linear", args, x, (weight, bias), masked)
 
 
-def _embedding(low: Lowering, call: Named) -> Source | None:
-    if low.is_live(call.self):
+def looked_up_in(
+    low: Lowering, table: Tensor, ids: Tensor, options: dict[str, Any]
+) -> Source | None:
+    if low.is_live(table) or table.dim() != 2:
         return None
-    count, width = call.self.shape
-    args = {"num_embeddings": count, "embedding_dim": width}
-    raw = low.source(call.indices) in low.tape.raw
-    if raw and (source := low.weighted("Embedding", args, call.indices, [call.self])):
+    count, width = table.shape
+    args = options | {"num_embeddings": count, "embedding_dim": width}
+    raw = low.source(ids) in low.tape.raw
+    if raw and (source := low.weighted("Embedding", args, ids, [table])):
         return source
     # A fixed or shared table, or one for computed ids, reads each id just as an Embedding does.
-    low.count(low.memory.value(call.self))
-    return _looked_up(low, call.indices, width, "mul")
+    low.count(low.memory.value(table))
+    return _looked_up(low, ids, width, "mul")
 
 
 def _index(low: Lowering, call: Named) -> Source | None:
@@ -66,7 +70,7 @@ def _index(low: Lowering, call: Named) -> Source | None:
     ids, *others = call.indices
     if others or ids is None or ids.dtype not in (torch.int32, torch.int64) or call.self.dim() != 2:
         return None
-    return _embedding(low, Named(self=call.self, indices=ids))
+    return looked_up_in(low, call.self, ids, {})
 
 
 def _one_hot(low: Lowering, call: Named) -> Source | None:
@@ -147,19 +151,19 @@ def _prelu(low: Lowering, call: Named) -> Source | None:
 
 
 def _pool(layer: str, low: Lowering, call: Named) -> Source:
-    return _plain(layer, low, call, stride=call.stride or None)
+    return as_layer(layer, low, call, stride=call.stride or None)
 
 
 def _resize(mode: str, low: Lowering, call: Named) -> Source | None:
     if not hasattr(call, "scale_factors"):
         return None
-    return _plain(
+    return as_layer(
         "Upsample", low, call, mode=mode, size=call.output_size, scale_factor=call.scale_factors
     )
 
 
 def _pad(low: Lowering, call: Named) -> Source:
-    return _plain("pad", low, call, value=call.value or None)
+    return as_layer("pad", low, call, value=call.value or None)
 
 
 def _stft(low: Lowering, call: Named) -> Source | None:
@@ -167,12 +171,13 @@ def _stft(low: Lowering, call: Named) -> Source | None:
         return None
     hop = call.hop_length or call.n_fft // 4
     args = {"n_fft": call.n_fft, "hop_length": hop, "onesided": call.onesided is not False}
-    source = low.add(recorded.STFT, args, call.self)
+    source = low.source(call.self)
     if call.window is not None:
         low.count(low.memory.value(call.window))
     shortened = (call.win_length or call.n_fft) < call.n_fft
     if shortened or (call.window is not None and low.has_zeros(call.window)):
         source = low.tape.masked(source, [-1])
+    source = low.tape.add(recorded.STFT, args, source)
     return source if call.return_complex else _as_pairs(low, source)
 
 
@@ -259,13 +264,8 @@ _PLAIN = {
 }
 _POOLS = {"max_pool{}d": "MaxPool", "max_pool{}d_with_indices": "MaxPool", "avg_pool{}d": "AvgPool"}
 
-# Their results are channels-last in memory if their input is.
-IMAGE_RULES: dict[str, Rule] = {
-    **{
-        name: partial(_plain, layer)
-        for name, layer in _PLAIN.items()
-        if "pool" in name or "shuffle" in name
-    },
+RULES: dict[str, Rule] = {
+    **{name: partial(as_layer, layer) for name, layer in _PLAIN.items()},
     **{name: partial(_resize, mode) for mode, names in _RESIZES.items() for name in names},
     **{
         name.format(rank): partial(_pool, f"{layer}{rank}d")
@@ -281,16 +281,12 @@ IMAGE_RULES: dict[str, Rule] = {
     "pad": _pad,
     "constant_pad_nd": _pad,
     "cat": _cat,
-}
-RULES: dict[str, Rule] = {
-    **{name: partial(_plain, layer) for name, layer in _PLAIN.items()},
-    **IMAGE_RULES,
     **dict.fromkeys(COPIES, lambda low, call: low.source(call.self)),
     **dict.fromkeys(("copy", "fill", "zero"), _overwritten),
     "index": _index,
     "one_hot": _one_hot,
     "linear": _linear,
-    "embedding": _embedding,
+    "embedding": lambda low, call: looked_up_in(low, call.self, call.indices, {}),
     "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),
     "layer_norm": partial(_layer_norm, "LayerNorm"),
     "rms_norm": partial(_layer_norm, "RMSNorm"),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from convcalc.graph import INPUT, Block, Graph, Node, Source
 from convcalc.shapes import Shape
+from convcalc.sources.capture.module_rows import join_rows
 from convcalc.sources.capture.tape import Entry, Frame, Tape
 
 
@@ -55,6 +56,7 @@ class Outline:
             frame.items.insert(0, source.node)
 
     def recording(self, settings: Graph, output: Source, computed: bool) -> Recording:
+        join_rows(self.tape, _frames(self.tape.stack[0]), output)
         root = Frame(self.model)
         for item in self.tape.stack[0].items:
             root.items += (

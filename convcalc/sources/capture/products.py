@@ -31,17 +31,19 @@ def _matmul(low: Lowering, call: Named) -> Source:
     return low.tape.add("matmul", {}, *sources)
 
 
+def _scaled(low: Lowering, source: Source, factor: float) -> Source:
+    scale = {"function": "mul", "number": factor}
+    return source if factor == 1 else low.tape.add("pointwise", scale, source, stem="mul")
+
+
 def _add_product(low: Lowering, call: Named) -> Source | None:
     bias, left, right = tensors_in(vars(call))
-    if call.beta not in (0, 1) or not call.alpha:
+    if not call.alpha:
         return None
-    source = _matmul(low, Named(self=left, other=right))
-    if call.alpha != 1:
-        scale = {"function": "mul", "number": call.alpha}
-        source = low.tape.add("pointwise", scale, source, stem="mul")
+    source = _scaled(low, _matmul(low, Named(self=left, other=right)), call.alpha)
     if not call.beta:
         return source
-    source = low.tape.add("add", {}, source, low.source(bias))
+    source = low.tape.add("add", {}, source, _scaled(low, low.source(bias), call.beta))
     return low.tape.masked(source, varying(bias)) if low.hides(bias) else source
 
 
@@ -107,15 +109,18 @@ def _arranged(low: Lowering, source: Source, have: list[str], want: list[str]) -
     return source
 
 
-def mask_kind(low: Lowering, mask: Tensor | None, scores: tuple[int, ...], true_hides: bool) -> str:
-    """What an attention mask hides: "nothing", the "future", something "else", or "unknown"."""
-    if mask is None:
+def mask_kind(
+    low: Lowering, mask: Tensor | None, lengths: tuple[int, int], true_hides: bool
+) -> str:
+    """What an attention mask is sure to hide: "nothing", the "future", or something "else".
+
+    `lengths` are those of the queries and the keys.
+    """
+    if mask is None or low.is_live(mask):
         return "nothing"
-    pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
-    if low.is_live(mask) or mask.dim() > len(scores) or any(a not in (1, b) for a, b in pairs):
-        return "unknown"
-    low.count(low.memory.value(mask))
-    if scores[-2:] == (1, 1):
+    if low.memory.is_random(mask):
+        return "else"
+    if lengths == (1, 1):
         return "future"
     if mask.is_floating_point() and not low.hides(mask):
         return "nothing"
@@ -125,26 +130,31 @@ def mask_kind(low: Lowering, mask: Tensor | None, scores: tuple[int, ...], true_
     dimmed = hiding(mask) if mask.is_floating_point() else hidden
     if not dimmed.any():
         return "nothing"
-    if mask.shape[-2:] != scores[-2:] or scores[-1] != scores[-2]:
+    if mask.shape[-2:] != lengths or lengths[0] != lengths[1]:
         return "else"
     future = torch.ones_like(hidden).triu(1)
     return "future" if (hidden == future).all() and (dimmed == future).all() else "else"
 
 
 def _attention(low: Lowering, call: Named) -> Source | None:
-    query, key = call.self, call.key
-    scores = (*query.shape[:-1], *key.shape[-2:-1])
-    hides = mask_kind(low, call.attn_mask, scores, true_hides=False)
-    if hides == "unknown":
+    query, key, mask = call.self, call.key, call.attn_mask
+    if min(query.dim(), key.dim()) < 2:
         return None
+    scores, lengths = (*query.shape[:-1], key.size(-2)), (query.size(-2), key.size(-2))
+    if mask is not None:
+        pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+        if mask.dim() > len(scores) or any(size not in (1, whole) for size, whole in pairs):
+            return None
+    hides = mask_kind(low, mask, lengths, true_hides=False)
     sources = [low.source(tensor) for tensor in (query, key, call.value)]
+    sources[0] = low.also_reading("attention_mask", sources[0], [mask])
     if call.enable_gqa and (copies := query.size(-3) // key.size(-3)) > 1:
         sources[1:] = [repeated(low, source, -3, copies) for source in sources[1:]]
-    causal = call.is_causal or hides == "future"
-    square = query.shape[-2:-1] == key.shape[-2:-1]
+    causal, square = call.is_causal or hides == "future", lengths[0] == lengths[1]
     args = {"is_causal": causal and square, "scale": call.scale}
-    source = low.tape.add("sdpa", args, *sources, stem="attention")
-    return low.tape.masked(source, [-2]) if hides == "else" or (causal and not square) else source
+    if hides == "else" or (causal and not square):
+        sources[1:] = [low.tape.masked(source, [-2]) for source in sources[1:]]
+    return low.tape.add("sdpa", args, *sources, stem="attention")
 
 
 RULES: dict[str, Rule] = {

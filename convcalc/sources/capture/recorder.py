@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from convcalc.graph import Source
-from convcalc.sources.capture import arithmetic, constants, operations, products, recorded
+from convcalc.shapes import per_sample
+from convcalc.sources.capture import (
+    arithmetic,
+    constants,
+    costs,
+    functions,
+    internals,
+    miniature,
+    operations,
+    products,
+    recorded,
+    sequences,
+)
 from convcalc.sources.capture.ghosts import Ghost, mapped, tensors_in
-from convcalc.sources.capture.prediction import predicted
+from convcalc.sources.capture.module_rows import layer_of
+from convcalc.sources.capture.operations import Rule
 from convcalc.sources.capture.results import Results
-from convcalc.sources.capture.signatures import Call, call_of
+from convcalc.sources.capture.signatures import Call, Signature, call_of, call_of_function
 from convcalc.sources.capture.tape import Rejected
-from convcalc.sources.capture.views import VIEWS, View, viewed
+from convcalc.sources.capture.views import SAME, VIEWS, View, viewed
 
 _RULES = operations.RULES | products.RULES
 _SCALARS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 # Torch's own parts of these would be a row for each step, or would hide what the call was.
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence")
-_KEPT_WHOLE = (*_RECURRENT, "scaled_dot_product_attention", "istft")
+_KEPT_WHOLE = (*costs.RECURRENT, "_pad_packed_sequence", "scaled_dot_product_attention", "istft")
+# Of constants, their parts are run one by one, so that the products among them are counted.
+_MADE_OF_PRODUCTS = (
+    "einsum",
+    "tensordot",
+    "inner",
+    "linalg_multi_dot",
+    *(f"{name}_cell" for name in costs.RECURRENT),
+)
 # They rearrange along the axes that they name, and leave the others alone.
 _FOURIER = ("_fft_r2c", "_fft_c2c", "_fft_c2r")
 _SHUFFLES = (
@@ -38,27 +58,22 @@ _SHUFFLES = (
 )
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(internals.DispatchMode):
     """Runs below autograd, where torch's layers arrive whole, also from TorchScript."""
 
     def __init__(self, results: Results) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.results, self.low, self.memory = results, results.low, results.memory
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise the first operation imports torch's compiler, which takes a second."""
-        return False
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
+        with internals.without_function_modes():
             return self._record(call_of(op, args, kwargs or {}))
 
     def _record(self, call: Call) -> Any:
         sig = call.sig
         view = VIEWS.get(sig.name) or VIEWS.get(f"{sig.name}.{sig.overload}")
-        live = any(map(self.low.is_live, call.tensors))
-        if torch.Tag.inplace_view in call.op.tags and (view or live):
+        live = any(map(self.memory.is_live, call.tensors))
+        if torch.Tag.inplace_view in sig.tags and (view or live):
             return self._restrided(call)
         if view and not sig.written:
             views = view(call.named)
@@ -66,7 +81,9 @@ class Recorder(TorchDispatchMode):
         if sig.composite and sig.aliases:
             return self._parts(call)
         if not live or constants.reads_only_shapes(sig):
-            return constants.computed(self.results, call)
+            return self._constant(call)
+        if sig.name == "_nested_tensor_from_mask_left_aligned":
+            return False  # it only chooses a fused kernel, which a recording never takes
         if sig.name in _SCALARS:
             return self.results.escaped("item", call.op, call.args, call.kwargs)
         if sig.name in ("embedding", "one_hot", "index"):
@@ -75,63 +92,131 @@ class Recorder(TorchDispatchMode):
             return call.named.self
         if sig.written == ("self",) and not any(target.numel() for target in call.targets):
             return call.named.self
-        for target in call.targets:
-            self.results.before_write(target)
-        source = self._lowered(call) if len(call.targets) < 2 else None
-        if source is not None:
-            return self._known(call, source)
+        made = self._by_rule(call, _rule_for(sig))
+        if made is not None:
+            return made
         if sig.composite and sig.name not in _KEPT_WHOLE:
             return self._parts(call)
         return self._unknown(call)
 
+    def record_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One of `functions.WHOLE`: as one layer if it can be, and else by its operators."""
+        call, made = call_of_function(function, args, kwargs), None
+        with internals.unrecorded():
+            if self.low.is_live(call.named.self):
+                call = self._with_doubts(call)
+                made = self._function(call)
+        return function(*call.args) if made is None else made
+
+    def _function(self, call: Call) -> Any:
+        name, named = call.sig.name, call.named
+        if name in functions.DROPOUTS and not (named.training and named.p):
+            # It does nothing, and has a row only to stand for its module.
+            kind: type = type(self.low.tape.stack[-1].module)
+            own = (layer := layer_of(kind)) and layer.name == functions.DROPOUTS[name]
+            return (
+                self.results.passed_on(functions.DROPOUTS[name], vars(named), named.self)
+                if own
+                else None
+            )
+        if name == "embedding":
+            self.results.need_ids(named.self)
+            if named.max_norm is not None and self.results.compute:
+                self.results.back_up(named.weight)
+        elif name == "local_response_norm":  # it takes a view
+            self.results.need_true_strides()
+        return self._by_rule(call, functions.RULES.get(name))
+
+    def _with_doubts(self, call: Call) -> Call:
+        """Attention that torch's kernels mask differently becomes a bound on them all."""
+        if call.sig.name != sequences.ATTENTION or not sequences.kernels_may_differ(
+            self.low, call.named
+        ):
+            return call
+        x = call.named.self
+        marked = self.low.tape.masked(self.low.source(x), [0])
+        x = self.results.alias("mask", marked, self.results.twin(x), x, SAME)
+        changed = vars(call.named) | {"self": x, "key": x, "value": x, "is_causal": False}
+        return call_of_function(call.op, tuple(changed.values()), {})
+
+    def _constant(self, call: Call) -> Any:
+        sig = call.sig
+        if sig.name in _MADE_OF_PRODUCTS and sig.composite:
+            return self._parts(call)
+        decides = sig.name in _SCALARS or _shape_follows_values(call, self.memory.is_random)
+        if decides and any(map(self.memory.is_random, call.tensors)):
+            self.results.escape_random()
+        made = constants.computed(self.results, call)
+        first = next(tensors_in(made), None)
+        sums = costs.sums_of(call, first.shape) if first is not None and first.numel() else None
+        if sums and sums.terms:
+            self.low.tape.add("precomputed", sums._asdict())
+        return made
+
     def _parts(self, call: Call) -> Any:
-        key = torch._C.DispatchKey.CompositeImplicitAutograd
         with self:
-            return call.op._op_dk(key, *call.args, **call.kwargs)
+            return internals.run_parts(call.op, call.args, call.kwargs)
 
     def _restrided(self, call: Call) -> Any:
         """A view taken in place, such as `unsqueeze_`."""
         with self:
-            changed = getattr(torch.ops.aten, call.sig.name)(*call.args, **call.kwargs)
+            if call.sig.name == "resize_as" and not call.args[0].numel():  # it reads only a shape
+                changed = call.args[0].new_empty(call.args[1].shape)
+            else:
+                changed = getattr(torch.ops.aten, call.sig.name)(*call.args, **call.kwargs)
         self.results.rebind(call.args[0], changed)
         return call.args[0]
 
-    def _lowered(self, call: Call) -> Source | None:
-        """Torch accepts some arguments that a spec may not have, so there it has the last word."""
+    def _by_rule(self, call: Call, rule: Rule | None) -> Any:
+        """The call's results, or None if no rule describes it.
+
+        Torch accepts some arguments that a spec may not have, so there it has the last word.
+        """
+        results, name = self.results, call.sig.name
+        for statistic in call.statistics if results.compute else ():
+            results.back_up(statistic)
+        for target in call.targets:
+            results.before_write(target)
+            if call.tensors[1:] or name in ("fill", "zero"):  # it changes what its aliases read
+                results.need_true_strides()
+            if 0 in target.stride():  # torch may refuse to write to one element twice
+                results.need_values()
+        if call.targets[1:] or (name != "cat" and not all(t.numel() for t in call.tensors)):
+            return None
         try:
-            return self._by_rule(call)
+            if name in sequences.RULES:
+                return sequences.RULES[name](results, call)
+            if rule is None:
+                return None
+            small = results.in_miniature(call)
+            source = rule(self.low, call.named)
         except Rejected as rejected:
-            if rejected.certain:
+            if rejected.certain or not self._torch_accepts(call):
                 raise
-            if not self.results.compute:
-                raise self.results.retry("values") from None
-            try:
-                copies = mapped(lambda t: self.results.twin(t).clone(), (call.args, call.kwargs))
-                call.op(*copies[0], **copies[1])
-            except (RuntimeError, ValueError, IndexError):
-                raise rejected from None
             return None
+        return None if source is None else self._known(call, source, small)
 
-    def _by_rule(self, call: Call) -> Source | None:
-        low, name = self.low, call.sig.name
-        if name != "cat" and not all(tensor.numel() for tensor in call.tensors):
-            return None
-        if rule := _RULES.get(name):
-            return rule(low, call.named)
-        if arithmetic.is_pointwise(call.sig):
-            return arithmetic.pointwise(name, low, call.named, call.sig.defaults)
-        return arithmetic.reduction(name, low, call.named) if name in arithmetic.REDUCING else None
+    def _torch_accepts(self, call: Call) -> bool:
+        self.results.need_values()
+        try:
+            args, kwargs = mapped(lambda t: self.results.twin(t).clone(), (call.args, call.kwargs))
+            call.op(*args, **kwargs)
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError):
+            return False
+        return True
 
-    def _known(self, call: Call, source: Source) -> Any:
+    def _known(self, call: Call, source: Source, small: Any) -> Any:
         """The results of an operation with a rule. Several, as of max, all read the same."""
-        results, shape = self.results, self.low.tape.shapes[source]
+        results, shape = self.results, per_sample(self.low.tape.shapes[source])
         results.afford(shape)
-        twins = None
-        if results.compute or call.sig.results > 1 or any(t.shape != shape for t in call.targets):
+        ranks = {tensor.dim() for tensor in tensors_in(small)}
+        if results.compute or ranks != {len(shape)} or any(t.shape != shape for t in call.targets):
             twins = results.by_trial(call)
+        elif not call.targets:
+            twins = mapped(lambda result: miniature.enlarged(result, shape), small)
+            results.order_guessed |= not miniature.order_is_certain(call)
         if call.targets:
             return self._written(call, [source])
-        twins = predicted(call, shape) if twins is None else twins
         return mapped(lambda twin: results.live(call.sig.name, source, twin), twins)
 
     def _written(self, call: Call, sources: Sequence[Source]) -> Any:
@@ -149,7 +234,8 @@ class Recorder(TorchDispatchMode):
         for target in call.targets:
             if target.numel():
                 self.low.source(target)  # before the operation overwrites it
-        if _shape_follows_values(call):
+        results.in_miniature(call)
+        if _shape_follows_values(call, lambda index: isinstance(index, Ghost)):
             twins = results.escaped(name, call.op, call.args, call.kwargs)
         else:
             twins = results.by_trial(call)
@@ -157,14 +243,15 @@ class Recorder(TorchDispatchMode):
             results.escape(name)
         if call.sig.aliases:
             return mapped(lambda twin: self._view(name, call.tensors[0], None, twin), twins)
-        first = next(tensors_in(twins), None)
+        first = next(tensors_in([twins, call.targets]), None)
+        cost = recorded.FREE if first is None else costs.macs_each(call, first.shape)
         dims = _shuffled_dims(call)
         alone = not call.targets and not any(map(self.low.is_live, call.tensors[1:]))
         if dims and alone and first is not None and first.numel():
             for index in call.tensors[1:]:
                 self.low.count(self.memory.value(index))
             args = {"shape": first.shape, "dims": dims}
-            source = self.low.add(recorded.shuffled(name), args, call.tensors[0])
+            source = self.low.add(recorded.shuffled(name, cost is not None), args, call.tensors[0])
             return mapped(lambda twin: results.live(name, source, twin), twins)
         read = [self.low.source(t) for t in (*call.tensors, *call.targets) if t.numel()]
         if call.targets:
@@ -172,16 +259,22 @@ class Recorder(TorchDispatchMode):
             shapes = (
                 [t.shape for t in tensors_in(twins)] if call.sig.results == len(shapes) else shapes
             )
-            written = self._written(call, [self.low.tape.opaque(name, s, *read) for s in shapes])
+            sources = []
+            for shape in shapes:
+                sources.append(self.low.tape.opaque(name, shape, *read, macs_each=cost))
+                cost = recorded.FREE
+            written = self._written(call, sources)
             if call.sig.results <= len(call.targets):
                 return written
-        return results.unknown(name, twins, read)
+        return results.unknown(name, twins, read, macs_each=cost)
 
     def _views(self, call: Call, views: list[View]) -> Any:
         base, (layer, args) = call.args[0], views[0] if views else (None, {})
         if layer not in (None, "slice") and 0 not in args.get("sizes", ()):
             # A spec's message and fix come before torch's.
             self.low.tape.draft(str(layer), args, self.low.source(base))
+        if call.sig.name == "view":
+            self.results.need_true_strides()
         twins = self.results.by_torch(call.op, call.args, call.kwargs)
         remaining = iter(views)
         return mapped(lambda twin: self._view(call.sig.name, base, next(remaining), twin), twins)
@@ -202,14 +295,22 @@ def _listed(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else (results,)
 
 
-def _shape_follows_values(call: Call) -> bool:
-    """As for nonzero: the result's size then tells the model something about its input."""
+def _rule_for(sig: Signature) -> Rule | None:
+    if sig.name in _RULES:
+        return _RULES[sig.name]
+    if arithmetic.is_pointwise(sig):
+        inplace = sig.written == ("self",)
+        return partial(arithmetic.pointwise, sig.name, defaults=sig.defaults, inplace=inplace)
+    return partial(arithmetic.reduction, sig.name) if sig.name in arithmetic.REDUCING else None
+
+
+def _shape_follows_values(call: Call, varies: Callable[[Tensor], bool]) -> bool:
+    """As for nonzero: the result's size then tells the model something about its operands."""
     if call.sig.name == "index":
         return any(
-            index.dtype in (torch.bool, torch.uint8) and isinstance(index, Ghost)
-            for index in call.tensors[1:]
+            index.dtype in (torch.bool, torch.uint8) and varies(index) for index in call.tensors[1:]
         )
-    return torch.Tag.dynamic_output_shape in call.op.tags
+    return torch.Tag.dynamic_output_shape in call.sig.tags
 
 
 def _shuffled_dims(call: Call) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from fractions import Fraction
 from functools import cache, partial
 from math import prod
 from typing import Any, cast
@@ -14,18 +15,24 @@ from torch import Tensor
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError
 from convcalc.graph import Source
+from convcalc.layers.kinds import Misfit
 from convcalc.shapes import shape_text
+from convcalc.sources.capture import internals
 from convcalc.sources.capture.ghosts import Ghost, Unrecorded, hollow, mapped, tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.memory import Value
+from convcalc.sources.capture.miniature import Miniatures
+from convcalc.sources.capture.recorded import FREE
 from convcalc.sources.capture.signatures import Call
-from convcalc.sources.capture.views import View
+from convcalc.sources.capture.views import SAME, View
 
+RANDOM = "random"
+_TO_OTHER_LIBRARIES = ("numpy", "dlpack", "data_ptr", "storage")
 _TRIAL_ELEMENTS = 2**18
 
 
 class Retry(BaseException):
-    """The run must start again: with real values, or with token ids as its input."""
+    """The run must start again: with real values, with token ids, or marked as random."""
 
 
 class Results:
@@ -35,12 +42,23 @@ class Results:
         self.low, self.memory, self.undo = low, low.memory, undo
         self.device, self.compute, self.ids = device, "values" in needs, "ids" in needs
         # These are kept as well as raised, since TorchScript or the model may swallow them.
-        self.wanted: str | None = None  # what the next run needs: "values" or "ids"
+        self.wanted: str | None = None  # what the next run needs, such as "values" or "ids"
         self.refusal: SpecError | None = None
+        self.miniatures = Miniatures(device)
+        self.order_guessed = False  # whether some result's axes may lie otherwise in memory
 
     def retry(self, wanted: str) -> Retry:
         self.wanted = self.wanted or wanted
         return Retry()
+
+    def need_values(self) -> None:
+        if not self.compute:
+            raise self.retry("values")
+
+    def need_true_strides(self) -> None:
+        """For an operation whose outcome depends on how its operand lies in memory."""
+        if self.order_guessed:
+            self.need_values()
 
     def refuse(
         self, problem: str, fix: str | None = None, kind: type[SpecError] = SpecError
@@ -89,20 +107,43 @@ class Results:
                 raise
             raise self.retry("values") from None
 
+    def in_miniature(self, call: Call) -> Any:
+        """The results of the call's miniature, or None. Raises WrongTypes."""
+        if "::" in call.sig.name:  # nothing is known of another library's arguments
+            return None
+        try:
+            return self.miniatures.results(call)
+        except Misfit as misfit:
+            raise self.low.tape.wrong_types(call.sig.name, misfit.problem, misfit.fix) from None
+
     def by_trial(self, call: Call) -> Any:
         """On real zeros where that is cheap: unlike the meta device, they are what torch does."""
         operands = (*call.tensors, *call.targets)
-        if self.compute or call.sig.aliases or sum(t.numel() for t in operands) > _TRIAL_ELEMENTS:
+        if self.compute or call.sig.aliases:
             return self.by_torch(call.op, call.args, call.kwargs)
+        if sum(tensor.numel() for tensor in operands) > _TRIAL_ELEMENTS:
+            return self._by_meta_device(call)
         try:
             args, kwargs = mapped(self._sample, (call.args, call.kwargs))
             made = call.op(*args, **kwargs)
             return mapped(lambda t: hollow(t.shape, t.dtype, t.stride()), made)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             # It is the zeros that are at fault.
-            return self.by_torch(call.op, call.args, call.kwargs)
+            return self._by_meta_device(call)
         except Exception:
             raise self.retry("values") from None
+
+    def _by_meta_device(self, call: Call) -> Any:
+        """It is trusted for types only if they are all one, and for strides only if plain."""
+        dtype, *others = {tensor.dtype for tensor in (*call.tensors, *call.targets)}
+        if (others or dtype not in (torch.float32, torch.float64)) and self.in_miniature(
+            call
+        ) is None:
+            self.need_values()
+        twins = self.by_torch(call.op, call.args, call.kwargs)
+        plain = all(tensor.is_contiguous() for tensor in tensors_in([call.tensors, twins]))
+        self.order_guessed |= not plain or "fft" in call.sig.name
+        return twins
 
     def _sample(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, Ghost) or self.low.is_live(tensor):
@@ -114,13 +155,18 @@ class Results:
 
     def escape(self, how: str) -> None:
         """Values of the input leave torch, where nothing can follow them."""
-        if not self.compute:
-            raise self.retry("values")
+        self.need_values()
         self.low.escape = self.low.escape or how
+        self.low.hidden_work |= how in _TO_OTHER_LIBRARIES
 
     def escaped(self, how: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.escape(how)
         return self.by_torch(op, args, kwargs)
+
+    def escape_random(self) -> None:
+        """Random values reach Python, so another run may take another path, at another cost."""
+        self.low.escape = self.low.escape or RANDOM
+        self.low.hidden_work = True
 
     def back_up(self, tensor: Tensor) -> None:
         """Before it is changed, if the tensor belongs to the caller."""
@@ -152,6 +198,10 @@ class Results:
         value.content = lambda: source
         return ghost
 
+    def passed_on(self, layer: str, args: dict[str, Any], x: Tensor) -> Tensor:
+        """A layer that returns its input itself, so that a later write to either changes both."""
+        return self.alias(layer, self.low.add(layer, args, x), self.twin(x), x, SAME)
+
     def _checked(self, name: str, source: Source, twin: Tensor) -> Tensor:
         shape = self.low.tape.shapes[source]
         if shape != twin.shape:
@@ -162,18 +212,30 @@ class Results:
             )
         return self.ghost(twin)
 
-    def unknown(self, name: str, twins: Any, read: Sequence[Source], shown: int = 1) -> Any:
-        """The results of an operation with no rule. Past `shown`, each gets a row only if read."""
+    def unknown(
+        self,
+        name: str,
+        twins: Any,
+        read: Sequence[Source],
+        shown: int = 1,
+        macs_each: Fraction | None = FREE,
+    ) -> Any:
+        """The results of an operation with no rule. Past `shown`, each gets a row only if read.
+
+        The first one's row bears the cost.
+        """
         ghosts = mapped(self.ghost, twins)
         for index, ghost in enumerate(some for some in tensors_in(ghosts) if some.numel()):
-            self.memory.made(ghost, cache(partial(self.low.tape.opaque, name, ghost.shape, *read)))
+            cost = FREE if index else macs_each
+            row = partial(self.low.tape.opaque, name, ghost.shape, *read, macs_each=cost)
+            self.memory.made(ghost, cache(row))
             if index < shown:
                 self.low.source(ghost)
         return ghosts
 
     def rebind(self, tensor: Tensor, new: Tensor) -> None:
         """`tensor` becomes another name for `new`, as after `tensor.data = new`."""
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with internals.unrecorded():
             value = self.memory.value(new)
             if isinstance(tensor, Ghost):
                 tensor.twin = self.twin(new)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 import sys
 import threading
 import warnings
@@ -19,38 +18,65 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from convcalc.errors import SpecError
 from convcalc.graph import INPUT, Graph, Source
-from convcalc.layers.declare import LayerType
 from convcalc.shapes import per_sample, shape_text
-from convcalc.sources.capture import recorded, stock, usercode
+from convcalc.sources.capture import failures, internals, randomness, recorded, usercode
 from convcalc.sources.capture.escapes import Escapes
-from convcalc.sources.capture.ghosts import Unrecorded, hollow, tensors_in
+from convcalc.sources.capture.ghosts import hollow, tensors_in
 from convcalc.sources.capture.lowering import Lowering
 from convcalc.sources.capture.outline import Outline, Recording
 from convcalc.sources.capture.recorder import Recorder
-from convcalc.sources.capture.results import Results, Retry
+from convcalc.sources.capture.results import RANDOM, Results, Retry
 from convcalc.sources.capture.state import preserved
-from convcalc.sources.capture.tape import Entry, Frame, Rejected, Tape
+from convcalc.sources.capture.tape import Frame, Rejected, Tape, WrongTypes
 
 
 def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
     """`settings` is a graph without layers, whose input has no free batch."""
     _check_forward(model)
     needs = {"values"} if compute else set()
-    recording, escape = _settled(model, settings, needs)
-    if escape and not recording.failed:
-        other, _ = _settled(model, settings, needs | {"other values"})
-        shapes = [run.shapes[run.graph.output.node] for run in (recording, other) if not run.failed]
-        if len(set(shapes)) > 1:
-            raise SpecError(
-                f"the output's shape depends on the input's values, through {escape}: it was"
-                f" {' and then '.join(map(shape_text, shapes))}",
-                fix="name the part of the model before that step, such as its backbone",
-            )
+    recording, run = _of_accepted_type(model, settings, needs)
+    if not run.low.escape or recording.failed:
+        return recording
+    other, other_run = _settled(model, settings, needs | {"other values"}, run.dtype)
+    shapes = [one.shapes[one.graph.output.node] for one in (recording, other) if not one.failed]
+    if len(set(shapes)) > 1:
+        escape = run.low.escape
+        cause = "random numbers" if escape == RANDOM else f"the input's values, through {escape}"
+        raise SpecError(
+            f"the output's shape depends on {cause}: it was"
+            f" {' and then '.join(map(shape_text, shapes))}",
+            fix="name the part of the model before that step, such as its backbone",
+        )
+    same_work = run.low.tape.macs == other_run.low.tape.macs or other.failed
+    if run.low.hidden_work or not same_work:
+        return _with_unknown_cost(recording, run.low.escape)
     return recording
 
 
-def _settled(model: nn.Module, settings: Graph, needs: set[str]) -> tuple[Recording, str | None]:
-    """Runs until `needs` holds all that the model asks for. Also gives how values left torch."""
+def _with_unknown_cost(recording: Recording, escape: str) -> Recording:
+    """The rows at which values left torch stand for the work that was not seen."""
+    free, unknown = recorded.opaque(escape, recorded.FREE), recorded.opaque(escape, None)
+    nodes = [n._replace(layer=unknown) if n.layer is free else n for n in recording.graph.nodes]
+    return recording._replace(graph=recording.graph._replace(nodes=nodes))
+
+
+def _of_accepted_type(model: nn.Module, settings: Graph, needs: set[str]) -> tuple[Recording, Run]:
+    """The input has the type of the first weight, unless only another of the model's will do."""
+    first = _settled(model, settings, needs, None)
+    if first[1].wrong_types and "ids" not in needs:
+        own = [tensor.dtype for tensor in chain(model.parameters(), model.buffers())]
+        for dtype in dict.fromkeys([*own, torch.get_default_dtype()]):
+            if dtype != first[1].dtype and (dtype.is_floating_point or dtype.is_complex):
+                recording, run = _settled(model, settings, needs, dtype)
+                if not recording.failed:
+                    return recording, run
+    return first
+
+
+def _settled(
+    model: nn.Module, settings: Graph, needs: set[str], dtype: torch.dtype | None
+) -> tuple[Recording, Run]:
+    """Runs until `needs` holds all that the model asks for."""
     while True:
         with (
             preserved(model) as (running, undo),
@@ -58,9 +84,9 @@ def _settled(model: nn.Module, settings: Graph, needs: set[str]) -> tuple[Record
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
-            run = Run(running, settings, undo, needs)
+            run = Run(running, settings, undo, needs, dtype)
             if recording := run.recording():
-                return recording, run.low.escape
+                return recording, run
         needs.add(str(run.results.wanted))
 
 
@@ -80,7 +106,12 @@ def _check_forward(model: nn.Module) -> None:
 
 class Run:
     def __init__(
-        self, model: nn.Module, settings: Graph, undo: ExitStack, needs: Collection[str]
+        self,
+        model: nn.Module,
+        settings: Graph,
+        undo: ExitStack,
+        needs: Collection[str],
+        dtype: torch.dtype | None,
     ) -> None:
         self.model, self.settings, self.needs = model, settings, needs
         self.shape = per_sample(settings.input or ())
@@ -90,10 +121,14 @@ class Run:
         self.low = Lowering(self.tape, model)
         own = chain(model.parameters(), model.buffers())
         first = next((t for t in own if t.is_floating_point()), torch.empty(0))
-        self.dtype = torch.long if "ids" in needs else first.dtype
+        self.dtype = torch.long if "ids" in needs else dtype or first.dtype
         self.results = Results(self.low, undo, first.device, needs)
         self.thread = threading.get_ident()
         self.raised: tuple[BaseException | None, list[Frame]] = None, []  # and in which calls
+        self.explanation: Rejected | None = None  # of that error, by the module that raised it
+        self.wrong_types = False
+        if RANDOM in needs:
+            self.results.escape_random()
 
     def recording(self) -> Recording | None:
         """None if the model must run again, with what `results.wanted` names."""
@@ -108,8 +143,12 @@ class Run:
             return None
         outline = Outline(self.tape, self.model)
         if failure:
-            self.tape.stack = self.raised[1] if failure is self.raised[0] else self.tape.stack
-            output = self.tape.append(self._entry_at_fault(failure))
+            if failure is self.raised[0]:
+                self.tape.stack = self.raised[1]
+                if self.explanation:
+                    failure, self.tape.stack[-1].items = self.explanation, []
+            self.wrong_types = isinstance(failure, WrongTypes)
+            output = self.tape.append(failures.entry_at_fault(failure))
         else:
             named = self.model.named_parameters()
             left = [(n, p) for n, p in named if id(p) not in self.low.counted]
@@ -118,20 +157,22 @@ class Run:
         return outline.recording(self.settings, output, results.compute)
 
     def _forward(self) -> Source:
+        randomness.seed(int("other values" in self.needs))
         x = self.results.live("input", INPUT, self._input())
-        for module in self.model.modules():
-            kind: type = type(module)
-            if "forward" not in vars(module) and (layer := stock.layer_of(kind)):
-                vars(module)["forward"] = partial(self._stock_forward, layer, module)
+        generators, recorder = randomness.Generators(self.model), Recorder(self.results)
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
             torch.no_grad(),
-            torch._C._AutoDispatchBelowADInplaceOrView(),
+            internals.below_autograd(),
         ):
-            with Escapes(self.results), Recorder(self.results):
+            with Escapes(recorder), recorder:
                 self.model.train(self.settings.train)
                 returned = self.model(x)
+            if generators.were_drawn_from() and RANDOM not in self.needs:
+                raise self.results.retry(RANDOM)
+            if generators.missed_numpy():
+                raise self.results.retry("nothing more")
             return self._output(returned)
 
     def _input(self) -> Tensor:
@@ -156,33 +197,21 @@ class Run:
         source = self.low.source(output)
         return self.tape.add("Identity", {}, source) if source == INPUT else source
 
-    def _entry_at_fault(self, error: BaseException) -> Entry:
-        place, message = usercode.place_of_error(error), usercode.message_of(error)
-        if isinstance(error, Rejected):
-            return error.entry
-        if isinstance(error, SpecError):
-            raise error.at(place)
-        if re.search("data is not allocated|data pointer", message):
-            problem = "cannot record this model: compiled code reads a tensor's memory directly"
-            fix = "register that code as an operator, with torch.library.custom_op"
-            raise SpecError(problem, place, fix) from error
-        if isinstance(error, Unrecorded):
-            raise SpecError(f"cannot record this model: {message}", place) from error
-        return Entry(recorded.failing(type(error).__name__, message), {}, (), "error", place)
-
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == self.thread:
             self.tape.enter(module)
 
-    def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> None:
+    def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> Any:
         if threading.get_ident() != self.thread or self.tape.stack[-1].module is not module:
-            return
+            return None
+        x: Any = next(iter(inputs), None)
         if (error := sys.exc_info()[1]) and error is not self.raised[0]:
             self.raised = error, list(self.tape.stack)
+            with internals.unrecorded():
+                self.explanation = failures.explained(self.low, self.tape.stack[-1], x, error)
+        if isinstance(module, nn.Identity) and self.low.is_live(returned) and x is returned:
+            with internals.unrecorded():
+                returned = self.results.passed_on("Identity", {}, returned)
         output = next(filter(self.low.is_live, tensors_in(returned)), None)
         self.tape.leave(None if output is None else self.low.source(output))
-
-    def _stock_forward(self, layer: LayerType, module: nn.Module, *inputs: Any, **more: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            return type(module).forward(module, *inputs, **more)
-        return stock.forward(self.results, layer, module, inputs, more)
+        return returned

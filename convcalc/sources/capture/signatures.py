@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from convcalc.sources.capture import internals
 from convcalc.sources.capture.ghosts import tensors_in
 
 Named = SimpleNamespace
@@ -24,6 +26,7 @@ class Signature(NamedTuple):
     aliases: bool  # the result may share memory with the first argument
     composite: bool  # torch defines it by other operations
     pointwise: bool
+    tags: frozenset[torch.Tag] = frozenset()
 
 
 class Call(NamedTuple):
@@ -35,9 +38,18 @@ class Call(NamedTuple):
     tensors: list[Tensor]  # among those
     targets: list[Tensor]  # what it writes to
 
+    @property
+    def statistics(self) -> list[Tensor]:
+        """A norm may write to these too, though torch does not declare it."""
+        names = ("running_mean", "running_var")
+        return list(tensors_in([getattr(self.named, name, None) for name in names]))
+
 
 def call_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-    sig = _signature_of(op)
+    return _call(op, _signature_of(op), args, kwargs)
+
+
+def _call(op: Any, sig: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     given = sig.defaults | dict(zip(sig.arguments, args, strict=False)) | kwargs
     targets = list(tensors_in([given[name] for name in sig.written]))
     named = {
@@ -48,7 +60,7 @@ def call_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
 
 @cache
 def _signature_of(op: Any) -> Signature:
-    schema = op._schema
+    schema = internals.schema_of(op)
     names = [argument.name for argument in schema.arguments]
     if names and not schema.arguments[0].kwarg_only:
         names = ["self", *("input" if name == "self" else name for name in names[1:])]
@@ -63,6 +75,20 @@ def _signature_of(op: Any) -> Signature:
         written,
         len(schema.returns),
         not written and any(result.alias_info for result in schema.returns),
-        torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"),
+        internals.is_composite(op),
         torch.Tag.pointwise in op.tags,
+        frozenset(op.tags),
     )
+
+
+def call_of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """A call of a function of torch.nn.functional, with every argument passed by position."""
+    bound = _python_signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    names = ("self", *list(bound.arguments)[1:])
+    written = ("self",) if bound.arguments.get("inplace") else ()
+    sig = Signature(function.__name__, "default", names, {}, written, 1, False, True, False)
+    return _call(function, sig, bound.args, {})
+
+
+_python_signature = cache(inspect.signature)

@@ -8,6 +8,14 @@ from torch.nn.utils.parametrize import is_parametrized
 from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 _WIDTHS = ("in_channels", "num_features", "input_size", "embed_dim", "in_features")
+_CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Shape]:
@@ -15,7 +23,7 @@ def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Sh
     first = next((m for m in model.modules() if _width(m) or isinstance(m, nn.Embedding)), model)
     if layout:
         return [batch_of_one(layout, _width(first) or 1, for_each_position(size, layout))]
-    kernels = (m.kernel_size for m in model.modules() if isinstance(m, nn.modules.conv._ConvNd))
+    kernels = (m.kernel_size for m in model.modules() if isinstance(m, _CONVOLUTIONS))
     size = size * len(next(kernels, (1,))) if len(size) == 1 else size
     patterns = ["NC{}", "N{}C", "N{}"]
     if isinstance(first, nn.Embedding):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from convcalc import layers, limits
@@ -47,6 +48,10 @@ class Rejected(RuntimeError):
         self.certain = not isinstance(misfit, Quirk)  # whether torch is sure to reject it too
 
 
+class WrongTypes(Rejected):
+    """Torch rejects an operation for the types of its operands."""
+
+
 def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], train: bool) -> Fit:
     rank = layer.rank or min(max(len(shapes[0] if shapes else ()) - 2, 1), 3)
     try:
@@ -63,6 +68,8 @@ class Tape:
         self.shapes = {INPUT: shape}
         self.raw = {INPUT}  # tensors that may still hold token ids
         self.unknown: set[Source] = set()  # tensors that may read any input
+        self.macs = 0
+        self._fits: dict[Hashable, Fit] = {}
         self.stack = [Frame(None)]
 
     def draft(
@@ -70,15 +77,20 @@ class Tape:
     ) -> tuple[Entry, Fit]:
         """A layer checked against its inputs, but not yet on the tape."""
         layer = layers.find(layer) if isinstance(layer, str) else layer
-        entry = Entry(layer, _plainest(layer, args), sources, stem or layer.name, self.place())
-        try:
-            return entry, fitted(layer, entry.args, [self.shapes[s] for s in sources], self.train)
-        except Misfit as misfit:
-            raise Rejected(entry, misfit) from None
+        entry = Entry(layer, plainest(layer, args), sources, stem or layer.name, self.place())
+        shapes = [self.shapes[source] for source in sources]
+        key = layer.rule, layer.name, repr(entry.args), *shapes
+        if key not in self._fits:
+            try:
+                self._fits[key] = fitted(layer, entry.args, shapes, self.train)
+            except Misfit as misfit:
+                raise Rejected(entry, misfit) from None
+        return entry, self._fits[key]
 
     def keep(self, entry: Entry, fit: Fit) -> Source:
         source = self.append(entry)
         self.shapes[source] = fit.shape
+        self.macs += fit.macs
         for name, state in fit.states.items():
             self.shapes[Source(source.node, name)] = state.shape
         if entry.layer.integers == "pass" and self.raw.issuperset(entry.sources):
@@ -100,8 +112,18 @@ class Tape:
     ) -> Source:
         return self.keep(*self.draft(layer, args, *sources, stem=stem))
 
-    def opaque(self, name: str, shape: Sequence[int], *sources: Source) -> Source:
-        return self.add(recorded.opaque(name), {"shape": shape}, *dict.fromkeys(sources))
+    def opaque(
+        self,
+        name: str,
+        shape: Sequence[int],
+        *sources: Source,
+        macs_each: Fraction | None = recorded.FREE,
+    ) -> Source:
+        return self.add(recorded.opaque(name, macs_each), {"shape": shape}, *dict.fromkeys(sources))
+
+    def wrong_types(self, name: str, problem: str, fix: str | None) -> WrongTypes:
+        entry = Entry(recorded.failing(name, problem, fix), {}, (), name, self.place())
+        return WrongTypes(entry, Misfit(problem, fix))
 
     def masked(self, source: Source, dims: Sequence[int]) -> Source:
         """Marks that fixed zeros may hide some of what is read along `dims`."""
@@ -118,12 +140,12 @@ class Tape:
         self.stack.pop().output = output
 
 
-def _plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
+def plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
     """The type's own arguments as one would write them: no defaults, and 3 for (3, 3)."""
     plain = {}
     for param in layer.params:
         if param.name in args:
-            value = _builtin(args[param.name])
+            value = builtin(args[param.name])
             if param.kind is TRUTH and value is not None:
                 value = bool(value)
             if param.kind is NUMBER and isinstance(value, bool):  # as in LeakyReLU(True)
@@ -136,8 +158,10 @@ def _plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def _builtin(value: Any) -> Any:
+def builtin(value: Any) -> Any:
     """Models often hold their sizes as numpy's numbers, which torch accepts."""
     if isinstance(value, tuple | list):
-        return tuple(map(_builtin, value))
-    return value.tolist() if type(value).__module__ == "numpy" else value
+        return tuple(map(builtin, value))
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return builtin(value.tolist())
+    return value
