@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import convcalc
 from convcalc.conversion import convert
+from convcalc.sources.capture import load_model
 from tests.capture.models import Net
 from tests.oracle.drawing import DRAWERS, INPUTS, RANKS, Draw
 from tests.oracle.networks import one_line
@@ -139,11 +140,12 @@ def test_a_models_macs_are_half_of_torchs_flops(name):
     assert is_known(report)
 
 
-def test_work_on_constants_follows_a_free_batch_and_is_kept_in_a_spec(tmp_path):
-    model, file = with_weights(looped), tmp_path / "made.yaml"
+def test_work_on_constants_follows_a_free_batch_and_survives_conversion(tmp_path):
+    model, file = with_weights(looped), tmp_path / "made.py"
     each = counted_by_torch(model, torch.rand(1, 4, 16)) // 2
-    file.write_text(convert(model, "yaml", ("N", 4, 16)))
-    assert convcalc.analyze(model, ("N", 4, 16)).macs == convcalc.analyze(file).macs == each
+    file.write_text(convert(model, "torch", ("N", 4, 16)))
+    for source in (model, load_model(f"{file}:Net")):
+        assert convcalc.analyze(source, ("N", 4, 16)).macs == each
 
 
 @torch.library.custom_op("convcalc_tests::smooth", mutates_args=())

@@ -160,14 +160,12 @@ def _unused(call: Call, args: Args) -> Fit:
 
 
 def _precomputed(call: Call, args: Args) -> Fit:
-    if any(size < 1 for size in per_sample(args.shape)):
-        raise Misfit(f"sizes must be positive, not {shape_text(args.shape)}")
-    return Fit((), (), macs=elements(args.shape) * args.terms)
+    return Fit(call.shape, macs=elements(call.shape) * args.terms)
 
 
-def _precomputed_in_torch(torch: Kit, args: Args) -> Any:
-    row = torch.ones((args.terms,))
-    return (row.expand(torch.sizes((*args.shape, args.terms))) @ row.unsqueeze(1)).sum()
+def _precomputed_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    rows = x.unsqueeze(-1).expand((*[-1] * torch.rank, args.terms))
+    return (rows @ torch.ones((args.terms, 1))).squeeze(-1)
 
 
 TYPES = [
@@ -263,10 +261,9 @@ TYPES = [
     ),
     LayerType(
         "precomputed",
-        "The MACs of work that reads no input: a sum of so many terms for each element of shape.",
-        (Param("shape", kinds.SIZES), Param("terms", kinds.COUNT)),
+        "The MACs of work on weights and constants: so many terms for each element of its input.",
+        (Param("terms", kinds.COUNT),),
         _precomputed,
         _precomputed_in_torch,
-        inputs=(0, 0),
     ),
 ]

@@ -27,10 +27,7 @@ CASES = [
     (["statistic(logsumexp)"], lambda x: x.logsumexp((0, 1, 2))),
     (["frames(1, 3)"], lambda x: x.unfold(1, 3, 1)),
     (["frames(2, 7)"], lambda x: x.unfold(2, 7, 1)),
-    (
-        [{"type": "precomputed((2, 3), 4)"}, {"type": "Identity", "from": "input"}],
-        lambda x: x,
-    ),
+    (["precomputed(5)"], lambda x: x.unsqueeze(-1).repeat(1, 1, 1, 5) @ ONES(5)),
     (["cumsum(-1)"], lambda x: x.cumsum(-1)),
     (merged("matmul", (5, 1, 6, 3)), lambda x: x @ ONES(5, 1, 6, 3)),
     (merged("matmul", (6,)), lambda x: x @ ONES(6)),

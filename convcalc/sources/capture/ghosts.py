@@ -10,6 +10,8 @@ from torch import Tensor
 
 from convcalc.sources.capture import internals
 
+ATOMS = frozenset({int, float, bool, str, type(None)})
+
 
 class Ghost(Tensor):
     """Its twin has the same sizes and strides: a meta tensor, or a real one where values matter.
@@ -53,7 +55,10 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from tensors_in(item)
+            if isinstance(item, Tensor):
+                yield item
+            elif type(item) not in ATOMS:
+                yield from tensors_in(item)
     elif isinstance(value, Mapping):
         yield from tensors_in(list(value.values()))
     elif hasattr(value, "__dataclass_fields__"):

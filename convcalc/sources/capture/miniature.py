@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from convcalc.layers.kinds import Misfit
-from convcalc.sources.capture.ghosts import hollow, tensors_in
+from convcalc.sources.capture.ghosts import ATOMS, hollow, tensors_in
 from convcalc.sources.capture.signatures import Call
 from convcalc.sources.capture.tape import builtin
 from convcalc.sources.capture.usercode import message_of
@@ -147,7 +147,8 @@ class Miniatures:
 def _shrunk_arguments(call: Call) -> dict[str, Any]:
     given = dict(zip(call.sig.arguments, call.args, strict=False)) | call.kwargs
     for name, value in given.items():
-        given[name] = _sketched(value)
+        if type(value) not in ATOMS:
+            given[name] = _sketched(value)
         if name in _SHRINKING:
             given[name] = _SHRINKING[name](given[name])
     if call.sig.name == "glu" and given["self"].shape:

@@ -48,9 +48,10 @@ def join_rows(tape: Tape, frames: Iterable[Frame], output: Source) -> None:
     moved: dict[int, int] = {}
     for frame in frames:
         kind: type = type(frame.module)
-        own = [item for item in frame.items if isinstance(item, int)]
-        own = [index for index in own if tape.entries[index].sources]
-        if not own or not (layer := layer_of(kind)):
+        if not (layer := layer_of(kind)):
+            continue
+        own = [item for item in frame.items if isinstance(item, int) and tape.entries[item].sources]
+        if not own or (len(own) == 1 and tape.entries[own[0]].layer is layer):
             continue
         *inner, last = own
         entries = [tape.entries[index] for index in own]
@@ -71,7 +72,7 @@ def _joined(layer: LayerType, entries: Sequence[Entry]) -> Entry | None:
     """One entry of type `layer` that does what the chain of entries does."""
     names = [entry.layer.name for entry in entries]
     if len(entries) == 1:
-        return None if names == [layer.name] else _as_special_case(layer, entries[0])
+        return _as_special_case(layer, entries[0])
     if names == ["pad", layer.name] and issubclass(getattr(nn, layer.name), _CONVOLUTIONS):
         return _with_padding(entries[1], entries[0].args)
     if names == ["transpose", "MultiheadAttention", "transpose"]:

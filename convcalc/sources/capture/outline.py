@@ -31,6 +31,7 @@ class Outline:
         self.modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         for path, module in self.modules.items():
             self.paths.setdefault(id(module), []).append(path)
+        self.frames = list(_frames(tape.stack[0]))
         self.nodes: list[Node] = []
         self.blocks: list[Block] = []
         self.shapes: list[Shape] = []
@@ -40,7 +41,9 @@ class Outline:
 
     def add_unused(self, sizes: Mapping[str, int]) -> None:
         """Parameters by name, each put first in the innermost module around it that ran."""
-        frames = {id(frame.module): frame for frame in reversed(list(_frames(self.tape.stack[0])))}
+        if not sizes:
+            return
+        frames = {id(frame.module): frame for frame in reversed(self.frames)}
         ran = {path for path, module in self.modules.items() if id(module) in frames} | {""}
         around = {prefix for path in ran for prefix in _prefixes(path)}
         groups: Counter[tuple[str, str]] = Counter()
@@ -56,7 +59,7 @@ class Outline:
             frame.items.insert(0, source.node)
 
     def recording(self, settings: Graph, output: Source, computed: bool) -> Recording:
-        join_rows(self.tape, _frames(self.tape.stack[0]), output)
+        join_rows(self.tape, self.frames, output)
         root = Frame(self.model)
         for item in self.tape.stack[0].items:
             root.items += (

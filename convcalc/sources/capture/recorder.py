@@ -150,7 +150,7 @@ class Recorder(internals.DispatchMode):
         first = next(tensors_in(made), None)
         sums = costs.sums_of(call, first.shape) if first is not None and first.numel() else None
         if sums and sums.terms:
-            self.low.tape.add("precomputed", sums._asdict())
+            self.low.tape.precomputed(*sums)
         return made
 
     def _parts(self, call: Call) -> Any:
@@ -181,7 +181,7 @@ class Recorder(internals.DispatchMode):
                 results.need_true_strides()
             if 0 in target.stride():  # torch may refuse to write to one element twice
                 results.need_values()
-        if call.targets[1:] or (name != "cat" and not all(t.numel() for t in call.tensors)):
+        if call.targets[1:] or (name != "cat" and not all(map(Tensor.numel, call.tensors))):
             return None
         try:
             if name in sequences.RULES:
@@ -209,7 +209,7 @@ class Recorder(internals.DispatchMode):
         """The results of an operation with a rule. Several, as of max, all read the same."""
         results, shape = self.results, per_sample(self.low.tape.shapes[source])
         results.afford(shape)
-        ranks = {tensor.dim() for tensor in tensors_in(small)}
+        ranks = set(map(Tensor.dim, tensors_in(small)))
         if results.compute or ranks != {len(shape)} or any(t.shape != shape for t in call.targets):
             twins = results.by_trial(call)
         elif not call.targets:

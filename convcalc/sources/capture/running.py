@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 import threading
 import warnings
@@ -116,7 +117,9 @@ class Run:
         self.model, self.settings, self.needs = model, settings, needs
         self.shape = per_sample(settings.input or ())
         self.tape = Tape(
-            self.shape, settings.train, partial(usercode.place_of_call, sys._getframe(1))
+            self.shape,
+            settings.train,
+            partial(usercode.place_of_call, sys._getframe(1), os.getcwd()),
         )
         self.low = Lowering(self.tape, model)
         own = chain(model.parameters(), model.buffers())

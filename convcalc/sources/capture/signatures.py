@@ -55,7 +55,7 @@ def _call(op: Any, sig: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
     named = {
         name: given[name] for name in sig.arguments if name not in kwargs or name not in sig.written
     }
-    return Call(op, sig, args, kwargs, Named(**named), list(tensors_in(named)), targets)
+    return Call(op, sig, args, kwargs, Named(**named), list(tensors_in([*named.values()])), targets)
 
 
 @cache

@@ -14,6 +14,7 @@ from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
 from convcalc.shapes import Shape
 from convcalc.sources.capture import recorded
+from convcalc.sources.capture.ghosts import ATOMS
 
 
 class Entry(NamedTuple):
@@ -69,7 +70,8 @@ class Tape:
         self.raw = {INPUT}  # tensors that may still hold token ids
         self.unknown: set[Source] = set()  # tensors that may read any input
         self.macs = 0
-        self._fits: dict[Hashable, Fit] = {}
+        self._aside: set[int] = set()
+        self._drafts: dict[Hashable, tuple[dict[str, Any], Fit]] = {}  # most layers repeat
         self.stack = [Frame(None)]
 
     def draft(
@@ -77,15 +79,18 @@ class Tape:
     ) -> tuple[Entry, Fit]:
         """A layer checked against its inputs, but not yet on the tape."""
         layer = layers.find(layer) if isinstance(layer, str) else layer
-        entry = Entry(layer, plainest(layer, args), sources, stem or layer.name, self.place())
-        shapes = [self.shapes[source] for source in sources]
-        key = layer.rule, layer.name, repr(entry.args), *shapes
-        if key not in self._fits:
+        shapes, place = [self.shapes[source] for source in sources], self.place()
+        given = {param.name: args[param.name] for param in layer.params if param.name in args}
+        key = layer.rule, layer.name, repr(given), *shapes
+        plain, fit = self._drafts.get(key) or (plainest(layer, given), None)
+        entry = Entry(layer, plain, sources, stem or layer.name, place)
+        if fit is None:
             try:
-                self._fits[key] = fitted(layer, entry.args, shapes, self.train)
+                fit = fitted(layer, plain, shapes, self.train)
             except Misfit as misfit:
                 raise Rejected(entry, misfit) from None
-        return entry, self._fits[key]
+            self._drafts[key] = plain, fit
+        return entry, fit
 
     def keep(self, entry: Entry, fit: Fit) -> Source:
         source = self.append(entry)
@@ -121,6 +126,11 @@ class Tape:
     ) -> Source:
         return self.add(recorded.opaque(name, macs_each), {"shape": shape}, *dict.fromkeys(sources))
 
+    def precomputed(self, shape: Sequence[int], terms: int) -> None:
+        """Count a product that reads no input. Nothing reads these rows."""
+        first = self.add("constant", {"shape": shape, "value": 1}).node
+        self._aside |= {first, self.add("precomputed", {"terms": terms}, Source(first)).node}
+
     def wrong_types(self, name: str, problem: str, fix: str | None) -> WrongTypes:
         entry = Entry(recorded.failing(name, problem, fix), {}, (), name, self.place())
         return WrongTypes(entry, Misfit(problem, fix))
@@ -137,7 +147,13 @@ class Tape:
         self.stack.append(frame)
 
     def leave(self, output: Source | None) -> None:
-        self.stack.pop().output = output
+        frame = self.stack.pop()
+        frame.output = output
+        # A module that gives a constant has no row for its output, so its cost goes to its caller.
+        if output is None:
+            moved = [item for item in frame.items if isinstance(item, int) and item in self._aside]
+            frame.items = [item for item in frame.items if item not in moved]
+            self.stack[-1].items += moved
 
 
 def plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,6 +176,8 @@ def plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
 
 def builtin(value: Any) -> Any:
     """Models often hold their sizes as numpy's numbers, which torch accepts."""
+    if type(value) in ATOMS:
+        return value
     if isinstance(value, tuple | list):
         return tuple(map(builtin, value))
     if type(value).__module__ == "numpy" and hasattr(value, "tolist"):

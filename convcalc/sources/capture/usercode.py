@@ -22,12 +22,12 @@ def prints_to_stderr() -> Iterator[None]:
         yield
 
 
-def place_of_call(entry: FrameType) -> Place | None:
-    """The user's line that is running now, below the frame `entry`."""
+def place_of_call(entry: FrameType, folder: str) -> Place | None:
+    """The user's line that is running now, below the frame `entry`, as seen from `folder`."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not entry:
-        if _is_users(frame):
-            return Place(_shortened(frame.f_code.co_filename), frame.f_lineno)
+        if _is_users_module(frame.f_globals.get("__name__")):
+            return Place(_relative(frame.f_code.co_filename, folder), frame.f_lineno)
         frame = frame.f_back
     return None
 
@@ -53,7 +53,12 @@ def message_of(error: BaseException) -> str:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return _is_users_module(frame.f_globals.get("__name__"))
+
+
+@cache
+def _is_users_module(name: str | None) -> bool:
+    return str(name).partition(".")[0] not in _LIBRARIES
 
 
 def _shortened(file: str) -> str:
