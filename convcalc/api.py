@@ -19,6 +19,8 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     if overrides.input is not None and overrides.size is not None:
         raise SpecError("give an input or a size, not both")
     graph = origin.graph(overrides)
+    if overrides.size is not None and (graph.frozen or graph.input is None):
+        graph = graph._replace(sized=True)
     if overrides.size is None or graph.frozen:
         return graph
     from convcalc.analysis.sizing import input_of_size
@@ -41,6 +43,11 @@ def report_of(graph: Graph) -> Report:
     if error := report.network.error():
         error.report = report
         raise error
+    if graph.rate and any(
+        report.network.disputed(row.source, lambda field: field[:-1], of_time=True)
+        for row in (report.layers if report.network.readings else ())
+    ):
+        raise report.network.needs_layout("what a rate gives in milliseconds")
     return report
 
 

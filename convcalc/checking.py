@@ -56,12 +56,14 @@ class Result(NamedTuple):
 
     def counts(self) -> dict[str, int]:
         verdicts = [checked.verdict for checked in self.networks]
+        agreeing = [v.verification for v in verdicts if v.verification and v.verification.agrees]
         levels = [problem.level for problem in self.problems]
         return {
             "files": len({checked.file for checked in self.networks if checked.verdict.report}),
             "networks": sum(verdict.report is not None for verdict in verdicts),
             "expectations": sum(len(verdict.outcomes) for verdict in verdicts),
-            "verified": sum(bool(v.verification and v.verification.agrees) for v in verdicts),
+            "verified": sum(verification.complete for verification in agreeing),
+            "partly_verified": sum(not verification.complete for verification in agreeing),
             "failures": levels.count("failed"),
             "errors": levels.count("error"),
             "warnings": levels.count("warning"),

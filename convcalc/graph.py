@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc.errors import Place
@@ -67,6 +67,14 @@ class Silence(NamedTuple):
     place: Place | None = None
 
 
+class Captured(NamedTuple):
+    """The torch module that a graph was recorded from."""
+
+    module: Any
+    output: Source  # what its forward returned; appended layers come after
+    record: Callable[[Shape], Graph]  # the same module on another input
+
+
 class Graph(NamedTuple):
     nodes: Sequence[Node] = ()
     output: Source = INPUT
@@ -80,3 +88,5 @@ class Graph(NamedTuple):
     silences: Sequence[Silence] = ()
     frozen: bool = False  # its sizes were recorded from code, and hold for this input alone
     assumptions: Sequence[str] = ()  # what the source cannot show, and the figures take for granted
+    sized: bool = False  # the user gave only the sizes of the position axes
+    captured: Captured | None = None

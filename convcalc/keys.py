@@ -36,6 +36,7 @@ KEYS = {
     "lookahead_ms": Key("duration", "lookahead likewise.", "≤"),
     "params": Key("count", "Parameters, a shared one once."),
     "macs": Key("count", "Multiply-accumulates."),
+    "macs_exact": Key("flag", "False where the cost of some operation is not known."),
     "activations": Key("count", "Output elements."),
     "weights": Key("shapes", "The shape of each weight, as in weights.bias."),
     "state": Key("shapes", "A recurrent layer's final states, as in state.h."),

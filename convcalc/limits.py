@@ -52,11 +52,10 @@ SOLVE_VALUES = 4_096
 SOLVE_LAYERS = 40_000  # layers built in all by a search with no range given
 SOLVE_RANGE = 100_000
 
-# Past these, `--verify` reports a field as not measured.
-PROBE_LAYERS = 20_000
-PROBE_LENGTH = 2**18  # a longer axis is probed on a shorter input
-PROBE_ELEMENTS = 2**24
-PROBE_TAPS = 1_100
+# The cost of a run, in MACs or their like. Past the first, `--verify` does not measure the field
+# on that input. Up to the second in all, it looks at more outputs than the figures need.
+MEASURE_RUN = 4 * 10**10
+MEASURE_SPARE = 4 * 10**9
 
 # On a longer axis a picture, drawn in floats, could not tell neighbouring positions apart.
 PLOT_POSITIONS = 10**12

@@ -54,7 +54,7 @@ def test_lookahead_shows_for_a_time_axis_only(cli):
 
 
 def test_a_bound_is_marked(cli):
-    printed = cli("-i", "2,5,3", "--layout", "NLC", "-l", "reshape:2,3,5 Conv1d(3,4,3)").stdout
+    printed = cli("-i", "2,6,4", "--layout", "NLC", "-l", "reshape:2,8,3 Conv1d(8,4,3)").stdout
     assert "≤" in row(printed, "conv1")
     assert "~1" in row(printed, "reshape1")
     assert "not exact from reshape1" in printed

@@ -70,7 +70,7 @@ class Borders:
         ends, found = self.ends[strand], None
         inner = ends.inner or range(0)
         for output in chain(range(inner.start), range(inner.stop, strand.size)):
-            frame = frame_end(output, strand.jump)
+            frame = frame_end(output, strand.stamp)
             if ends.copied - frame <= lookahead:
                 break
             try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from math import ceil, floor
 from typing import NamedTuple
@@ -41,6 +41,7 @@ class Spans(NamedTuple):
     lookahead: Read
     witness: int | None  # an output that reads that far ahead
     doubt: Doubt | None = None
+    widest_at: int = 0  # an output with the widest span
 
 
 class Fields:
@@ -116,17 +117,26 @@ class Fields:
         firsts, lasts = table.firsts, table.lasts
         if table.advance is None:
             firsts, lasts = (table.at(some, range(strand.size)) for some in (firsts, lasts))
-        widths = [b - a + 1 for a, b in zip(firsts, lasts, strict=True) if a != NO_FIRST] or [0]
+        every_width = [b - a + 1 for a, b in zip(firsts, lasts, strict=True)]
+        widths = [width for width in every_width if width > 0] or [0]
+        widest_at = every_width.index(max(every_width))
         start = None if firsts[0] == NO_FIRST else firsts[0]
-        ahead = [last - frame_end(output, strand.jump) for output, last in enumerate(lasts)]
+        outputs: Sequence[int] = range(len(lasts))
+        if table.advance is not None and strand.stamp != strand.jump:
+            # Reads and frames drift apart, so they are furthest apart at an end of the axis.
+            every = range(strand.size)
+            outputs = [*every[: len(lasts)], *every[-len(lasts) :]]
+            lasts = table.at(table.lasts, outputs)
+        ahead = [last - frame_end(t, strand.stamp) for t, last in zip(outputs, lasts, strict=True)]
         furthest = max(ahead)
-        return Spans(max(widths), min(widths), start, furthest, ahead.index(furthest))
+        witness = outputs[ahead.index(furthest)]
+        return Spans(max(widths), min(widths), start, furthest, witness, None, widest_at)
 
     def _from_envelope(self, strand: Strand) -> Spans:
         assert strand.envelope
         slope, low, high = strand.envelope
         width = floor(high - low) + 1
-        ahead = max(slope * t + high - (t + 1) * strand.jump + 1 for t in (0, strand.size - 1))
+        ahead = max(slope * t + high - (t + 1) * strand.stamp + 1 for t in (0, strand.size - 1))
         return Spans(width, width, ceil(low), floor(ahead), None, self._bounded[strand])
 
     def _at_borders(self, strand: Strand, spans: Spans) -> Spans:

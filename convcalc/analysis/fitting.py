@@ -125,10 +125,10 @@ def _fit(
     origins: Origins = (None,) * len(fit.shape)
     for tensor, route in zip(inputs, fit.routes, strict=True):
         if route is not None and None in origins:
-            more = _follow(tensor.origins, route)
+            more = follow(tensor.origins, route)
             origins = tuple([b if a is None else a for a, b in zip(origins, more, strict=True)])
     states = {
-        name: Tensor(state.shape, _follow(first.origins, state.route), False)
+        name: Tensor(state.shape, follow(first.origins, state.route), False)
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
@@ -154,11 +154,11 @@ def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:
         return len(fit.shape) - len(fit.roles) + fit.roles.index("C")
     if first.channels is None or fit.routes[0] is None:
         return None
-    axes = _follow(tuple(range(len(first.shape))), fit.routes[0])
+    axes = follow(tuple(range(len(first.shape))), fit.routes[0])
     return axes.index(first.channels) if first.channels in axes else None
 
 
-def _follow(origins: Origins, route: Route) -> Origins:
+def follow(origins: Origins, route: Route) -> Origins:
     """A split axis goes on in its outermost part; axes that merge lose their identity."""
     for step in route:
         if type(step) is Permute:

@@ -61,7 +61,10 @@ class Flow(NamedTuple):
     def settled(self) -> Flow:
         """With the timing frozen on exactly those positions that have no axis of their own."""
         live = [role for role in self.roles if isinstance(role, int)]
-        return self.everywhere(Track.collapsed).changed(live, lambda t: t._replace(kept=None))
+        return self.everywhere(Track.collapsed).changed(live, Track.resumed)
+
+    def holds(self, position: int) -> bool:
+        return any(position in positions_in(role) for role in self.roles)
 
     def varies_along(self, axis: int) -> bool:
         return self.roles[axis] == BLURRED or any(box[axis] for box, _ in self.parts)

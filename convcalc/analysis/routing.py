@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from math import prod
 
 from convcalc import limits
 from convcalc.analysis import regrouping
-from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.fitting import Fitted, Origins, follow
 from convcalc.analysis.flows import (
     BATCH,
     BLURRED,
@@ -14,6 +15,7 @@ from convcalc.analysis.flows import (
     Flow,
     Packed,
     Part,
+    Role,
     Scrambled,
     positions_in,
 )
@@ -28,19 +30,16 @@ from convcalc.indexing.maps import (
     Border,
     Dense,
     IndexMap,
-    Masked,
     Pick,
     Prefix,
     Repeat,
-    Resample,
     Segment,
     Shuffled,
-    Spread,
     Uneven,
     Whole,
     Window,
 )
-from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
 from convcalc.shapes import Shape, per_sample
 
 
@@ -58,54 +57,126 @@ class Router(Joiner):
         tracks = tuple(Track(root, root) for root in roots)
         self.flows = {INPUT: Flow(tuple(roles), (Part((None,) * len(shape), tracks),))}
         self.tracks: dict[Source, Tracks] = {INPUT: tracks}
+        self.lengths, self.input_axes = [sizes[axis] for axis in axes], axes
+        # Axes that were made after a position collapsed, and that stand for it. A layer slides
+        # along the `rebuilt` ones. The `stamped` ones only have the input's length.
+        self.rebuilt: dict[Source, Origins] = {}
+        self.stamped: dict[Source, dict[int, int]] = {}  # the axis, by position
+        self._regrown: set[int] = set()  # positions for which this layer made such an axis
 
     def visit(self, index: int, sources: Sequence[Source], fitted: Fitted) -> None:
         self.strands.node = index
         fit, output = fitted.fit, Source(index)
         if len(sources) == 1 and not fit.routes[0]:
-            self.flows[output] = self.flows[sources[0]]
-            self.tracks[output] = self.tracks[sources[0]]
+            for known in (self.flows, self.tracks, self.rebuilt, self.stamped):
+                if sources[0] in known:
+                    known[output] = known[sources[0]]  # type: ignore[assignment]
             return
         pairs = zip(sources, fit.routes, strict=True)
-        read = [(self.flows[source], route) for source, route in pairs if route is not None]
-        read = [(flow, route) for flow, route in read if flow.parts]
+        links = [(s, route) for s, route in pairs if route is not None and self.flows[s].parts]
+        self._make(output, fit.shape, links, fitted)
+        for name, state in fit.states.items():
+            self._make(Source(index, name), state.shape, [(sources[0], state.route)], fitted)
+
+    def _make(
+        self, made: Source, shape: Shape, links: Sequence[tuple[Source, Route]], fitted: Fitted
+    ) -> None:
+        self._regrown = {p for source, _ in links for p in self.stamped.get(source, ())}
+        read = [(self._sliding(source, route, made, fitted), route) for source, route in links]
         axis = _channels_joined(read)
-        if axis is not None and any(tensor.shape[axis] == 1 for tensor in fitted.inputs):
-            read = self._stacked(read)
+        if axis is not None:
+            read = self._concatenated(read)
         if not read:
-            flow = Flow((PLAIN,) * len(fit.shape), ())
+            flow = Flow((PLAIN,) * len(shape), ())
         elif self.most_parts == 1 and axis is not None:
             flow = self.blurred(self.merged([flow for flow, _ in read]), range(axis, axis + 1))
             flow = flow.with_roles(axis, 1, BLURRED)
+            self._note_regrown(read[0][0], read[0][1][0], flow)
         else:
             alone = len(read) == 1
             flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
-        self._keep(output, flow)
-        for name, state in fit.states.items():
-            flow = self._follow(self.flows[sources[0]], state.route, False, fitted)
-            self._keep(Source(index, name), flow)
+        self.flows[made] = flow
+        if self._regrown:
+            flow = self._stamp(made, per_sample(shape), flow)
+        self.tracks[made] = self.overall(flow)
 
-    def _stacked(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
-        """Single steps stacked along a new axis, as by a loop over time, are positions again."""
-        held = {p for flow, _ in read for role in flow.roles for p in positions_in(role)}
-        rebuilt = []
-        for position in set(range(len(self.tracks[INPUT]))) - held:
+    def is_flattened(self, source: Source, position: int) -> bool:
+        """Whether the position lies among features, on an axis that does not stand for it."""
+        holders = (role for role in self.flows[source].roles if position in positions_in(role))
+        packed = any(isinstance(role, Packed) and _may_be_features(role) for role in holders)
+        return packed and position not in self.stamped.get(source, ())
+
+    def _sliding(self, source: Source, route: Route, made: Source, fitted: Fitted) -> Flow:
+        """The flow of `source`, with collapsed positions on the axes that it slides along."""
+        flow = self.flows[source]
+        gone = [p for p in range(len(self.lengths)) if p not in flow.roles and not flow.holds(p)]
+        if not gone or not flow.parts:
+            return flow
+        marks = list(self.rebuilt.get(source) or [None] * len(flow.roles))
+        for axis in _axes_slid_along(fitted, route, flow):
+            position = marks[axis]
+            if position is None:
+                position = next((p for p in gone if p not in marks and p not in flow.roles), None)
+            if position is None:
+                continue
+            if _size(route, axis) == 1 and all(t[position].is_dormant() for _, t in flow.parts):
+                flow = flow.with_roles(axis, 1, position).settled()
+            else:
+                marks[axis] = position
+                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+        if any(mark is not None for mark in marks):
+            self.rebuilt.setdefault(made, follow(tuple(marks), route))
+        return flow
+
+    def _concatenated(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
+        """Different steps side by side, as after a loop over time, may be positions again."""
+        stacked = []
+        for position in range(len(self.lengths)):
             steps = {part.tracks[position].local for flow, _ in read for part in flow.parts}
-            kinds = {(step.size, step.jump) for step in steps if step}
-            picks = len(steps) > 1 and {size for size, _ in kinds} == {1}
-            if picks or (len(kinds) > 1 and len({jump for _, jump in kinds}) == 1):
-                rebuilt.append(position)
-        doubt = self.doubt("it rebuilds an axis from single steps")
-        return [(f.changed(rebuilt, lambda t: t.doubted(doubt).untimed()), r) for f, r in read]
+            picked = [step for step in steps if step and step.partial]
+            if len(picked) > 1 and not any(flow.holds(position) for flow, _ in read):
+                stacked.append(position)
+        reason = "it lays single steps side by side"
+        return [(self._lost(flow, reason, stacked), route) for flow, route in read]
 
-    def _keep(self, source: Source, flow: Flow) -> None:
-        self.flows[source], self.tracks[source] = flow, self.overall(flow)
+    def _note_regrown(self, before: Flow, step: Step, after: Flow) -> None:
+        """Notes the positions for which the step makes another axis of the input's length."""
+        for position, length in enumerate(self.lengths):
+            if length in _sizes_made(step) and length > 1 and after.parts:
+                old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
+                cut = type(step) is Split and old is not new
+                if cut or position not in after.roles:
+                    self._regrown.add(position)
+
+    def _stamp(self, made: Source, sizes: Sequence[int], flow: Flow) -> Flow:
+        """The flow as an output, in which a late axis of the input's length holds positions."""
+        stamped: dict[int, int] = {}
+        for position in sorted(self._regrown):
+            length, usual = self.lengths[position], self.input_axes[position]
+            if position in flow.roles and sizes[flow.roles.index(position)] == length:
+                continue
+            axes = [
+                axis
+                for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
+                if size == length and _may_be_features(role) and axis not in stamped.values()
+            ]
+            if axes:
+                stamped[position] = usual if usual in axes else axes[0]
+                if flow.holds(position):
+                    flow = self._lost(flow, "its reshape mixes positions with features", [position])
+                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+        if stamped:
+            self.stamped[made] = stamped
+        return flow
 
     def _follow(self, flow: Flow, route: Route, alone: bool, fitted: Fitted) -> Flow:
         for step in route:
+            before = flow
             if type(step) is Along:
-                if type(step.map) in (Masked, Shuffled):
-                    flow = self._partly_known(flow, step, fitted)
+                if type(step.map) is Shuffled:
+                    flow = self._shuffled(flow, step, fitted)
+                elif step.map.doubt:
+                    flow = self._along(self._doubted(flow, step), step, alone)
                 elif not step.map.identity:
                     flow = self._along(flow, step, alone)
             elif type(step) is Permute:
@@ -119,15 +190,19 @@ class Router(Joiner):
                 reason = f"there is no rule for {fitted.layer.name}"
                 flow = self._lost(regrouping.moved(flow, step), reason)
                 flow = self.tidied(Flow((PLAIN,) * len(step.shape_out), flow.parts))
+            if type(step) is not Along or type(flow.roles[step.axis]) is not int:
+                self._note_regrown(before, step, flow)
         return flow
 
-    def _partly_known(self, flow: Flow, step: Along, fitted: Fitted) -> Flow:
+    def _doubted(self, flow: Flow, step: Along) -> Flow:
+        doubt = self.doubt(str(step.map.doubt))
+        varies = flow.varies_along(step.axis)
+        doubtful = range(len(self.lengths)) if varies else positions_in(flow.roles[step.axis])
+        return flow.changed(doubtful, lambda track: track.doubted(doubt))
+
+    def _shuffled(self, flow: Flow, step: Along, fitted: Fitted) -> Flow:
         axis, positions = step.axis, positions_in(flow.roles[step.axis])
         varies = flow.varies_along(axis)
-        if type(step.map) is Masked:
-            doubt = self.doubt("a fixed mask hides some of its reads")
-            doubtful = range(len(self.tracks[INPUT])) if varies else positions
-            return flow.changed(doubtful, lambda track: track.doubted(doubt))
         reason = f"there is no rule for {fitted.layer.name}"
         if varies:
             doubt = self.doubt(reason)
@@ -157,7 +232,7 @@ class Router(Joiner):
             flow = flow.with_roles(axis, 1, BLURRED if blurred else PLAIN)
         elif not isinstance(role, str):
             return self._along_packed(flow, step, role)
-        return self._along_features(flow, step, alone)
+        return self._along_features(flow, step)
 
     def _along_position(self, flow: Flow, axis: int, position: int, index_map: IndexMap) -> Flow:
         strands, size = self.strands, index_map.size_out
@@ -166,28 +241,20 @@ class Router(Joiner):
         if isinstance(index_map, Pick):
             flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
         elif isinstance(index_map, Repeat):
-            flow = flow.changed([position], lambda track: track.collapsed().untimed())
+            flow = flow.changed([position], lambda t: t.collapsed().rebuilt(strands.node))
         elif isinstance(index_map, Dense) and (size == 1 or flow.flattened):
-            flow = flow.changed([position], lambda track: track.collapsed().mixed(strands.node))
+            flow = flow.changed([position], lambda t: t.collapsed().read_whole(1, strands))
         else:
             return flow.changed(
-                [position], lambda t: t.mixed(strands.node).stretched(size, strands)
+                [position], lambda t: t.read_whole(size, strands).stretched(size, strands)
             )
         return flow.with_roles(axis, 1, PLAIN)
 
-    def _along_features(self, flow: Flow, step: Along, alone: bool) -> Flow:
+    def _along_features(self, flow: Flow, step: Along) -> Flow:
         axis, index_map = step
         if type(index_map) in (Dense, Blocks) and not flow.varies_along(axis):
             return flow
         blurred = flow.roles[axis] == BLURRED
-        grows = (
-            isinstance(index_map, Spread | Resample | Repeat)
-            and index_map.size_out > index_map.size_in
-        )
-        if grows and alone:
-            # A decoder behind a summary: its outputs are positions again, and read all of it.
-            gone = [p for p in range(len(self.tracks[INPUT])) if p not in flow.roles]
-            flow = flow.changed(gone, Track.untimed)
         if isinstance(index_map, Whole):
             if blurred or type(index_map) is Uneven:
                 flow = flow.with_roles(axis, 1, BLURRED if type(index_map) is Uneven else PLAIN)
@@ -238,16 +305,55 @@ class Router(Joiner):
             if isinstance(outermost, int):
                 positions.remove(outermost)
                 flow = flow.changed([outermost], lambda track: track.slid(Prefix(size), strands))
+        doubt = self.doubt("it runs over only a part of the input")
+        for position in positions:
+            tracks = [part.tracks[position] for part in flow.parts]
+            if any(track.local and track.local.partial and track.full for track in tracks):
+                flow = flow.changed([position], lambda track: track.doubted(doubt))
         flow = flow.changed(positions, lambda track: track.mixed(strands.node))
         # Beside an axis of features the entries are tokens, which now read their future.
         tokens = isinstance(role, Scrambled) or all(
             inner in positions_in(role) or inner == BATCH for _, inner in role.factors
         )
-        if tokens and index_map.size_out > 1 and flow.has_features(outside=range(axis, axis + 1)):
+        tokens = tokens and flow.has_features(outside=range(axis, axis + 1))
+        if (tokens or isinstance(index_map, Prefix)) and index_map.size_out > 1:
             flow = flow.changed(positions, Track.untimed)
         if index_map.size_out != index_map.size_in or (isinstance(index_map, Dense) and not tokens):
             return flow.with_roles(axis, 1, PLAIN)
         return flow
+
+
+def _axes_slid_along(fitted: Fitted, route: Route, flow: Flow) -> Iterator[int]:
+    """The axes of features along which the layer slides, pads or recurs."""
+    roles = fitted.fit.roles.rjust(len(flow.roles), "?")[-len(flow.roles) :]
+    for step in route:
+        if type(step) is not Along:
+            break
+        axis, index_map = step
+        pads = isinstance(index_map, Window | Border) and max(index_map.left, index_map.right) > 0
+        slides = roles[axis] in "PS" or type(index_map) is Prefix or (pads and roles[axis] != "C")
+        if slides and index_map.size_out > 1 and flow.roles[axis] in (PLAIN, BLURRED):
+            yield axis
+
+
+def _size(route: Route, axis: int) -> int:
+    return next(s.map.size_in for s in route if type(s) is Along and s.axis == axis)
+
+
+def _sizes_made(step: Step) -> Sequence[int]:
+    """The sizes of the axes that the step makes anew, as opposed to those that it passes on."""
+    if type(step) is Along:
+        anew = isinstance(step.map, Dense) or step.map.size_in != step.map.size_out
+        return [step.map.size_out] if anew else []
+    if isinstance(step, Split | Merge) and max(step.sizes, default=1) < prod(step.sizes):
+        return step.sizes if type(step) is Split else [prod(step.sizes)]
+    return []
+
+
+def _may_be_features(role: Role) -> bool:
+    if isinstance(role, Packed):
+        return any(inner in (PLAIN, BLURRED) for _, inner in role.factors)
+    return role != BATCH and type(role) is not int
 
 
 def _channels_joined(read: Sequence[tuple[Flow, Route]]) -> int | None:

@@ -33,8 +33,10 @@ class Strand:
         "envelope",
         "gaps",
         "jump",
+        "length",
         "map",
         "node",
+        "partial",
         "size",
         "sources",
         "table",
@@ -55,6 +57,13 @@ class Strand:
         self.aligned = True  # False: the sources lie side by side, and no output reads two
         self.gaps = False  # some outputs may read nothing
         self.copies = False  # padding that copies real inputs lies on the way here
+        self.partial = False  # it covers only a part of the input, whatever the input's length
+        self.length: int = sources[0].length if sources else size  # of the input
+
+    @property
+    def stamp(self) -> Jump:
+        """Inputs per output frame. On an axis as long as the input, output t stands at input t."""
+        return 1 if self.size == self.length > 1 and self.aligned else self.jump
 
 
 class Strands:
@@ -91,11 +100,15 @@ class Strands:
         strand = self.made[key] = Strand(self.node, index_map.size_out, jump, (source,), index_map)
         strand.copies = source.copies or type(index_map) is Border
         strand.gaps = source.gaps or index_map.gaps
+        strand.partial = source.partial or (
+            index_map.fixed
+            and (strand.size + 1) * jump <= min(strand.length, source.size * source.jump)
+        )
         if source.table and index_map.repeats:
             period = len(source.table.firsts)
             period = period // gcd(period, index_map.advance) * index_map.period
             # An odd resize ratio is a fact about this size: it has no phases beyond the axis.
-            odd = type(index_map) is Resample and min(index_map.period, index_map.advance) > 1
+            odd = isinstance(index_map, Resample) and min(index_map.period, index_map.advance) > 1
             work = tables.cost(source.table, index_map, period)
             if not (odd and period > strand.size) and self.afford(period, work):
                 advance = int(period * jump)
@@ -116,6 +129,7 @@ class Strands:
         strand = self.made[sources, aligned] = Strand(self.node, sources[0].size, jump, sources)
         strand.aligned = aligned
         strand.copies = any(source.copies for source in sources)
+        strand.partial = all(source.partial for source in sources)
         pieces = [s.sources[0] if type(s.map) is Segment else s for s in sources]
         strand.gaps = any(piece.gaps for piece in pieces)
         known = [source.table for source in sources if source.table]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.strands import Strand, Strands
-from convcalc.indexing.maps import IndexMap, Prefix, Window
+from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Window
 
 
 class Doubt(NamedTuple):
@@ -54,10 +54,28 @@ class Track(NamedTuple):
         if local is None:
             return self
         if type(index_map) is Prefix:
-            return self.mixed(strands.node)._replace(full=full and strands.along(full, index_map))
+            if full and local.partial:
+                doubt = doubt or Doubt(strands.node, "it runs over only a part of the input")
+            full = full and strands.along(full, index_map)
+            return self.mixed(strands.node)._replace(full=full, doubt=doubt)
         moved = strands.along(local, index_map)
+        recurrent = global_from is not None and full
+        if recurrent and moved.partial > local.partial and not _keeps_the_end(index_map):
+            doubt = doubt or Doubt(strands.node, "it keeps only early steps of a sequence")
         full = moved if full is local else full and strands.along(full, index_map)
         return Track(moved, full, global_from, kept, doubt)
+
+    def read_whole(self, size: int, strands: Strands) -> Track:
+        """After a layer whose `size` outputs each read all of the axis that it is given."""
+        if self.local and self.full and self.local.partial:
+            return self.slid(Blocks(self.local.size, size, 1), strands)
+        return self.mixed(strands.node)
+
+    def rebuilt(self, node: int) -> Track:
+        """This summary spread over a new axis that holds positions again."""
+        if self.kept and self._reads_to_the_end():
+            return self.untimed()
+        return self.lost(Doubt(node, "it lays out positions in an order that has no rule"))
 
     def framed(self, frames: Window, strands: Strands) -> Track:
         """Cut into frames, whose timing counts even if the axis lies flattened among others."""
@@ -77,25 +95,44 @@ class Track(NamedTuple):
             return self
         return self.slid(Window(self.local.size, right=size - self.local.size), strands)
 
+    def resumed(self) -> Track:
+        """On an axis of its own again."""
+        return self._replace(kept=None)
+
+    def is_dormant(self) -> bool:
+        """Whether it has one position, and has lost its axis to nothing but a reshape."""
+        return (
+            bool(self.local and self.local.size == 1 and self.kept == (self.local, self.full))
+            and self.global_from is None
+        )
+
     def broadcast(self, onto: Track, node: int) -> Track:
         """This summary spread back over the axis that `onto` still has."""
         if self.kept is None or onto.local is None:
             return self.lost(onto.doubt or Doubt(node, "an unknown field is broadcast"))
         local = self.kept.local
         track = self
-        if self.global_from is None and not self._reaches_the_end():
+        if not self._reads_to_the_end():
             track = self.doubted(Doubt(node, "one position is broadcast over its whole axis"))
         matching = local.aligned and local.jump == onto.local.jump
         return track.mixed(node)._replace(local=local if matching else onto.local, kept=None)
 
-    def _reaches_the_end(self) -> bool:
-        """Whether the summary sits at the input's end, and so moves on with a longer input."""
+    def _reads_to_the_end(self) -> bool:
+        """Whether this summary reads up to the input's end, however long the input is."""
         strand = self.local
         while strand and strand.size == 1 and strand.map and strand.map.size_in == 1:
             strand = strand.sources[0]
-        if not strand or not strand.map or not isinstance(strand.map, Window):
-            return False
-        return strand.map.taps(0)[-1] + strand.map.stride >= strand.map.size_in
+        if self.full is None:
+            return True
+        return bool(
+            strand and strand.map and _keeps_the_end(strand.map) and not strand.sources[0].partial
+        )
+
+
+def _keeps_the_end(index_map: IndexMap) -> bool:
+    if not isinstance(index_map, Window):
+        return False
+    return index_map.taps(index_map.size_out - 1)[-1] + index_map.stride >= index_map.size_in
 
 
 def united(tracks: Sequence[Track], strands: Strands, aligned: bool | None) -> Track:

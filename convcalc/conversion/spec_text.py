@@ -31,7 +31,7 @@ def spec_text(
 ) -> str:
     settled = report.network.fitted if report else graph.nodes
     layers = Layers(graph, [one.layer for one in settled])
-    changed = overrides.change_the_network()
+    changed = isinstance(origin, Spec) and origin.is_changed_by(overrides, graph)
     cases = origin.cases() if isinstance(origin, Spec) else []
     kept_cases = [] if changed else [case for case in cases if not case.overrides.vars]
     kept = [] if changed else list(graph.expectations)

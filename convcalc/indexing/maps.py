@@ -6,11 +6,15 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import cached_property
-from math import gcd
+from math import floor, gcd
+from struct import pack, unpack
 from typing import NamedTuple
 
 from convcalc.indexing import runs
 from convcalc.indexing.runs import Runs
+
+_ROUNDING_CHECKS = 4096
+_SHORT_PERIOD = 256
 
 
 class Cone(NamedTuple):
@@ -43,6 +47,8 @@ class IndexMap:
     solid = False  # each output reads a run, and neighbouring outputs leave no gap between them
     gaps = False  # some outputs may read nothing
     identity = False
+    fixed = False  # it keeps a set number of positions, however long the axis is
+    doubt: str | None = None  # why the true reads may be fewer than `taps` says
 
     def __init__(self, size_in: int, size_out: int, *settings: object) -> None:
         self.size_in = size_in
@@ -160,6 +166,12 @@ class Window(IndexMap):
         return runs.joined(long + [(a + tap, b + tap) for a, b in short for tap in taps])
 
 
+class Excerpt(Window):
+    """A slice whose length does not follow the axis's, such as the first four steps."""
+
+    fixed = True
+
+
 class Spread(IndexMap):
     """The inverse of a window, as in a transposed convolution. Some outputs may read nothing."""
 
@@ -264,7 +276,8 @@ class Resample(IndexMap):
         super().__init__(size_in, size_out, kernel, ratio, align_corners)
         self.kernel, self.scale = kernel, scale
         self.advance, self.period = ratio.numerator, ratio.denominator
-        self.repeats = not align_corners
+        if align_corners:
+            self.repeats = False
         self.solid = kernel == "area" or (kernel != "cubic" and ratio <= 1)
         self.identity = ratio == 1 and size_in == size_out
         # Output t samples the input at (slope·t + offset) / unit.
@@ -290,6 +303,94 @@ class Resample(IndexMap):
 
     def formula(self) -> str | None:
         return f"⌊{self.size_in}·{self.scale}⌋" if self.scale else None
+
+
+class Nearest(Resample):
+    """A nearest resize. torch computes its indices in float32, which can pick a neighbour.
+
+    In 2-D, one of torch's two kernels ignores the scale if the size stays or doubles. Where the
+    kernels differ, an output counts as reading what either would.
+    """
+
+    def __init__(
+        self,
+        size_in: int,
+        size_out: int,
+        kernel: str,
+        scale: float | None,
+        by_scale: bool,
+        rank: int,
+    ) -> None:
+        ratio = ratio_of(scale) if by_scale else None
+        super().__init__(size_in, size_out, kernel, scale, ratio)
+        self.by_scale, self.rank = by_scale, rank
+        self.key += (by_scale, rank == 2)
+
+    @property
+    def repeats(self) -> bool:  # type: ignore[override]
+        return not self._rounded
+
+    @property
+    def doubt(self) -> str | None:  # type: ignore[override]
+        differ = any(len(taps) > 1 for taps in self._rounded)
+        return "torch's kernels round this nearest resize differently" if differ else None
+
+    @cached_property
+    def _rounded(self) -> list[Sequence[int]]:
+        """What torch reads where that is not the exact index, among a few thousand outputs."""
+        outputs = range(self.size_out)
+        if self.period > _SHORT_PERIOD or self._may_ignore_scale():
+            outputs = outputs[:: 1 + len(outputs) // _ROUNDING_CHECKS]
+        elif self.kernel == "nearest" and self._step() >= Fraction(self.advance, self.period):
+            return []
+        else:
+            # Rounding decides the index only where an output samples exactly at an input's edge.
+            edges = (
+                t for t in range(self.period) if (self.slope * t + self.offset) % self.unit == 0
+            )
+            outputs = outputs[next(edges, self.size_out) :: self.period][:_ROUNDING_CHECKS]
+        picks = ((self._in_floats(t), Resample.taps(self, t)) for t in outputs)
+        return [taps for taps, exact in picks if taps != exact]
+
+    def _step(self) -> float:
+        return _float32(
+            1 / self.scale if self.scale and self.by_scale else self.size_in / self.size_out
+        )
+
+    def _may_ignore_scale(self) -> bool:
+        simple = self.size_out in (self.size_in, 2 * self.size_in) and self.kernel == "nearest"
+        return (
+            self.rank == 2 and simple and self.size_in * self.period != self.size_out * self.advance
+        )
+
+    def _in_floats(self, output: int) -> Sequence[int]:
+        if self.kernel == "nearest":
+            points = [_float32(output * self._step())]
+        else:
+            centre = _float32((output + 0.5) * self._step())
+            points = [centre, _float32(centre - 0.5) + 0.5]
+        if self._may_ignore_scale():
+            points.append(output * self.size_in // self.size_out)
+        return tuple(sorted({min(floor(point), self.size_in - 1) for point in points}))
+
+    def taps(self, output: int) -> Sequence[int]:
+        rounded = self._rounded and 0 <= output < self.size_out
+        return self._in_floats(output) if rounded else super().taps(output)
+
+    def cone(self) -> Cone:
+        slope, low, high, unit = super().cone()
+        slack = 2 * unit if self._rounded else 0
+        return Cone(slope, low - slack, high + slack, unit)
+
+
+def ratio_of(scale: float | None) -> Fraction:
+    """Inputs per output, as the fraction that a scale such as 1.15 was written for."""
+    return 1 / Fraction(scale or 1).limit_denominator(10**9)
+
+
+def _float32(number: float) -> float:
+    rounded: float = unpack("f", pack("f", number))[0]
+    return rounded
 
 
 class Frames(IndexMap):
@@ -436,6 +537,8 @@ class Shuffled(Whole):
 class Masked(Window):
     """Each output reads its own position, unless a fixed mask hides it."""
 
+    doubt = "a fixed mask hides some of its reads"
+
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.identity = False
@@ -457,7 +560,7 @@ class Prefix(IndexMap):
         return Cone(1, 0, 0)
 
 
-class Pick(Window):
+class Pick(Excerpt):
     """A single position taken out of the axis, which is then gone."""
 
     repeats = False

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import partial
 from math import floor, isfinite
 from typing import Any
 
-from convcalc.indexing.maps import IndexMap, Pick, Repeat, Resample
+from convcalc.indexing.maps import IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
 from convcalc.layers.declare import POSITION_LETTERS, Args, Call, Fit, Kit, LayerType, Param
@@ -40,7 +39,13 @@ def _axes(call: Call, mode: str, align_corners: bool | None) -> range:
 
 
 def _map(
-    size: int, size_out: int, mode: str, align: bool, scale: float | None, recompute: bool
+    size: int,
+    size_out: int,
+    mode: str,
+    align: bool,
+    scale: float | None,
+    recompute: bool,
+    rank: int,
 ) -> IndexMap:
     if mode == "area":
         return area_map(size, size_out)
@@ -48,19 +53,21 @@ def _map(
         return Pick(size, 0)
     if align and size == 1:
         return Repeat(size_out)
-    kernel = "cubic" if mode == "bicubic" else "linear" if mode in _RANK_OF_MODE else mode
+    if mode not in _RANK_OF_MODE:
+        return Nearest(size, size_out, mode, scale, bool(scale) and not recompute, rank)
+    kernel = "cubic" if mode == "bicubic" else "linear"
     # At an unchanged size the linear modes copy the axis, whatever the scale.
     by_sizes = not scale or recompute or align or (kernel == "linear" and size == size_out)
-    ratio = None if by_sizes else 1 / Fraction(scale or 1).limit_denominator(10**9)
-    return Resample(size, size_out, kernel, scale, ratio, align)
+    return Resample(size, size_out, kernel, scale, None if by_sizes else ratio_of(scale), align)
 
 
 def _resized(
     call: Call, args: Args, sizes: Sequence[int], scales: Sequence[float | None], *unread: None
 ) -> Fit:
     recompute = bool(getattr(args, "recompute_scale_factor", False))
+    mode, align, rank = args.mode, args.align_corners, len(sizes)
     steps = [
-        Along(axis, _map(call.size(axis), size, args.mode, args.align_corners, scale, recompute))
+        Along(axis, _map(call.size(axis), size, mode, align, scale, recompute, rank))
         for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), start=2)
     ]
     return Fit((*call.shape[:2], *sizes), (steps, *unread), roles="NC" + "P" * len(sizes))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from convcalc import limits
-from convcalc.indexing.maps import Pick, Window
+from convcalc.indexing.maps import Excerpt, Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
 from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
@@ -30,7 +30,10 @@ def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
             f"got {shape_text(call.shape)}: nothing is left of axis {axis}",
             "keep more, or use a larger input",
         )
-    window = Window(size, stride=stride, left=-start, right=start + (count - 1) * stride + 1 - size)
+    # The length is fixed if both ends are counted from the same end of the axis.
+    fixed = ((wanted.start or 0) < 0) == (wanted.stop is None or wanted.stop < 0)
+    right = start + (count - 1) * stride + 1 - size
+    window = (Excerpt if fixed else Window)(size, stride=stride, left=-start, right=right)
     # x[..., -1:] is the last step with its axis kept, not a shift by the whole length.
     last_step = wanted.start == -1 and size > 1
     step = Along(axis, Pick(size, start) if last_step else window)
@@ -75,7 +78,8 @@ def _centred(call: Call, sizes: Sequence[int], grow: bool, *unread: None) -> Fit
                 "the first input is the one that changes; or use resize_like",
             )
         left = change // 2 if grow else -(-change // 2)
-        steps.append(Along(axis, Window(call.size(axis), left=left, right=change - left)))
+        kind = Window if unread else Excerpt
+        steps.append(Along(axis, kind(call.size(axis), left=left, right=change - left)))
     return Fit((*call.shape[:first], *sizes), (steps, *unread), roles="P" * len(sizes))
 
 

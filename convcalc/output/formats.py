@@ -54,7 +54,6 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
                     key: with_ascii_signs(bare([field_value(f, key) for f in fields]))
                     for key in _FIELD_KEYS
                 },
-                "causal": "" if row.causal is None else bare(row.causal),
                 "exact": bare(row.exact),
             }
         yield {
@@ -64,7 +63,10 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
             "settings": settings[id(fitted)],
             "output": ",".join(map(str, fitted.output.shape)),
             **figures[id(fields)],
-            **{key: str(getattr(row, key)) for key in ("params", "macs", "activations")},
+            "causal": "" if row.causal is None else bare(row.causal),
+            "params": str(row.params),
+            "macs": ("" if row.macs_exact else ">=") + str(row.macs),
+            "activations": str(row.activations),
         }
 
 

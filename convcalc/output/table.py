@@ -87,11 +87,18 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
         columns.append(Column("Jump", field_cells("jump", figures.jump_text), True))
     if shows_time(report):
         ahead = field_cells("lookahead", lambda fields: figures.lookahead_text(fields[time]))
+        for index, line in enumerate(lines if network.readings else (), 1):
+            if line.row and not line.row.causal:
+                ahead[index] = ahead[index].replace(" causal", "")
         causal = {index: "green" for index, cell in enumerate(ahead) if "causal" in cell}
         columns.append(Column("Lookahead", ahead, True, styles=causal))
     columns.append(Column("Params", cells("", lambda row: _count(row.params)), True))
-    columns.append(Column("MACs", cells("", lambda row: _count(row.macs)), True))
+    columns.append(Column("MACs", cells("", _macs), True))
     return columns
+
+
+def _macs(row: Row) -> str:
+    return _count(row.macs) if row.macs_exact else f"≥{row.macs:,}"
 
 
 def _count(number: int) -> str:
@@ -119,18 +126,29 @@ def _summary(row: Row) -> Iterator[tuple[str, str]]:
         field = figures.rf_text(fields, shorten=False) + mixed
         yield "Field", f"{field}, jump {figures.jump_text(fields, shorten=False)}"
     if shows_time(row.report):
-        yield from _timing(fields[network.time or 0], network.graph.rate)
+        yield from _timing(row)
+    guessed = shows_time(row.report) or network.rests_on_a_guess(row.source)
+    if guessed and (choices := row.layout_choices):
+        options = " or ".join(f"--layout {choice}" for choice in choices)
+        yield "Layout", f"{row.layout} is a guess, and these figures depend on it: give {options}"
     if doubt := row.doubt:
         yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
     each = " a sample" if N in network.input else ""
-    yield "Cost", f"{counted(row.params, 'parameter')}, {counted(row.macs, 'MAC')}{each}"
+    macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
+    yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
 
 
-def _timing(field: Field, rate: float | None) -> Iterator[tuple[str, str]]:
-    answer = {True: "yes", False: "no", None: "not proven"}[field.causal()]
+def _timing(row: Row) -> Iterator[tuple[str, str]]:
+    network, time = row.network, row.network.time or 0
+    field, rate, axis = row.fields[time], network.graph.rate, network.position_axes[time]
+    answer = {True: "yes", False: "no", None: "not proven"}[row.causal]
+    along = f"along input axis {axis} ({row.layout[axis]})"
+    if row.causal and (last := network.last_with_axis(row.source, time)) not in (None, row.source):
+        along += f" up to {row.report.name_of(last or row.source)}"
     ahead = str(field_value(field, "lookahead")).replace("global", "unbounded")
-    stamped = "; an output is stamped at its frame's last input" if (field.jump or 0) > 1 else ""
-    yield "Causal", f"{answer}, lookahead {ahead}{stamped}"
+    by_frame = (field.jump or 0) > 1 and network.length(row.source, time) != network.input[axis]
+    stamped = "; an output is stamped at its frame's last input" if by_frame else ""
+    yield "Causal", f"{answer} {along}, lookahead {ahead}{stamped}"
     if rate and not field.doubt:
         span = "field" if field.rf is not None else "local field"
         named = {span: field.local_rf, "jump": field.jump, "lookahead": field.lookahead}

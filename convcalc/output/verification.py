@@ -14,8 +14,7 @@ from convcalc.shapes import shape_text
 from convcalc.words import counted
 
 if TYPE_CHECKING:
-    from convcalc.verify.probe import Measurement
-    from convcalc.verify.results import Compared, Progress, Sizes, Verification
+    from convcalc.verify.results import Compared, Measurement, Progress, Sizes, Verification
 
 _MARKS = {True: "✓", False: "✗", None: "?"}
 _STYLES = {"✓": "green", "✗": "bold red", "?": "yellow"}
@@ -88,7 +87,7 @@ def _marks(marks: tuple[str, ...]) -> Column:
 
 
 def _print_field(measurement: Measurement) -> None:
-    if rows := measurement.rows:
+    if rows := measurement.figures:
         text.say()
         print_grid(
             [
@@ -98,8 +97,10 @@ def _print_field(measurement: Measurement) -> None:
                 _marks(tuple(_MARKS[row.agrees] for row in rows)),
             ]
         )
-    if measurement.notes:
+    if measurement.notes or measurement.witnesses:
         text.say()
+    for witness in measurement.witnesses:
+        text.say(f"In torch, {witness}.")
     for note in measurement.notes:
         text.say(note, label="note")
 
@@ -117,10 +118,12 @@ def _print_verdict(verification: Verification) -> None:
             + (f"{checked:,} of " if unchecked else "")
             + counted(len(verification.layers), "layer")
         )
-    rows = verification.measurement.rows if verification.measurement else []
+    rows = verification.measurement.figures if verification.measurement else []
     if measured := sum(row.agrees is True for row in rows):
         part = "" if measured == len(rows) else f"{measured} of "
         text.say(f"✓ measuring in torch confirms {part}the field's {len(rows)} figures")
+    if missing := len(rows) - measured:
+        text.say(f"? {counted(missing, 'figure')} of the field could not be measured")
     if unchecked:
         text.say(f"? {counted(len(unchecked), 'layer')} cannot be rebuilt, so not checked")
     if rejection := verification.rejection:
@@ -143,7 +146,8 @@ def progress_reporter() -> Iterator[Progress]:
         if columns and monotonic() >= due:
             due, drawn = monotonic() + _REDRAW_SECONDS, True
             bar = ("█" * (_BAR * done // max(total, 1))).ljust(_BAR, "░")
-            _overwrite(f"{bar} {stage} {done:,}/{total:,}", columns)
+            line = f"{bar} {stage} {done:,}/{total:,}" if total else f"{stage}: run {done:,}"
+            _overwrite(line, columns)
 
     try:
         yield report

@@ -74,9 +74,10 @@ class Report(Row):
     @cached_property
     def _running_totals(self) -> dict[str, list[int]]:
         pairs = list(zip(self.network.graph.nodes, self.network.fitted, strict=False))
-        counts = {
+        counts: dict[str, list[int]] = {
             "params": [fitted.params if node.shares is None else 0 for node, fitted in pairs],
             "macs": [fitted.fit.macs for _, fitted in pairs],
+            "uncounted": [not fitted.fit.macs_exact for _, fitted in pairs],
             "activations": [fitted.activations for _, fitted in pairs],
         }
         return {key: list(accumulate(values, initial=0)) for key, values in counts.items()}
@@ -86,11 +87,18 @@ class Report(Row):
         return running[nodes.stop] - running[nodes.start]
 
     @cached_property
-    def findings(self) -> list[Finding]:
+    def all_findings(self) -> list[Finding]:
         """The warnings and the notes."""
         from convcalc.analysis.warnings import findings
 
         return [] if self.network.rejection else findings(self.network)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """At most a few of each kind."""
+        from convcalc.analysis.warnings import few
+
+        return few(self.all_findings)
 
     def verify(self, progress: Any = None) -> Verification:
         """Build the real torch layers, run them and compare. `.agrees` has the verdict."""
@@ -114,6 +122,7 @@ class Report(Row):
             "name": self.name,
             "input": list(self.input),
             "layout": self.layout,
+            "layout_choices": self.layout_choices,
             **own,
             "warnings": self._findings_as_dicts(True),
             "notes": self._findings_as_dicts(False),

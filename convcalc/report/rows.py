@@ -114,8 +114,14 @@ class Row:
 
     @property
     def causal(self) -> bool | None:
-        time = self.network.time
-        return None if time is None else self.fields[time].causal()
+        return self.network.causal(self.source)
+
+    @property
+    def layout_choices(self) -> list[str]:
+        """The layouts to choose from, where its figures depend on a guess among them."""
+        network, source = self.network, self.source
+        matters = network.disputed(source, Field.causal, True) or network.rests_on_a_guess(source)
+        return [reading.layout for reading in network.readings] if matters else []
 
     @property
     def doubt(self) -> Doubt | None:
@@ -135,6 +141,10 @@ class Row:
         return self.report.total("macs", self.nodes)
 
     @property
+    def macs_exact(self) -> bool:
+        return not self.report.total("uncounted", self.nodes)
+
+    @property
     def activations(self) -> int:
         return self.report.total("activations", self.nodes)
 
@@ -151,7 +161,7 @@ class Row:
 
     @property
     def warnings(self) -> list[Finding]:
-        findings = self.report.findings
+        findings = self.report.all_findings
         return [
             finding for finding in findings if finding.is_warning and finding.node in self.nodes
         ]
@@ -197,7 +207,7 @@ class Row:
         return None if positions is None or not rate else float(positions * 1000 / rate)
 
     def _field_figures(self) -> dict[str, Any]:
-        fields, time, doubt = self.fields, self.network.time, self.doubt
+        fields, doubt = self.fields, self.doubt
         figures: dict[str, Any] = {
             "rf": [field.rf for field in fields],
             "rf_min": [field.rf_min for field in fields],
@@ -206,7 +216,7 @@ class Row:
             "jump": [plain(field.jump) for field in fields],
             "start": [field.start for field in fields],
             "lookahead": [field.lookahead for field in fields],
-            "causal": None if time is None else fields[time].causal(),
+            "causal": self.causal,
             "exact": doubt is None,
         }
         if doubt:
@@ -225,6 +235,7 @@ class Row:
             **self._field_figures(),
             "params": self.params,
             "macs": self.macs,
+            "macs_exact": self.macs_exact,
             "activations": self.activations,
         }
         if self.is_layer:

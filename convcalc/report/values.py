@@ -88,6 +88,9 @@ def _each(values: Iterable[Any]) -> list[Value]:
 
 def _whole(row: Row, key: str) -> Value | list[Value] | Mapping[str, Any]:
     kind = KEYS[key].kind
+    _refuse_a_guess(row, key)
+    if key == "macs":
+        return Value(row.macs, "" if row.macs_exact else "≥")
     if kind in ("axes", "duration") or key == "causal":
         return _figure(row, key)
     if key == "global_from":
@@ -98,6 +101,20 @@ def _whole(row: Row, key: str) -> Value | list[Value] | Mapping[str, Any]:
         return _each(dict.fromkeys(warning.code for warning in row.warnings))
     value = getattr(row, key)
     return _each(value) if kind == "shape" else value if kind == "shapes" else Value(value)
+
+
+def _refuse_a_guess(row: Row, key: str) -> None:
+    name, kind = key.removesuffix("_ms"), KEYS[key].kind
+
+    def figure(field: Field) -> Any:
+        if key == "causal":
+            return field.causal()
+        return field[:-1] if key == "exact" else (getattr(field, name), bool(field.doubt))
+
+    of_time = key == "causal" or kind == "duration"
+    of_field = of_time or kind == "axes" or key in ("exact", "global_from")
+    if of_field and row.network.disputed(row.source, figure, of_time):
+        raise row.network.needs_layout(key)
 
 
 def _figure(row: Row, key: str) -> Value | list[Value]:
@@ -128,6 +145,14 @@ def in_milliseconds(row: Row, positions: Value) -> Value:
 def exact_value(row: Row, path: str) -> Any:
     """The value for a script, which must never take a bound for the figure."""
     found = value_at(row, path)
+    if isinstance(found, Value) and found.bound and folded(path) == "macs":
+        nodes, fitted = row.network.graph.nodes, row.network.fitted
+        node = next(nodes[index] for index in row.nodes if not fitted[index].fit.macs_exact)
+        raise SpecError(
+            f"macs is not known exactly ({found}): the cost of {node.name} is not known",
+            node.place,
+            "ask about another layer with --layer, or read the bound from --format json",
+        )
     if (doubt := row.doubt) and any(
         v.bound for v in (found if isinstance(found, list) else [found])
     ):

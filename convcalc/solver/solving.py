@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from convcalc import limits
+from convcalc.analysis.network import Network
 from convcalc.api import lower
 from convcalc.errors import LimitError, NoInput, Place, SpecError, Unsolved, quoted
 from convcalc.graph import Expectation, Graph
@@ -99,6 +100,10 @@ def _sizes(
             f"there is no size to solve for: layout {frame.layout or 'none'} has no position axis",
             fix="if one axis is a position, say so with a layout such as NL",
         )
+    if given:
+        network = Network(graph, graph.input)
+        if not network.rejection and network.rests_on_a_guess(network.output):
+            raise network.needs_layout("what there is to solve")
     trials = Trials(origin, overrides, graph, frame)
     question = Question(trials, frame.size if given else None, wanted, layer)
     return _of_model(question) if graph.frozen else _of_spec(question)

@@ -19,9 +19,6 @@ class Overrides(NamedTuple):
     rate: Any = None
     layers: Sequence[str] = ()  # one-line layers to append
 
-    def change_the_network(self) -> bool:
-        return any((self.input is not None, self.size, self.layout, self.vars, self.layers))
-
 
 class Origin(Protocol):
     """A network that has been read once, and can be lowered for any overrides."""

@@ -13,7 +13,7 @@ __all__ = ["Verification", "verify"]
 
 
 def verify(network: Network, progress: Progress | None = None, field: bool = True) -> Verification:
-    """Run the real layers and, with `field`, measure what they read, beside the predictions."""
+    """Run the real layers and, with `field`, measure what the whole network reads."""
     memory.check(network)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -25,11 +25,13 @@ def verify(network: Network, progress: Progress | None = None, field: bool = Tru
                 fix="run `pip install torch`, or `pip install '.[torch]'` in a clone",
             ) from None
         from convcalc.verify.comparison import compare
-        from convcalc.verify.probe import measure
+        from convcalc.verify.fields import measure
 
         # The caller's random state and default device are neither used nor disturbed.
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            verification = compare(network, progress)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            with torch.device("cpu"):
+                verification = compare(network, progress)
             if field and verification.agrees and not network.rejection:
                 return verification._replace(measurement=measure(network, progress))
             return verification

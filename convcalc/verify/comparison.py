@@ -12,7 +12,7 @@ from convcalc.analysis.network import Network
 from convcalc.graph import INPUT, Source
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.verify import memory
-from convcalc.verify.kit import Ran, Setup, Weights, run_node
+from convcalc.verify.kit import Ran, RealLayer, Setup, Weights
 from convcalc.verify.rejection import complaint, confirm
 from convcalc.verify.results import Compared, Figures, Progress, Sizes, Verification
 
@@ -78,7 +78,7 @@ class _Run:
         if fitted.layer.integers == "need":  # zero is an id in every vocabulary
             inputs = [torch.zeros_like(tensor) for tensor in inputs]
         shared = self.shared[node.shares]
-        ran = run_node(node, fitted, inputs, self.setup, shared)
+        ran = RealLayer.of(node, fitted, self.setup, shared)(inputs)
         for state, tensor in {"": ran.output, **ran.states}.items():
             self.tensors[Source(index, state)] = tensor
         self.params += sum(w.numel() for name, w in ran.weights.items() if name not in shared)

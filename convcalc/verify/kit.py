@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,14 +28,16 @@ class Setup(NamedTuple):
     train: bool = False
     batch: int = 2  # what a free N stands for
     dtype: torch.dtype = torch.float32
-    adapt: Callable[[nn.Module], Any] | None = None  # edits a new module, or returns its stand-in
 
     def sizes(self, shape: Sequence[Dim]) -> tuple[int, ...]:
         return tuple([self.batch if size == N else size for size in shape])
 
 
-class TorchKit:
-    """The `Kit` of real torch, for one call of one layer."""
+class RealLayer:
+    """A layer in real torch, and the `Kit` that its torch form is given.
+
+    Its module and weights are made on the first call, and serve for every later one.
+    """
 
     torch: Any = torch
     F: Any = nn.functional
@@ -44,32 +46,58 @@ class TorchKit:
         self,
         layer: LayerType,
         arguments: Mapping[str, Any],
-        inputs: Sequence[Tensor],
         time_axis: int | None,
         setup: Setup,
         shared: Weights,
     ) -> None:
-        self.layer, self.arguments, self.inputs = layer, arguments, inputs
-        self.setup, self.shared = setup, shared
-        self.rank = inputs[0].dim() if inputs else 0
-        self.layer_rank = layer.rank
-        self.time_axis = None if time_axis is None else time_axis - self.rank
+        """`shared` are the weights of the layer that this one shares."""
+        self.layer, self.arguments, self.setup, self.shared = layer, arguments, setup, shared
+        self.layer_rank, self._time_axis = layer.rank, time_axis
         self.weights: Weights = {}
+        self._inputs: Sequence[Tensor] = ()
+        self._module: nn.Module | None = None
+
+    @classmethod
+    def of(cls, node: Node, fitted: Fitted, setup: Setup, shared: Weights) -> RealLayer:
+        """Of what was computed, this takes only the rank, the time axis and the inferred sizes."""
+        return cls(fitted.layer, {**node.args, **fitted.inferred}, fitted.time_axis, setup, shared)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Ran:
+        """Raises whatever torch raises."""
+        if self.layer.integers == "no":
+            inputs = [tensor.to(self.setup.dtype) for tensor in inputs]
+        if self.arguments.get("inplace"):  # another layer may read the same tensor
+            inputs = [tensor.clone() for tensor in inputs]
+        self._inputs = inputs
+        with torch.no_grad():
+            result = self.layer.torch_form(self, self.layer.complete(self.arguments), *inputs)
+        self._inputs = ()
+        output, *states = result if isinstance(result, tuple) else (result,)
+        return Ran(output, dict(zip("hc", states, strict=False)), self.weights)
+
+    @property
+    def rank(self) -> int:
+        return self._inputs[0].dim() if self._inputs else 0
+
+    @property
+    def time_axis(self) -> int | None:
+        return None if self._time_axis is None else self._time_axis - self.rank
 
     def module(self, *without: str, **changed: Any) -> Any:
-        left_out = (*without, *self.layer.hidden)
-        arguments = {name: value for name, value in self.arguments.items() if name not in left_out}
-        return self._prepared(getattr(nn, self.layer.name)(**arguments | changed))
+        if self._module is None:
+            left_out = (*without, *self.layer.hidden)
+            arguments = {k: value for k, value in self.arguments.items() if k not in left_out}
+            self._module = self._prepared(getattr(nn, self.layer.name)(**arguments | changed))
+        return self._module
 
     def _prepared(self, module: Any) -> Any:
         if self.layer.hidden:  # a Lazy type
-            module.initialize_parameters(self.inputs[0])
+            module.initialize_parameters(self._inputs[0])
         module.to(self.setup.dtype).train(self.setup.train)
         for name, weight in list(module.named_parameters()):
             owner, _, leaf = name.rpartition(".")
             setattr(module.get_submodule(owner), leaf, self._kept(name, weight))
-        stand_in = self.setup.adapt(module) if self.setup.adapt else None
-        return module if stand_in is None else stand_in
+        return module
 
     def _kept(self, name: str, weight: nn.Parameter) -> nn.Parameter:
         """The weight, or the shared one that takes its place."""
@@ -86,36 +114,3 @@ class TorchKit:
 
     def parameter(self, shape: Sequence[int]) -> Any:
         return self._kept("weight", nn.Parameter(self.ones(shape)))
-
-
-def run_layer(
-    layer: LayerType,
-    arguments: Mapping[str, Any],
-    inputs: Sequence[Tensor],
-    time_axis: int | None,
-    setup: Setup,
-    shared: Weights | None = None,
-) -> Ran:
-    """Raises whatever torch raises. `shared` are the weights of the layer that this one shares."""
-    if layer.integers == "no":
-        inputs = [tensor.to(setup.dtype) for tensor in inputs]
-    if arguments.get("inplace"):  # another layer may read the same tensor
-        inputs = [tensor.clone() for tensor in inputs]
-    kit = TorchKit(layer, arguments, inputs, time_axis, setup, shared or {})
-    with torch.no_grad():
-        result = layer.torch_form(kit, layer.complete(arguments), *inputs)
-    output, *states = result if isinstance(result, tuple) else (result,)
-    return Ran(output, dict(zip("hc", states, strict=False)), kit.weights)
-
-
-def run_node(
-    node: Node,
-    fitted: Fitted,
-    inputs: Sequence[Tensor],
-    setup: Setup,
-    shared: Weights | None = None,
-    **changed: Any,
-) -> Ran:
-    """Of what was computed, this takes only the rank, the time axis and the inferred sizes."""
-    arguments = {**node.args, **fitted.inferred, **changed}
-    return run_layer(fitted.layer, arguments, inputs, fitted.time_axis, setup, shared)

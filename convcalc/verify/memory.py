@@ -15,7 +15,7 @@ BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts no
 VARIABLE = "CONVCALC_VERIFY_GIB"
 _DEFAULT_GIB = 4
 _GIB = 2**30
-_FLOAT_BYTES = 4
+FLOAT_BYTES = 4
 
 
 def allowance() -> float:
@@ -55,7 +55,7 @@ def peak(network: Network) -> tuple[int, str, int]:
         most = max(most, (live + read + 3 * made + scratch + weights, node.name, weights))
         kept += fitted.params * (index in owners)
         live += made - sum(_values(network.tensor(source).shape) for source in uses[index])
-    return most[0] * _FLOAT_BYTES, most[1], most[2] * _FLOAT_BYTES
+    return most[0] * FLOAT_BYTES, most[1], most[2] * FLOAT_BYTES
 
 
 def _values(shape: Shape) -> int:

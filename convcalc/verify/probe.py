@@ -1,205 +1,168 @@
-"""Measures the receptive field, jump and lookahead on real torch layers."""
+"""Finding what an output really reads, by disturbing the input and running the whole network.
+
+There are two kinds of disturbance. Noise proves a read, but fades in a deep network. NaN never
+fades, but it also crosses a mask, since zero times NaN is NaN. So only noise can show that an
+output reads more than was predicted, and only NaN that it reads less.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import count
-from math import ceil, inf, lcm
-from typing import Any, NamedTuple
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from convcalc import limits
-from convcalc.analysis.borders import interior
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import Strand
-from convcalc.errors import SpecError
 from convcalc.graph import Source
-from convcalc.shapes import shape_text
-from convcalc.verify.probe_run import Figure, Run
+from convcalc.verify import memory
+from convcalc.verify.kit import Setup
+from convcalc.verify.runners import Runner
 
-Progress = Callable[[str, int, int], None]
-
-
-class Row(NamedTuple):
-    """One figure of the output on one axis. `agrees` is None where it was not measured."""
-
-    figure: str
-    predicted: str
-    measured: str
-    agrees: bool | None
+# How much an output changed. Rounding alone can spread a faint change, as through an FFT.
+UNCHANGED, FAINT, CLEAR, POISONED = range(4)
+NAN = -1  # in place of the number of a draw of noise
+_CLEAR_SHARE = 1e-4  # of the tensor's largest value
+_PATIENT_DRAWS = 12  # before a read is said not to exist
 
 
-class Measurement(NamedTuple):
-    rows: list[Row]
-    disagreements: list[tuple[str, str]]  # the layer's name, and what torch does there
-    notes: list[str]
+class Edge(NamedTuple):
+    """The first or the last input that one output reads."""
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "figures": [row._asdict() for row in self.rows],
-            "disagreements": [{"layer": name, "message": why} for name, why in self.disagreements],
-            "notes": self.notes,
-        }
+    position: int
+    certain: bool  # False where the output may read further out, too faintly to show
 
 
-def measure(network: Network, progress: Progress | None = None) -> Measurement:
-    """Compares every layer with its prediction; the rows speak of the network's output."""
-    if len(network.fitted) > limits.PROBE_LAYERS:
-        return Measurement([], [], [f"fields are measured up to {limits.PROBE_LAYERS:,} layers"])
-    runs: list[Run] = []
-    result = _measurement(network, runs)
-    for probed in _inputs_to_probe(network):
-        runs.append(_run(probed, progress))
-        result = _measurement(network, runs)
-        if result.disagreements or all(row.agrees for row in result.rows):
-            break
-    return result
+class Probe:
+    """Watches one tensor while stretches of one position axis of the input are disturbed."""
 
+    def __init__(
+        self,
+        runner: Runner,
+        network: Network,
+        source: Source,
+        position: int,
+        ran: Callable[[], None],
+    ) -> None:
+        """Raises whatever the network raises. `ran` is called after each run."""
+        self.runner, self.source, self.ran = runner, source, ran
+        self.axis, self.length = network.position_axes[position], network.input_sizes[position]
+        self.places, self.position = network.places(source), position
+        self.output_axis = self.places.axes[position]
+        self.x, self.y = self._undisturbed(Setup(batch=memory.BATCH).sizes(network.input))
+        if self.output_axis is None and network.fields(source)[position].doubt:
+            # The analysis has lost the axis. One of the input's length stands for it.
+            axes = [axis for axis, size in enumerate(self.y.shape) if size == self.length > 1]
+            self.output_axis = self.axis if self.axis in axes else next(iter(axes), None)
+        self.changes = cache(self._changes)
 
-def _interiors(network: Network) -> dict[Strand, range]:
-    interiors: dict[Strand, range] = {}
-    for strand in network.router.strands.made.values():
-        interiors[strand] = interior(strand, [interiors[source] for source in strand.sources])
-    return interiors
+    def _undisturbed(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        failures = []
+        for dtype in self.runner.dtypes:
+            x = _random(shape, 0)
+            x = x.to(dtype) if dtype.is_floating_point else x.round().to(dtype)
+            try:
+                return x, self._run(x)
+            except Exception as error:
+                failures.append(error)
+        raise failures[0]
 
+    def _run(self, x: Tensor) -> Tensor:
+        y = self.runner.run(x, self.source)
+        self.ran()
+        return y if y.is_complex() or y.dtype == torch.float32 else y.double()
 
-def _inputs_to_probe(network: Network) -> Iterator[Network]:
-    """The network as it is, then on an input just long enough to show each phase unpadded."""
-    longest = max(network.input_sizes, default=0)
-    if longest <= limits.PROBE_LENGTH:
-        yield network
-    periodic = [(s, s.table, inner) for s, inner in _interiors(network).items() if s.table]
-    step = lcm(*(table.advance or 1 for _, table, _ in periodic))
-    shape = list(network.input)
-    for axis, size in zip(network.position_axes, network.input_sizes, strict=True):
-        lacking = max(
-            (2 * len(table.firsts) + inner.start - inner.stop) * strand.jump
-            for strand, table, inner in periodic
-            if table.advance and _root(strand).size == size
-        )
-        if lacking > 0 or size > limits.PROBE_LENGTH:
-            shape[axis] = size + ceil(lacking / step) * step
-    sizes = [int(shape[axis]) for axis in network.position_axes]
-    if sizes != network.input_sizes and max(sizes) <= limits.PROBE_LENGTH:
+    def _changes(self, start: int, stop: int, draw: int) -> list[int] | None:
+        """How much each output changes with the inputs in a stretch. None if it cannot run so."""
+        x = self.x.clone()
+        part = x.narrow(self.axis, start, stop - start)
+        noise = _random(part.shape, draw + 2)
+        if x.is_floating_point():
+            part += torch.nan if draw == NAN else (0.5 + noise) * (-1) ** draw
+        elif draw == NAN:
+            return None
+        else:
+            part ^= (noise < 0.5) | (draw == 0)  # ids 0 and 1 trade places
         try:
-            yield Network(network.graph._replace(layout=network.layout), tuple(shape))
-        except SpecError:
-            return
+            y = self._run(x)
+        except Exception:
+            return None
+        return self._by_output(_levels(self.y, y, draw == NAN)) if y.shape == self.y.shape else None
 
+    def _by_output(self, levels: Tensor) -> list[int]:
+        if self.output_axis is None:
+            return [int(levels.max())]
+        if self.places.axes[self.position] is not None:
+            for axis, sizes in self.places.unpacking:
+                levels = torch.unflatten(levels, axis, sizes)
+        levels = levels.movedim(self.output_axis, 0)
+        return levels.reshape(len(levels), -1).amax(1).tolist()
 
-def _root(strand: Strand) -> Strand:
-    while strand.sources:
-        strand = strand.sources[0]
-    return strand
+    def level(self, output: int, edge: int, side: int, *draws: int) -> int:
+        """How much `output` changes with the inputs from `edge` on to the start (-1) or end (1)."""
+        start, stop = (edge, self.length) if side > 0 else (0, edge + 1)
+        most = UNCHANGED
+        for draw in draws if start < stop else ():
+            if most < CLEAR and (changes := self.changes(start, stop, draw)):
+                most = max(most, changes[output])
+        return most
 
+    def edge(self, output: int, side: int, predicted: int | None, hurried: bool) -> Edge | None:
+        """The outermost input that `output` reads on one side, looked for first at `predicted`.
 
-def _run(network: Network, progress: Progress | None) -> Run:
-    run, done = Run(network, _interiors(network)), count(1)
-    total = len(network.fitted) * len(network.position_axes)
-    with torch.no_grad():
-        for position in range(len(network.position_axes)):
-            run.probe(position, lambda: progress and progress("measuring", next(done), total))
-    return run
+        If `hurried`, it is enough that NaN gets exactly that far.
+        """
+        innermost = 0 if side > 0 else self.length - 1
+        start = innermost if predicted is None else predicted + side
+        if hurried and predicted is not None and 0 <= start < self.length:
+            inside, outside = (self.level(output, edge, side, NAN) for edge in (predicted, start))
+            if inside and not outside:
+                return Edge(predicted, True)
+        if self.level(output, start, side, 0, 1) == CLEAR:
+            found = self._outermost(output, start, side, CLEAR, 0, 1)
+            return Edge(found, not self.level(output, found + side, side, NAN, 0, 1))
+        if predicted is None or self.level(output, start, side, 0, 1):
+            return None
+        if any(self.level(output, predicted, side, draw) for draw in range(_PATIENT_DRAWS)):
+            return Edge(predicted, True)
+        return self._edge_that_noise_misses(output, side, predicted, innermost)
 
+    def _edge_that_noise_misses(
+        self, output: int, side: int, predicted: int, innermost: int
+    ) -> Edge | None:
+        if not self.level(output, predicted, side, NAN):
+            arrives = self.level(output, innermost, side, NAN) == POISONED
+            if arrives and self.y.isfinite().all():
+                return Edge(self._outermost(output, innermost, side, FAINT, NAN), True)
+            return None
+        # Noise fades step by step. If it stops all at once, a mask may hide what NaN crosses.
+        masked = self.level(output, predicted + side, side, NAN)
+        if not self.level(output, innermost, side, 0):
+            return None if masked else Edge(predicted, True)
+        found = self._outermost(output, innermost, side, FAINT, 0)
+        masked = masked or self.level(output, found, side, 0) == CLEAR
+        return Edge(found, False) if masked else Edge(predicted, True)
 
-def _measurement(network: Network, runs: list[Run]) -> Measurement:
-    result = Measurement([], [], [])
-    for position, axis in enumerate(network.position_axes):
-        letter = network.layout[axis]
-        faulty = [run for run in runs if position in run.faults]
-        for run in faulty[:1]:
-            node, message = run.faults[position]
-            where = f"along {letter}"
-            if run.network is not network:
-                where += f" of a {shape_text(run.network.input)} input"
-            result.disagreements.append((network.graph.nodes[node].name, f"{where}, {message}"))
-        evidence = Evidence(network, runs, position, bool(faulty))
-        result.rows.extend(evidence.rows(letter))
-        result.notes.extend(note for note in evidence.notes if note not in result.notes)
-    return result
-
-
-class Evidence:
-    """What the runs show of the output's figures along one position axis."""
-
-    def __init__(self, network: Network, runs: list[Run], position: int, faulty: bool) -> None:
-        self.network, self.runs, self.position, self.faulty = network, runs, position, faulty
-        self.field = network.fields(network.output)[position]
-        self.notes: list[str] = []
-
-    def rows(self, letter: str) -> Iterator[Row]:
-        field, output = self.field, self.network.output
-        tracks = self.network.router.tracks[output]
-        track = tracks[self.position] if tracks else None
-        timing = track and track.timing()
-        if not track or not timing or field.rf == 0:
-            why = "it reads no input" if field.rf == 0 else "its field is unknown"
-            self.notes.append(f"the output was not measured along {letter}: {why}")
-            return
-        seen = [run.seen[output, self.position] for run in self._runs_with(output)]
-        if field.rf is None:
-            mixed: list[Figure] = [inf] if seen and seen[0].mixed else []
-            yield self._row(f"rf {letter}", inf, mixed, "global")
-        figures = (
-            ("rf" if field.rf else "local_rf", "span", field.local_rf, track.local),
-            ("jump", "jump", field.jump, timing.local),
-            ("lookahead", "lookahead", field.lookahead, timing.full),
+    def _outermost(self, output: int, start: int, side: int, level: int, *draws: int) -> int:
+        """Given that the inputs from `start` outwards change the output as much as `level`."""
+        edges = range(start, self.length if side > 0 else -1, side)
+        beyond = bisect_left(
+            edges, True, 1, key=lambda e: self.level(output, e, side, *draws) < level
         )
-        for name, key, predicted, strand in figures:
-            values = [getattr(some, key) for some in seen]
-            if track.kept and seen:
-                values += self._before_collapse(key, strand)
-            measured = [value for value in values if value is not None]
-            yield self._row(f"{name} {letter}", inf if predicted is None else predicted, measured)
+        return edges[beyond - 1]
 
-    def _runs_with(self, source: Source) -> list[Run]:
-        """Those that reached the tensor, on an input for which the prediction is the same."""
-        field = self.network.fields(source)[self.position]
-        return [
-            run
-            for run in self.runs
-            if (source, self.position) in run.seen
-            and run.network.fields(source)[self.position] == field
-        ]
 
-    def _before_collapse(self, key: str, strand: Strand | None) -> Iterator[Figure | None]:
-        """A collapsed axis keeps the figures of the last layers that had it."""
-        wanted, waiting = set(), [strand]
-        while waiting:
-            wanted.add(next_one := waiting.pop())
-            if next_one and not next_one.map and key != "jump":
-                waiting += [source for source in next_one.sources if source not in wanted]
-        for source, tracks in self.network.router.tracks.items():
-            track = tracks[self.position] if tracks else None
-            if track and (track.full if key == "lookahead" else track.local) in wanted:
-                for run in self._runs_with(source):
-                    yield getattr(run.seen[source, self.position], key)
+def _random(shape: Sequence[int], seed: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
 
-    def _row(
-        self, name: str, predicted: Figure, values: list[Figure], endless: str = "unbounded"
-    ) -> Row:
-        def text(figure: Figure) -> str:
-            whole = figure != inf and figure == int(figure)
-            return endless if figure == inf else str(int(figure)) if whole else f"{float(figure):g}"
 
-        measured, bound = max(values, default=None), self.field.doubt and predicted != inf
-        claim = f"≤ {text(predicted)}" if bound and "jump" not in name else text(predicted)
-        if measured is not None and (measured == predicted or self.faulty):
-            return Row(name, claim, text(measured), measured == predicted)
-        self.notes.append(f"{name} was not measured: {self._obstacle(name, bool(bound))}")
-        shown = "not measured" if measured is None or "jump" in name else f"≥ {text(measured)}"
-        return Row(name, claim, shown, None)
-
-    def _obstacle(self, name: str, bound: bool) -> str:
-        key = self.network.output, self.position
-        for run in self.runs:
-            if key in run.unseen:
-                return run.unseen[key]
-        if not self._runs_with(self.network.output):
-            return f"the input is longer than {limits.PROBE_LENGTH:,}, and a shorter one differs"
-        if bound:
-            return "it is a bound, which no output exceeds"
-        if "jump" in name:
-            return "the outputs do not step evenly, or are too few to show it"
-        return "no output shows all of it, and a longer input does not help"
+def _levels(before: Tensor, after: Tensor, poisoned: bool) -> Tensor:
+    levels = ((before != after) & ~(before.isnan() & after.isnan())).to(torch.uint8)
+    if poisoned:
+        return levels.masked_fill(after.isnan() & ~before.isnan(), POISONED)
+    finite = before.isfinite() & after.isfinite()
+    before, after = before.where(finite, 0), after.where(finite, 0)
+    largest = max(before.abs().max().item(), after.abs().max().item())
+    return levels.masked_fill((after - before).abs() > _CLEAR_SHARE * largest, CLEAR)

@@ -15,7 +15,7 @@ from convcalc.layers.declare import INFERRED, Call, cannot_rebuild
 from convcalc.layers.kinds import Quirk
 from convcalc.shapes import N, shape_text
 from convcalc.verify import memory
-from convcalc.verify.kit import Setup, Weights, run_layer
+from convcalc.verify.kit import RealLayer, Setup, Weights
 from convcalc.verify.results import Refused, Sizes
 
 
@@ -63,7 +63,7 @@ def _outcome(
             with _Rationed(node.name):
                 pairs = zip(call.shapes, types, strict=True)
                 inputs = [torch.zeros(setup.sizes(shape), dtype=dtype) for shape, dtype in pairs]
-                ran = run_layer(call.layer, arguments, inputs, call.time_axis, setup, shared)
+                ran = RealLayer(call.layer, arguments, call.time_axis, setup, shared)(inputs)
             return tuple(ran.output.shape)
         except Exception as error:
             complaints.append(complaint(node.name, error))

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from convcalc.shapes import shape_text
 
-if TYPE_CHECKING:
-    from convcalc.verify.probe import Measurement
-
-Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all
+Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all or 0
 Sizes = tuple[int, ...]
 
 
@@ -82,6 +79,32 @@ class Refused(NamedTuple):
     message: str
 
 
+class Figure(NamedTuple):
+    """One figure of the output on one axis. `agrees` is None where it was not measured."""
+
+    figure: str
+    predicted: str
+    measured: str
+    agrees: bool | None
+
+
+class Measurement(NamedTuple):
+    """What running the whole network showed of its field."""
+
+    figures: list[Figure]
+    disagreements: list[tuple[str, str]]  # the layer's name, and what torch does there
+    witnesses: list[str]  # outputs that were seen to read ahead
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "figures": [figure._asdict() for figure in self.figures],
+            "disagreements": [{"layer": name, "message": why} for name, why in self.disagreements],
+            "witnesses": self.witnesses,
+            "notes": self.notes,
+        }
+
+
 class Verification(NamedTuple):
     torch_version: str
     input: Sizes
@@ -109,12 +132,23 @@ class Verification(NamedTuple):
         return not self.disagreements
 
     @property
+    def complete(self) -> bool:
+        """Every layer was run and every figure of the field was measured, and all agree."""
+        if self.rejection:
+            measured = self.rejection.verdict == "confirmed"
+        else:
+            found = self.measurement
+            measured = bool(found and not found.notes and all(f.agrees for f in found.figures))
+        return self.agrees and measured and not self.unchecked
+
+    @property
     def unchecked(self) -> list[str]:
         return [layer.name for layer in self.layers if layer.agrees is None]
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "agrees": self.agrees,
+            "complete": self.complete,
             "torch": self.torch_version,
             "input": list(self.input),
             "train": self.train,

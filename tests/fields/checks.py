@@ -3,7 +3,7 @@
 from collections import Counter
 
 import convcalc
-from convcalc.verify.probe import measure
+from convcalc.verify.fields import measure
 from tests.fields import oracle
 
 
@@ -100,5 +100,5 @@ def check_traces(network, report, counts: Counter):
 def check_probe(report, counts: Counter):
     measurement = measure(report.network)
     assert not measurement.disagreements
-    assert all(row.agrees is not False for row in measurement.rows)
-    counts.update("confirmed" if row.agrees else "not measured" for row in measurement.rows)
+    assert all(row.agrees is not False for row in measurement.figures)
+    counts.update("confirmed" if row.agrees else "not measured" for row in measurement.figures)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from convcalc import analyze
-from convcalc.verify.probe import measure
+from convcalc.verify.fields import measure
 from tests.conftest import ROOT
 
 RECORDED = (ROOT / "tests/cases/fields.jsonl").read_text().splitlines()
@@ -163,7 +163,7 @@ def test_a_class_token_reads_the_whole_image():
     report = analyze(layers, input=(1, 3, 16, 16))
     assert report.exact
     assert figures(report, "rf", "local_rf", "jump", "lookahead") == (None, 4, 4, None)
-    assert all(row.agrees for row in measure(report.network).rows)
+    assert report.verify().agrees
 
 
 def test_steps_stacked_in_reverse_are_not_called_causal():
@@ -176,7 +176,7 @@ def test_a_reshape_across_positions_bounds_all_channels_of_an_output():
     # Position 0 of the result holds elements 0, 5 and 10: steps 0, 1 and 3 of the input.
     report = analyze(["reshape:1,3,5"], input=(1, 5, 3), layout="NLC")
     assert not report.exact
-    assert report.rf[0] >= 4
+    assert report.trace([0]).positions == [[0, 1, 3]]
 
 
 def test_frames_pooled_and_put_back_read_ahead():
@@ -211,7 +211,7 @@ def test_a_vocoder_with_reflect_padding_is_exact_and_confirmed():
     short, long = (analyze(layers, input=(1, 2, size)) for size in (40, HUGE))
     assert all(row.exact for row in long.layers)
     assert (long.rf, long.lookahead) == (short.rf, short.lookahead)
-    assert all(row.agrees for row in measure(short.network).rows)
+    assert all(row.agrees for row in measure(short.network).figures)
 
 
 def test_an_irregular_pattern_on_a_huge_input_is_a_bound():

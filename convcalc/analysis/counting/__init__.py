@@ -15,20 +15,20 @@ from math import prod
 from convcalc import limits
 from convcalc.analysis.counting.grids import POINT_COST, ROW_COST, Budget, Grid, Point
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing.places import Places
-from convcalc.analysis.tracing.regions import Block, filled, volume
+from convcalc.analysis.places import Places
 from convcalc.analysis.tracing.sweep import links_to, through
 from convcalc.errors import LimitError
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
 from convcalc.indexing.maps import IndexMap, Repeat
+from convcalc.indexing.regions import Block, filled, volume
 from convcalc.indexing.steps import Along, Merge, Permute, Route, Split, Step
 
 
 def count_paths(network: Network, source: Source, start: Box, forward: bool) -> Grid:
     """From the positions `start` of `source` back to the input, or from those of the input on."""
-    places, budget = cache(lambda tensor: Places(network, tensor)), Budget()
+    places, budget = cache(lambda tensor: network.places(tensor)), Budget()
     first, last = (INPUT, source) if forward else (source, INPUT)
     block = filled(start, places(first).sizes)
     budget.spend(volume((block,)) + ROW_COST * sum(map(runs.size, block)))

@@ -10,9 +10,7 @@ from typing import NamedTuple
 from convcalc.analysis.fields import Field
 from convcalc.analysis.leak.fixes import Fixes
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import frame_end
 from convcalc.analysis.tracing import Trace
-from convcalc.analysis.tracing.places import Places
 from convcalc.analysis.tracing.sweep import links_into
 from convcalc.graph import INPUT, Source
 from convcalc.indexing.runs import TooScattered
@@ -33,12 +31,7 @@ def find_leak(network: Network, source: Source, allowed: int = 0) -> Leak | None
     search = _Search(network, network.time, allowed)
     if search.lookahead(source) <= allowed:
         return None
-    path = [source]
-    while read := [link.read for link in links_into(network, path[-1]) if link.read != INPUT]:
-        worst = max(read, key=search.lookahead)
-        if search.lookahead(worst) <= allowed:
-            break
-        path.append(worst)
+    path = search.path_to(source)
     # Once time has collapsed, the lookahead is that of the last layer that had it.
     timed = next(filter(search.has_time, path), path[-1])
     witness, *positions = search.witness(timed, named=timed != source)
@@ -60,7 +53,27 @@ class _Search:
         return field.lookahead if field.lookahead is not None else -inf if field.rf == 0 else inf
 
     def has_time(self, tensor: Source) -> bool:
-        return self.time in self.network.router.flows[tensor].roles
+        return self.network.has_axis(tensor, self.time)
+
+    def path_to(self, source: Source) -> list[Source]:
+        """From `source` back to the layer at which the leak begins, along the worst inputs."""
+        path, leaks = [source], 1  # the first `leaks` entries lead back to the cause
+        while read := [link.read for link in links_into(self.network, path[-1])]:
+            worst = max(read, key=self.lookahead)
+            if worst == INPUT:
+                break
+            if self.lookahead(worst) > self.allowed:
+                # A pad makes a leak good only if it is not there just for the next window to use.
+                ends = (worst, path[leaks - 1])
+                if any(self._extent(dip) <= max(map(self._extent, ends)) for dip in path[leaks:]):
+                    break
+                leaks = len(path) + 1
+            path.append(worst)
+        return path[:leaks]
+
+    def _extent(self, tensor: Source) -> float:
+        """How many input positions its outputs stand for."""
+        return float(self.network.length(tensor, self.time) * (self.field(tensor).jump or 1))
 
     def fix(self, path: list[Source]) -> str:
         """That of the first layer, and what would be left after it."""
@@ -83,7 +96,11 @@ class _Search:
         if ahead > self.allowed:
             frame = f"its own frame ends at input {last - ahead}"
             sentence = f"output {output}{of} reads input {last}"
-            return f"{sentence} ({_offset(ahead) if field.jump == 1 else frame})", output, last
+            return (
+                f"{sentence} ({_offset(ahead) if last - ahead == output else frame})",
+                output,
+                last,
+            )
         if doubt := field.doubt:
             sentence = f"it may be none, but at {self.name(doubt.node)} {doubt.reason}"
         elif field.lookahead is None:
@@ -101,26 +118,18 @@ class _Search:
     def _traced(self, tensor: Source) -> Iterator[tuple[float, int, int]]:
         """For a few likely outputs: how far ahead each really reads, itself, and its last input."""
         field, axes = self.field(tensor), range(len(self.network.position_axes))
-        if not self.has_time(tensor) or field.jump is None:
+        if not self.has_time(tensor):
             return
         with suppress(TooScattered):
-            for output in self._suspects(tensor):
+            for output in self.network.telling_outputs(tensor, self.time):
                 at = tuple(output if axis == self.time else None for axis in axes)
                 trace = Trace(self.network, tensor, at, forward=False)
-                if trace.exact and (read := trace.runs[self.time]):
-                    ahead = read[-1][1] - 1 - frame_end(output, field.jump)
+                frame = self.network.frame_end(tensor, self.time, output)
+                if frame is not None and trace.exact and (read := trace.runs[self.time]):
+                    ahead = read[-1][1] - 1 - frame
                     yield ahead, output, read[-1][1] - 1
                     if ahead == field.lookahead:
                         return
-
-    def _suspects(self, tensor: Source) -> list[int]:
-        size = Places(self.network, tensor).sizes[self.time]
-        strand = self.network.router.tracks[tensor][self.time].full
-        outputs = [size // 2, 0]
-        if strand and strand.table:
-            worst, period = self.network.figures.spans(strand).witness or 0, len(strand.table.lasts)
-            outputs = [size // 2 // period * period + worst % period, worst, *outputs]
-        return [output for output in dict.fromkeys(outputs) if output < size]
 
 
 def _offset(steps: float) -> str:

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc import limits
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing.places import Places, series_axis
-from convcalc.analysis.tracing.regions import Region, region_of, shadow, volume
 from convcalc.analysis.tracing.sweep import Sweep, unending_field
 from convcalc.errors import LimitError, SpecError, quoted
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
+from convcalc.indexing.regions import Region, region_of, shadow, volume
 from convcalc.indexing.runs import Runs, TooScattered
 
 if TYPE_CHECKING:
@@ -37,7 +36,7 @@ class Trace:
         self.network, self.source, self.at, self.forward = network, source, at, forward
         self.axes = [network.layout[axis] for axis in network.position_axes]
         self._far_end = source if forward else INPUT
-        self._near = Places(network, INPUT if forward else source)
+        self._near = network.places(INPUT if forward else source)
         self.start: Box = tuple(None if i is None else ((i, i + 1),) for i in at)
         self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
         self.sizes, self.region = self.passing(self._far_end)
@@ -49,7 +48,7 @@ class Trace:
 
     def passing(self, source: Source) -> tuple[list[int], Region]:
         """The sizes of a tensor on the way, and the positions in it that take part."""
-        places = Places(self.network, source)
+        places = self.network.places(source)
         located = places.located(self._sweep.held(source))
         return places.sizes, region_of(block for block, _ in located)
 
@@ -162,6 +161,8 @@ def trace(
             f"the input has no position axis to trace: its layout is {network.layout}",
             fix="name one with --layout, such as NL",
         )
+    if network.rests_on_a_guess(source):
+        raise network.needs_layout("a trace")
     if at is not None and input_at is not None:
         raise SpecError("give an output position or an input position, not both")
     if input_at is not None:
@@ -176,16 +177,16 @@ def trace(
 
 def typical_output(network: Network, source: Source) -> Index:
     """The middle output; in a causal series the last, which has the most history."""
-    sizes = Places(network, source).sizes
+    sizes = network.places(source).sizes
     at = [size // 2 for size in sizes]
-    time = series_axis(network)
+    time = network.series_axis
     if time is not None and network.fields(source)[time].causal():
         at[time] = sizes[time] - 1
     return tuple(at)
 
 
 def _checked(network: Network, source: Source, given: Any, what: str) -> Index:
-    places, indices = Places(network, source), _indices(given)
+    places, indices = network.places(source), _indices(given)
     letters = [network.layout[axis] for axis in network.position_axes]
     if len(indices) == len(letters) - places.axes.count(None):
         rest = iter(indices)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
-from convcalc.analysis.tracing.regions import united
 from convcalc.graph import INPUT, Source
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.boxes import Box
-from convcalc.indexing.maps import Masked, Shuffled, Uneven, Window
+from convcalc.indexing.maps import Shuffled, Uneven, Window
+from convcalc.indexing.regions import united
 from convcalc.indexing.runs import Run, Runs, TooScattered
 from convcalc.indexing.steps import Along, Opaque, Route, Step
 from convcalc.shapes import per_sample
@@ -62,7 +62,7 @@ def through(route: Route, some: Sequence[Box], forward: bool) -> Sequence[Box]:
 
 def _is_a_bound(step: Step) -> bool:
     return isinstance(step, Opaque) or (
-        type(step) is Along and type(step.map) in (Masked, Shuffled)
+        type(step) is Along and (type(step.map) is Shuffled or bool(step.map.doubt))
     )
 
 

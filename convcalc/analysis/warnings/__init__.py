@@ -13,7 +13,7 @@ from convcalc.analysis.warnings.skipping import skipped_inputs
 from convcalc.errors import unknown
 from convcalc.graph import Graph
 
-__all__ = ["CODES", "Finding", "findings"]
+__all__ = ["CODES", "Finding", "few", "findings"]
 
 _MOST_OF_A_KIND = 5
 
@@ -25,7 +25,7 @@ def findings(network: Network) -> list[Finding]:
     if not network.rejection:
         found += [*skipped_inputs(network), *series_findings(network)]
     found = _unsilenced(network.graph, found)
-    return _few(sorted(found, key=lambda finding: (not finding.is_warning, finding.node)))
+    return sorted(found, key=lambda finding: (not finding.is_warning, finding.node))
 
 
 def _unsilenced(graph: Graph, found: list[Finding]) -> list[Finding]:
@@ -44,7 +44,7 @@ def _unsilenced(graph: Graph, found: list[Finding]) -> list[Finding]:
     return [one for one in found if not is_silenced(one.code, one.node)] if silenced else found
 
 
-def _few(found: Sequence[Finding]) -> list[Finding]:
+def few(found: Sequence[Finding]) -> list[Finding]:
     """A mistake in a repeated block is one mistake, and must not flood the output."""
     totals, kept = Counter(one.code for one in found), []
     seen: Counter[str] = Counter()

@@ -8,14 +8,13 @@ from convcalc.analysis.fields import Field
 from convcalc.analysis.flows import positions_in
 from convcalc.analysis.network import Network
 from convcalc.analysis.strands import Strand
-from convcalc.analysis.tracing.places import series_axis
 from convcalc.analysis.tracing.sweep import links_to
 from convcalc.analysis.warnings.finding import Finding, finding
 from convcalc.analysis.warnings.skipping import origin
 
 
 def series_findings(network: Network) -> Iterator[Finding]:
-    time = series_axis(network)
+    time = network.series_axis
     if time is None or network.input_sizes[time] == 1:
         return
     field = network.fields(network.output)[time]

@@ -10,10 +10,9 @@ from matplotlib.collections import LineCollection
 
 from convcalc.analysis.network import Network
 from convcalc.analysis.tracing import Trace
-from convcalc.analysis.tracing.places import Places
-from convcalc.analysis.tracing.regions import shadow
 from convcalc.analysis.tracing.sweep import Sweep
 from convcalc.indexing import runs
+from convcalc.indexing.regions import shadow
 from convcalc.indexing.runs import Runs
 from convcalc.output.plot import style
 from convcalc.output.plot.stages import Stage
@@ -132,7 +131,7 @@ def _lines(network: Network, lower: _Level, upper: _Level) -> list[list[tuple[fl
     count, layers = runs.size(upper.held), upper.tensor.node - lower.tensor.node
     if count > _MOST_DOTS or count * layers > _MOST_LINES * 4:
         return []
-    below, above = Places(network, lower.tensor), Places(network, upper.tensor)
+    below, above = network.places(lower.tensor), network.places(upper.tensor)
     lines: list[list[tuple[float, float]]] = []
     for position in runs.members(upper.held):
         start = above.spread((((position, position + 1),),))

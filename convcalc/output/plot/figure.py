@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 from matplotlib.style import context
 
 from convcalc.analysis.tracing import Trace, trace
-from convcalc.analysis.tracing.places import Places
 from convcalc.graph import Source
 from convcalc.output.plot import style
 from convcalc.output.plot.cone import draw_cone
@@ -29,7 +28,7 @@ _NAME_LENGTH = 28
 def picture(report: Report, source: Source, at: Any, form: str) -> bytes:
     stages = stages_to(report.network, source)
     # A summary reads everything alike; the last layer that has positions tells more.
-    spread = [stage for stage in stages[1:] if prod(Places(report.network, stage.last).sizes) > 1]
+    spread = [stage for stage in stages[1:] if prod(report.network.places(stage.last).sizes) > 1]
     if at is None and spread and any(field.rf is None for field in stages[-1].fields):
         source = spread[-1].last
     found = trace(report.network, source, at)

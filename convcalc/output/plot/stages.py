@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from convcalc.analysis.fields import Field
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing.places import Places
 from convcalc.analysis.tracing.sweep import links_into
 from convcalc.graph import INPUT, Source
 
@@ -28,7 +27,7 @@ def stages_to(network: Network, source: Source) -> list[Stage]:
 
     def look(tensor: Source) -> object:
         figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
-        return figures, Places(network, tensor).sizes
+        return figures, network.places(tensor).sizes
 
     path = [source]
     while path[-1] != INPUT:

@@ -8,8 +8,8 @@ from fractions import Fraction
 from math import ceil
 
 from convcalc.analysis.counting.grids import Grid
-from convcalc.analysis.tracing.regions import Region, shadow
 from convcalc.indexing import boxes, runs
+from convcalc.indexing.regions import Region, shadow
 from convcalc.indexing.runs import Runs
 from convcalc.output.trace.views import View
 from convcalc.output.trace.words import number_text

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from convcalc.errors import NoInput
-from convcalc.graph import Graph
+from convcalc.graph import Captured, Graph
 from convcalc.shapes import N, Shape
 from convcalc.sources.capture.batch import with_free_batch
 from convcalc.sources.capture.outline import Recording
@@ -38,7 +38,13 @@ class Model:
             graph = self._for_input(graph, graph.input)
         else:
             raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
+        plain = overrides._replace(size=None, layers=())
+        again = partial(self._on_input, plain)
+        graph = graph._replace(captured=Captured(self.module, graph.output, again))
         return extended(graph, overrides, scope) if overrides.layers else graph
+
+    def _on_input(self, overrides: Overrides, shape: Shape) -> Graph:
+        return Model(self.module, self.name).graph(overrides._replace(input=shape))
 
     def _record(self, settings: Graph, shape: Shape) -> Recording:
         from convcalc.sources.capture.running import record

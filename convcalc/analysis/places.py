@@ -4,49 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from convcalc.analysis.flows import BLURRED, PLAIN, Packed, Role, Scrambled
-from convcalc.analysis.network import Network
-from convcalc.analysis.tracing.regions import Block, filled
+from convcalc.analysis.flows import Packed, Role, Scrambled
+from convcalc.analysis.routing import Router
 from convcalc.graph import Source
 from convcalc.indexing import boxes
 from convcalc.indexing.boxes import Box
+from convcalc.indexing.regions import Block, filled
 from convcalc.indexing.steps import Split
-from convcalc.shapes import per_sample
 
 
 class Places:
     """A flattened axis is unpacked first. A position axis that has collapsed has size one."""
 
-    def __init__(self, network: Network, source: Source) -> None:
+    def __init__(self, router: Router, source: Source, shape: Sequence[int]) -> None:
         self.unpacking: list[Split] = []
         factors: list[tuple[int, Role]] = []
-        shape = per_sample(network.tensor(source).shape)
-        for size, role in zip(shape, network.router.flows[source].roles, strict=True):
+        flow = router.flows[source]
+        for size, role in zip(shape, flow.roles, strict=True):
             if isinstance(role, Packed):
                 self.unpacking.append(Split(len(factors), tuple(n for n, _ in role.factors)))
             factors += role.factors if isinstance(role, Packed) else [(size, role)]
         roles = [role for _, role in factors]
-        self.rank = len(roles)
         self.axes = [
             roles.index(position) if position in roles else None
-            for position in range(len(network.position_axes))
+            for position in range(len(router.lengths))
         ]
-        for position in reversed(range(len(self.axes))):
-            if self.axes[position] is None:
-                self.axes[position] = self._stand_in(network, source, roles, position)
+        if stand_ins := _stand_ins(router, source):
+            # The axis counts as it is, whatever was flattened into it.
+            self.unpacking, factors = [], list(zip(shape, flow.roles, strict=True))
+            self.axes = [
+                stand_ins.get(
+                    position, flow.roles.index(position) if position in flow.roles else None
+                )
+                for position in range(len(self.axes))
+            ]
+        self.rank = len(factors)
         self.sizes = [1 if axis is None else factors[axis][0] for axis in self.axes]
-
-    def _stand_in(
-        self, network: Network, source: Source, roles: Sequence[Role], position: int
-    ) -> int | None:
-        """The axis that took a position's place: tokens, or a decoder's behind a summary."""
-        for axis, role in reversed(list(enumerate(roles))):
-            if isinstance(role, Scrambled) and position in role.positions and axis not in self.axes:
-                return axis
-        axis, field = network.position_axes[position], network.fields(source)[position]
-        if len(roles) != len(network.input) or source.state or field.lookahead is not None:
-            return None
-        return axis if roles[axis] in (PLAIN, BLURRED) else None
 
     def spread(self, positions: Box, channels: Box | None = None) -> list[Box]:
         """The tensor's elements at the given positions."""
@@ -69,6 +62,16 @@ class Places:
             yield filled(positions, self.sizes), channels
 
 
-def series_axis(network: Network) -> int | None:
-    """Which position axis is time, unless the input is a plain image or volume."""
-    return network.time if len(network.position_axes) == 1 or "T" in network.layout else None
+def _stand_ins(router: Router, source: Source) -> dict[int, int]:
+    """By position, the axis that took its place: tokens, or a decoder's behind a summary."""
+    axes: dict[int, int] = {}
+    flow = router.flows[source]
+    for axis, role in reversed(list(enumerate(flow.roles))):
+        if isinstance(role, Scrambled) and (left := role.positions - {*axes, *flow.roles}):
+            axes[max(left)] = axis
+    for axis, position in enumerate(router.rebuilt.get(source, ())):
+        if position is not None and not flow.holds(position):
+            axes[position] = axis
+    for position, axis in router.stamped.get(source, {}).items():
+        axes[position] = axis
+    return axes
