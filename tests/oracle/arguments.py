@@ -170,7 +170,8 @@ def expand(d, name, shape):
 @draws("constant Parameter", inputs=(0,))
 def constant(d, name, shape):
     sizes = shape if name == "constant" else known(shape)
-    return {"shape": tuple(d.of(size, size, 1) for size in sizes[d.int(0, 1) :])}
+    value = d.some(value=2) if name == "constant" else {}
+    return {"shape": tuple(d.of(size, size, 1) for size in sizes[d.int(0, 1) :]), **value}
 
 
 @draws("transpose")

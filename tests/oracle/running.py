@@ -61,7 +61,7 @@ FUNCTIONS = {
     "div": _folded(operator.truediv),
     "cat": lambda *inputs, dim=1: torch.cat(inputs, dim),
     "expand": lambda x, sizes: x.expand(sizes),
-    "constant": lambda shape: torch.ones(shape),
+    "constant": lambda shape, value=1: torch.ones(shape) * value,
     "Parameter": lambda shape: nn.Parameter(torch.ones(shape)),
     "transpose": torch.transpose,
     "permute": lambda x, dims: x.permute(dims),
