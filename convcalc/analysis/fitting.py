@@ -12,6 +12,7 @@ from convcalc.graph import INPUT, Graph, Node, Source
 from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit, Quirk
+from convcalc.layers.ordering import Order, order_after
 from convcalc.shapes import Shape, elements, per_sample
 
 Origins = tuple[int | None, ...]
@@ -22,6 +23,7 @@ class Tensor(NamedTuple):
     origins: Origins  # for each axis, the input axis that it continues
     raw: bool  # only moved since the input, so it may still hold token ids
     channels: int | None = None  # the axis that the last layer with weights read as channels
+    order: Order = ()  # of its axes in memory
 
 
 class Fitted(NamedTuple):
@@ -88,12 +90,13 @@ def apply_rule(
     shapes: Sequence[Shape],
     time_axis: int | None,
     channel_axis: int | None = None,
+    order: Order = (),
 ) -> tuple[Call, Args, Fit]:
     """One node's rule on inputs of the given shapes. Raises Rejection."""
     node = graph.nodes[index]
     rank = min(max(len(shapes[0]) - 2, 1), 3) if shapes else 1
     layer = node.layer.variants.get(rank, node.layer)
-    call = Call(layer, shapes, graph.train, time_axis, channel_axis, node.args)
+    call = Call(layer, shapes, graph.train, time_axis, channel_axis, node.args, order)
     try:
         args = layer.checked(node.args, layer.rank or rank)
         return call, args, layer.rule(call, args)
@@ -110,7 +113,7 @@ def _fit(
     first = inputs[0] if inputs else input_tensor(())
     time_axis = first.origins.index(time) if time is not None and time in first.origins else None
     shapes = [tensor.shape for tensor in inputs]
-    call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels)
+    call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels, first.order)
     layer = call.layer
     if layer.integers == "need" and not first.raw:
         problem = "needs integer token ids, but an earlier layer has computed with them"
@@ -132,7 +135,10 @@ def _fit(
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first))
+    order = first.order if layer.pointwise else ()
+    if layer.view:
+        order = order_after(fit.routes[0] or (), first.order, per_sample(first.shape))
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order)
     return Fitted(
         layer,
         args,

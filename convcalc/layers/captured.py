@@ -213,6 +213,7 @@ TYPES = [
         _frames,
         lambda torch, args, x: x.unfold(args.dim, args.size, args.step),
         integers="pass",
+        view=True,
     ),
     LayerType(
         "matmul",

@@ -61,7 +61,9 @@ class Call:
         time_axis: int | None,
         channel_axis: int | None = None,
         given: Mapping[str, Any] = {},
+        order: tuple[int, ...] = (),
     ) -> None:
+        self.order = order  # of the first input's axes in memory, if it is not their own
         self.layer = layer
         self.given = given  # the arguments as written, where torch minds how
         self.shapes = shapes
@@ -213,6 +215,7 @@ class LayerType(NamedTuple):
     variants: Mapping[int, LayerType] = {}  # of a type without 1d/2d/3d, by rank
     ranked: bool = False  # it has siblings in 1d, 2d and 3d
     pointwise: bool = False  # each output element is a function of that input element alone
+    view: bool = False  # its output is its first input's memory, seen in another way
     flat: bool = False  # its 1d form also takes a batch with no position axis
 
     def complete(self, given: Mapping[str, Any]) -> Args:

@@ -104,7 +104,7 @@ def _unsqueeze(call: Call, args: Args) -> Fit:
 
 
 TYPES = [
-    layer._replace(integers="pass")
+    layer._replace(integers="pass", view=True)
     for layer in (
         LayerType(
             "transpose",

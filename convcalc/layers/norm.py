@@ -20,6 +20,7 @@ from convcalc.layers.declare import (
     in_ranks,
 )
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.ordering import in_a_row
 from convcalc.shapes import N, elements, per_sample, shape_text, with_axis
 
 
@@ -114,6 +115,12 @@ def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     if cross_map:
         call.need_rank("NCHW")
     call.need_axes(3)
+    if call.order and not in_a_row(call.order, range(3, len(call.shape)), call.shape):
+        raise Misfit(
+            f"got {shape_text(call.shape)} with its last axes out of order in memory, and torch"
+            " must view them as one",
+            "put Flatten(3) before it, and Unflatten after it",
+        )
     before = (args.size - cross_map) // 2
     window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
     padded = elements(with_axis(call.shape, 1, window.size_in + args.size))
