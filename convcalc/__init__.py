@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from convcalc.report.rows import Row
     from convcalc.solver import solve
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Error",
     "Report",

@@ -184,7 +184,8 @@ def _summary(network: Network) -> list[str]:
     text = f'"""Maps {ids}{shown(network.input)} to {shown(network.tensor(network.output).shape)}.'
     lines = wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
     notes = [_FROZEN] * network.graph.frozen
-    notes += [_ONES] * any(fitted.layer.name == "constant" for fitted in network.fitted)
+    constants = (fitted for fitted in network.fitted if fitted.layer.name == "constant")
+    notes += [_ONES] * any(fitted.args.value is None for fitted in constants)
     if notes:
         lines += ["", *(INDENT + note for note in notes), INDENT]
     return [*lines[:-1], lines[-1] + '"""', ""]

@@ -161,7 +161,7 @@ class Row:
 
     @property
     def warnings(self) -> list[Finding]:
-        findings = self.report.all_findings
+        findings = self.report.findings
         return [
             finding for finding in findings if finding.is_warning and finding.node in self.nodes
         ]

@@ -98,7 +98,8 @@ def _whole(row: Row, key: str) -> Value | list[Value] | Mapping[str, Any]:
     if key == "from":
         return _each(map(row.report.name_of, row.sources))
     if key == "warnings":
-        return _each(dict.fromkeys(warning.code for warning in row.warnings))
+        own = (one for one in row.report.all_findings if one.is_warning and one.node in row.nodes)
+        return _each(dict.fromkeys(warning.code for warning in own))
     value = getattr(row, key)
     return _each(value) if kind == "shape" else value if kind == "shapes" else Value(value)
 
