@@ -12,10 +12,10 @@ from zoo_models import END_IN_TOKENS, PUBLISHED, Entry, QuickInit
 from zoo_probe import first_tensor, local_span, reads_both_ends
 
 import convcalc
-from convcalc.conversion import convert
 from convcalc.layers.declare import cannot_rebuild
+from convcalc.readers.torch import Model, load_model
 from convcalc.report.report import Report
-from convcalc.sources.capture import Model, load_model
+from convcalc.writers import convert
 
 FIGURES = (
     *("output", "rf", "rf_min", "local_rf", "jump", "start", "lookahead"),

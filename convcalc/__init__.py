@@ -10,12 +10,12 @@ from convcalc.errors import Error, ShapeError, SpecError
 if TYPE_CHECKING:
     from convcalc.api import analyze
     from convcalc.checking import check
-    from convcalc.conversion import convert
     from convcalc.examples import example
     from convcalc.output.plot import plot
     from convcalc.report.report import Report
     from convcalc.report.rows import Row
     from convcalc.solver import solve
+    from convcalc.writers import convert
 
 __version__ = "0.2.0"
 __all__ = [
@@ -38,7 +38,7 @@ _HOMES = {
     "Row": "convcalc.report.rows",
     "analyze": "convcalc.api",
     "check": "convcalc.checking",
-    "convert": "convcalc.conversion",
+    "convert": "convcalc.writers",
     "example": "convcalc.examples",
     "plot": "convcalc.output.plot",
     "solve": "convcalc.solver",

@@ -8,10 +8,10 @@ from typing import Any
 from convcalc.analysis.network import Network
 from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Graph
+from convcalc.readers.opening import open_source
+from convcalc.readers.origin import Origin, Overrides
+from convcalc.readers.spec.settings import shape_of
 from convcalc.report.report import Report
-from convcalc.sources.opening import open_source
-from convcalc.sources.origin import Origin, Overrides
-from convcalc.sources.settings import shape_of
 
 
 def lower(origin: Origin, overrides: Overrides) -> Graph:

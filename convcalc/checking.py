@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from convcalc.api import lower, report_of, with_real_values
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
+from convcalc.readers.opening import STDIN, open_file, open_source
+from convcalc.readers.origin import Origin, Overrides
+from convcalc.readers.spec.contract import Contract
+from convcalc.readers.spec.reading import Case, Spec
 from convcalc.report.expect import names_of
 from convcalc.report.problems import Problem, problem_of
 from convcalc.report.report import Report
-from convcalc.sources.contract import Contract
-from convcalc.sources.opening import STDIN, open_file, open_source
-from convcalc.sources.origin import Origin, Overrides
-from convcalc.sources.spec import Case, Spec
 from convcalc.verdict import ASSUMED, Verdict, judge
 
 if TYPE_CHECKING:

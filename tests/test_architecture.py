@@ -47,4 +47,4 @@ def test_there_is_no_import_cycle():
 def test_only_verify_and_capture_import_torch():
     users = {name for name in MODULES if any(n.split(".")[0] == "torch" for n in IMPORTS[name])}
     assert users
-    assert all(name.startswith(("convcalc.verify", "convcalc.sources.capture")) for name in users)
+    assert all(name.startswith(("convcalc.verify", "convcalc.readers.torch")) for name in users)

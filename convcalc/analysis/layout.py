@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from convcalc.analysis.fitting import Fitted, Rejection, follow, walk
+from convcalc.analysis.shapes import Fitted, Rejection, follow, walk
 from convcalc.errors import SpecError, quoted
 from convcalc.graph import Graph
 from convcalc.indexing.maps import Dense, Whole

@@ -9,13 +9,13 @@ from math import lcm
 from typing import NamedTuple
 
 from convcalc.analysis import layout
-from convcalc.analysis.fields import READS_NOTHING, Field, Fields
-from convcalc.analysis.fitting import Fitted, Rejection, Tensor, input_tensor, walk
-from convcalc.analysis.places import Places
-from convcalc.analysis.routing import route
-from convcalc.analysis.strands import frame_end
+from convcalc.analysis.fields.figures import READS_NOTHING, Field, Fields
+from convcalc.analysis.fields.places import Places
+from convcalc.analysis.fields.routing import route
+from convcalc.analysis.fields.strands import frame_end
+from convcalc.analysis.shapes import Fitted, Rejection, Tensor, input_tensor, walk
 from convcalc.errors import ShapeError, SpecError
-from convcalc.graph import INPUT, Graph, Source
+from convcalc.graph import INPUT, Graph, TensorId
 from convcalc.shapes import Shape, per_sample
 
 
@@ -43,20 +43,20 @@ class Network:
             self.fitted.extend(walk(graph, shape, time_axis))
         except Rejection as rejection:
             self.rejection = rejection
-        self.output = Source(len(self.fitted) - 1) if self.rejection else graph.output
+        self.output = TensorId(len(self.fitted) - 1) if self.rejection else graph.output
         self.router = route(graph, shape, self.layout, self.fitted)
         self.input_sizes = [per_sample(shape)[axis] for axis in self.position_axes]
         self.figures = Fields(self.router.strands, self.input_sizes)
         self.figures.settle(track for tracks in self.router.tracks.values() for track in tracks)
         self._fields: dict[int, tuple[Field, ...]] = {}
 
-    def tensor(self, source: Source) -> Tensor:
+    def tensor(self, source: TensorId) -> Tensor:
         if source == INPUT:
             return input_tensor(self.input)
         fitted = self.fitted[source.node]
         return fitted.states[source.state] if source.state else fitted.output
 
-    def fields(self, source: Source) -> tuple[Field, ...]:
+    def fields(self, source: TensorId) -> tuple[Field, ...]:
         """A tensor's field along each position axis of the input."""
         tracks = self.router.tracks[source]
         if id(tracks) not in self._fields:
@@ -66,7 +66,7 @@ class Network:
             self._fields[id(tracks)] = fields
         return self._fields[id(tracks)]
 
-    def places(self, source: Source) -> Places:
+    def places(self, source: TensorId) -> Places:
         return Places(self.router, source, per_sample(self.tensor(source).shape))
 
     @property
@@ -74,11 +74,11 @@ class Network:
         """Which position axis is time, unless the input is a plain image or volume."""
         return self.time if len(self.position_axes) == 1 or "T" in self.layout else None
 
-    def length(self, source: Source, position: int) -> int:
+    def length(self, source: TensorId, position: int) -> int:
         """How many outputs the tensor has along a position axis."""
         return self.places(source).sizes[position]
 
-    def last_with_axis(self, source: Source, position: int) -> Source | None:
+    def last_with_axis(self, source: TensorId, position: int) -> TensorId | None:
         """The tensor itself, or else the last before it, in which the position has an axis."""
         wanted = {source}
         for tensor in reversed(self.router.flows):
@@ -89,19 +89,19 @@ class Network:
                 wanted.update(self.graph.nodes[tensor.node].sources)
         return None
 
-    def has_axis(self, source: Source, position: int) -> bool:
+    def has_axis(self, source: TensorId, position: int) -> bool:
         """False once the position has collapsed, or has been flattened into features."""
         axis = self.places(source).axes[position]
         return axis is not None and not self.router.is_flattened(source, position)
 
-    def frame_end(self, source: Source, position: int, output: int) -> int | None:
+    def frame_end(self, source: TensorId, position: int, output: int) -> int | None:
         """The input at which an output is stamped, where that is known."""
         if self.length(source, position) == self.input_sizes[position] > 1:
             return output
         jump = self.fields(source)[position].jump
         return None if jump is None else frame_end(output, jump)
 
-    def telling_outputs(self, source: Source, position: int) -> list[int]:
+    def telling_outputs(self, source: TensorId, position: int) -> list[int]:
         """A few outputs, among which are one that reads furthest ahead and one of the widest."""
         size, tracks = self.length(source, position), self.router.tracks[source]
         outputs = []
@@ -141,7 +141,7 @@ class Network:
         return readings if len(readings) > 1 else []
 
     def disputed(
-        self, source: Source, figure: Callable[[Field], Hashable], of_time: bool = False
+        self, source: TensorId, figure: Callable[[Field], Hashable], of_time: bool = False
     ) -> bool:
         """Whether a tensor's figure, on the time axis or on all, depends on a guessed layout."""
         answers = set()
@@ -150,13 +150,13 @@ class Network:
             answers.add(figure(fields[time]) if of_time else tuple(map(figure, fields)))
         return len(answers) > 1
 
-    def causal(self, source: Source) -> bool | None:
+    def causal(self, source: TensorId) -> bool | None:
         """None where a bound or a guessed layout leaves it open."""
         if self.time is None or (self.readings and self.disputed(source, Field.causal, True)):
             return None
         return self.fields(source)[self.time].causal()
 
-    def rests_on_a_guess(self, source: Source) -> bool:
+    def rests_on_a_guess(self, source: TensorId) -> bool:
         """Whether a tensor's field depends on which axes are taken for positions."""
         return self.disputed(source, lambda field: field[:-1])
 

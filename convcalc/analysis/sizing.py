@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 
-from convcalc.analysis.fitting import Fitted, Rejection, walk
 from convcalc.analysis.layout import layout_of
+from convcalc.analysis.shapes import Fitted, Rejection, walk
 from convcalc.graph import Graph
 from convcalc.layers.declare import INFERRED
 from convcalc.shapes import Shape, batch_of_one, for_each_position

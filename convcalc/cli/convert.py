@@ -27,13 +27,13 @@ def convert(
     """Write the network as a spec, or as a torch module."""
     import sys
 
-    from convcalc import conversion
+    from convcalc import writers
     from convcalc.output.files import write_file
 
     target = to.lower() if to is not None else "torch" if output.endswith(".py") else "yaml"
     settings = request.overrides._asdict()
     # Both kinds of file are UTF-8, whatever the terminal's encoding.
-    data = conversion.convert(request.origin, target, **settings, expect=with_expect).encode()
+    data = writers.convert(request.origin, target, **settings, expect=with_expect).encode()
     if output == "-":
         sys.stdout.buffer.write(data)
     else:

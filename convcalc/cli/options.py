@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from convcalc.errors import Place, SpecError, quoted, unknown
-from convcalc.sources.origin import Origin, Overrides
+from convcalc.readers.origin import Origin, Overrides
 
 if TYPE_CHECKING:
     from convcalc.graph import Expectation
@@ -90,7 +90,7 @@ def open_model(model: str | None, args: list[str] | None) -> Origin | None:
         if args:
             raise SpecError("--arg is for --model", fix="a spec's variables take --set")
         return None
-    from convcalc.sources.capture import load_model
+    from convcalc.readers.torch import load_model
 
     return load_model(model, pairs("--arg", args))
 
@@ -156,7 +156,7 @@ def _request(
         typer.Argument(metavar="[FILE]", help="A spec, or pasted torch code; - is standard input."),
     ] = None,
 ) -> Request:
-    from convcalc.sources.opening import open_source
+    from convcalc.readers.opening import open_source
 
     model, overrides = settings
     if file is not None and model is not None:
@@ -172,7 +172,7 @@ def takes_network(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def expectations(lines: list[str] | None, layer: str | None) -> "list[Expectation]":
-    from convcalc.sources.expectations import expectations_of
+    from convcalc.readers.spec.expectations import expectations_of
 
     return expectations_of(lines, {}, layer, Place("--expect"))
 

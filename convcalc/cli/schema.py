@@ -9,6 +9,6 @@ def schema() -> None:
     """
     import json
 
-    from convcalc.sources.schema import schema as spec_schema
+    from convcalc.readers.spec.schema import schema as spec_schema
 
     print(json.dumps(spec_schema(), indent=1))

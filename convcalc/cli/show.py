@@ -43,8 +43,8 @@ def show(
     from convcalc.api import lower, report_of, with_real_values
     from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
+    from convcalc.readers.spec.reading import Spec
     from convcalc.report.problems import Problem
-    from convcalc.sources.spec import Spec
     from convcalc.verdict import ASSUMED, judge
 
     options.refuse_format_with_get(get, form)

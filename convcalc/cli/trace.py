@@ -41,7 +41,7 @@ def trace(
       convcalc trace specs/resnet50.yaml --layer layer2 --at 0,-1 --counts
       convcalc trace specs/unet.yaml --input-at 100,100
     """
-    from convcalc.analysis import tracing
+    from convcalc.analysis import trace as tracing
     from convcalc.api import lower, report_of
     from convcalc.output.formats import print_json
     from convcalc.output.trace import print_trace

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.shapes import Fitted
 from convcalc.indexing.maps import Segment
 from convcalc.indexing.steps import Along, Merge, Split
 from convcalc.output.text import say

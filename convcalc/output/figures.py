@@ -7,8 +7,8 @@ from fractions import Fraction
 from math import inf
 from typing import Any
 
-from convcalc.analysis.fields import Field
-from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.shapes import Fitted
 from convcalc.layers import kinds
 from convcalc.layers.declare import INFERRED, REQUIRED, Param
 from convcalc.report.values import bare, field_value

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.report.report import Report
 from convcalc.report.rows import Row
 from convcalc.words import counted
@@ -28,7 +28,7 @@ class Outline:
         self.report, self.graph = report, report.network.graph
         self.children: dict[int | None, list[int]] = {}
         self.depths: list[int] = []
-        self.ending_in: dict[Source, list[int]] = {}
+        self.ending_in: dict[TensorId, list[int]] = {}
         for index, block in enumerate(self.graph.blocks):
             self.depths.append(0 if block.block is None else self.depths[block.block] + 1)
             if block.nodes:
@@ -88,11 +88,11 @@ class Outline:
 
     def _origin(self, row: Row, prefix: str) -> str:
         sources = row.sources
-        if sources == [Source(row.nodes.start - 1)] or not sources:
+        if sources == [TensorId(row.nodes.start - 1)] or not sources:
             return ""
         return "← " + ", ".join(self._name(source, row, prefix) for source in sources)
 
-    def _name(self, source: Source, reader: Row, prefix: str) -> str:
+    def _name(self, source: TensorId, reader: Row, prefix: str) -> str:
         """The outermost finished block that ends in `source`, as seen from inside `prefix`."""
         blocks = (self.graph.blocks[index] for index in self.ending_in.get(source, ()))
         ended = (block.name for block in blocks if block.nodes.stop <= reader.nodes.start)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from convcalc.analysis.fields import Field
+from convcalc.analysis.fields.figures import Field
 from convcalc.output import figures, text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline

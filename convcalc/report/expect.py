@@ -12,9 +12,9 @@ from convcalc.errors import SpecError, unknown
 from convcalc.graph import Condition, Expectation, Graph
 from convcalc.keys import KEYS
 from convcalc.layers import BY_NAME, find, folded
+from convcalc.readers.spec.expectations import ANY, ANY_AXES
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import N
-from convcalc.sources.expectations import ANY, ANY_AXES
 from convcalc.words import counted
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ def _words_outcome(row: Row, expectation: Expectation, actual: Value | list[Valu
 
 def _need_known(row: Row, key: str, words: Iterable[str]) -> None:
     """A misspelt word differs from everything, so `!=` would pass whatever the network is."""
-    from convcalc.analysis.warnings.finding import WARNINGS
+    from convcalc.analysis.lint.finding import WARNINGS
 
     for word in words:
         if key == "warnings" and word not in WARNINGS:

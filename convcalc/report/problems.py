@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from convcalc.errors import Error, Place, ShapeError, SpecError
 from convcalc.graph import Expectation
+from convcalc.readers.spec.expectations import expectations_of
 from convcalc.report.expect import Outcome, outcomes
-from convcalc.sources.expectations import expectations_of
 
 if TYPE_CHECKING:
     from convcalc.report.report import Report
@@ -55,7 +55,7 @@ def failure(report: Report | None, outcome: Outcome) -> Problem:
     allowed = _allowed_lookahead(expectation, report) if report else None
     if report is None or allowed is None:
         return problem
-    from convcalc.analysis.leak import find_leak
+    from convcalc.analysis.lint.leaks import find_leak
 
     leak = find_leak(report.network, report.row(expectation.layer).source, allowed)
     if leak is None:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, unknown
-from convcalc.graph import INPUT, Source
+from convcalc.graph import INPUT, TensorId
 from convcalc.report.rows import Row, Values
 
 if TYPE_CHECKING:
-    from convcalc.analysis.warnings import Finding
+    from convcalc.analysis.lint import Finding
     from convcalc.verify import Verification
 
 VERSION = 1
@@ -33,7 +33,7 @@ class Report(Row):
     def layers(self) -> list[Row]:
         pairs = zip(self.network.graph.nodes, self.network.fitted, strict=False)
         return [
-            Row(self, node.name, fitted.layer.name, Source(i), range(i, i + 1), node.place, True)
+            Row(self, node.name, fitted.layer.name, TensorId(i), range(i, i + 1), node.place, True)
             for i, (node, fitted) in enumerate(pairs)
         ]
 
@@ -58,7 +58,7 @@ class Report(Row):
             return self._named[name]
         layer, _, state = name.rpartition(".")
         if (row := self._named.get(layer)) and state in row.state:
-            return Row(self, name, row.type, Source(row.source.node, state), row.nodes, row.place)
+            return Row(self, name, row.type, TensorId(row.source.node, state), row.nodes, row.place)
         endings = [known for known in self._named if known.endswith(f".{name}")]
         if endings:
             raise SpecError(f"unknown layer {name!r}", fix=f"use a full name, such as {endings[0]}")
@@ -67,7 +67,7 @@ class Report(Row):
     def row(self, name: str | None) -> Row:
         return self if name is None else self[name]
 
-    def name_of(self, source: Source) -> str:
+    def name_of(self, source: TensorId) -> str:
         name = "input" if source == INPUT else self.network.graph.nodes[source.node].name
         return f"{name}.{source.state}" if source.state else name
 
@@ -89,14 +89,14 @@ class Report(Row):
     @cached_property
     def all_findings(self) -> list[Finding]:
         """The warnings and the notes."""
-        from convcalc.analysis.warnings import findings
+        from convcalc.analysis.lint import findings
 
         return [] if self.network.rejection else findings(self.network)
 
     @cached_property
     def findings(self) -> list[Finding]:
         """At most a few of each kind."""
-        from convcalc.analysis.warnings import few
+        from convcalc.analysis.lint import few
 
         return few(self.all_findings)
 

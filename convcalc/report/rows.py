@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from convcalc.analysis.fields import Field
+from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracks import Doubt
 from convcalc.errors import Place, SpecError
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.report.values import exact_value, plain
 from convcalc.shapes import Shape
 
 if TYPE_CHECKING:
-    from convcalc.analysis.tracing import Trace
-    from convcalc.analysis.warnings import Finding
+    from convcalc.analysis.lint import Finding
+    from convcalc.analysis.trace import Trace
     from convcalc.report.report import Report
 
 TIMED = ("rf", "local_rf", "jump", "lookahead")
@@ -41,7 +41,7 @@ class Row:
         report: Report,
         name: str | None,
         type: str | None,
-        source: Source,
+        source: TensorId,
         nodes: range,
         place: Place | None = None,
         is_layer: bool = False,
@@ -62,7 +62,7 @@ class Row:
         return self._fields
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[TensorId]:
         """The tensors from outside that it reads."""
         nodes = self.network.graph.nodes
         if self.is_layer:
@@ -187,7 +187,7 @@ class Row:
         counts: bool = False,
     ) -> Trace:
         """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
-        from convcalc.analysis.tracing import trace
+        from convcalc.analysis.trace import trace
 
         return trace(self.network, self.source, at, input_at, counts)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convcalc.analysis.fields import Field
-from convcalc.analysis.strands import Jump
+from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.fields.strands import Jump
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.keys import KEYS
 from convcalc.layers import folded

@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import reduce
 from operator import or_
 
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.shapes import Dim, N
 from convcalc.solver import algebra, conditions, notation, regions
 from convcalc.solver.algebra import Expression, Variable
@@ -27,7 +27,7 @@ def _variable(axis: int) -> Expression:
 class Output:
     """The tensor at `source` in every branch. `shape` is its formula on the largest inputs."""
 
-    def __init__(self, branches: Sequence[Branch], source: Source) -> None:
+    def __init__(self, branches: Sequence[Branch], source: TensorId) -> None:
         self.shapes = [(branch.shape(source), branch.region) for branch in branches]
         self.shape: Formulas = max(self.shapes, key=lambda pair: max(map(_extent, pair[1])))[0]
         # With `squeeze`, small inputs lose axes.

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.analysis import layout
-from convcalc.analysis.fitting import Rejection, walk
 from convcalc.analysis.network import Network
+from convcalc.analysis.shapes import Rejection, walk
 from convcalc.errors import SpecError
-from convcalc.graph import Graph, Source
+from convcalc.graph import Graph, TensorId
 from convcalc.shapes import N, Shape, per_sample, shape_text
 from convcalc.solver import algebra, regions
 from convcalc.solver.effort import Budget, Undecided
@@ -49,7 +49,7 @@ class Frame(NamedTuple):
         return _fitted(graph, self.at(point), layout.time_axis(self.layout)) == len(graph.nodes)
 
     def shape_pass(
-        self, graph: Graph, budget: Budget, kept: Source | None = None, equal_sides: bool = False
+        self, graph: Graph, budget: Budget, kept: TensorId | None = None, equal_sides: bool = False
     ) -> ShapePass:
         """With `equal_sides`, one variable stands for all the axes."""
         count = len(self.axes)

@@ -8,7 +8,7 @@ from typing import Any
 from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.errors import ShapeError
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.report.rows import Values
 from convcalc.report.values import plain
 from convcalc.shapes import shape_text
@@ -68,7 +68,7 @@ class Proof:
         self.question.add_tiling(solution, network)
         return solution
 
-    def _shape_pass(self, kept: Source | None) -> ShapePass:
+    def _shape_pass(self, kept: TensorId | None) -> ShapePass:
         steps = limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(self.graph.nodes)
         budget = Budget(steps, "the layers behave in too many different ways")
         return self.frame.shape_pass(self.graph, budget, kept, self.equal_sides)
@@ -99,7 +99,7 @@ class Proof:
         if solution.fits is None:
             solution.fits = self.trials.fits(given)
 
-    def _output_axes(self, output: Output, network: Network, source: Source) -> list[int | None]:
+    def _output_axes(self, output: Output, network: Network, source: TensorId) -> list[int | None]:
         axes = continued_axes(network, source)
         if len(network.tensor(source).shape) != len(output.shape):
             axes = [None] * self.count

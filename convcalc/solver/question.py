@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from convcalc.analysis.network import Network
 from convcalc.errors import Error, SpecError
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.report.report import Report
 from convcalc.report.rows import Values
 from convcalc.shapes import Dim, N, Shape, shape_text
@@ -44,7 +44,7 @@ class Question(NamedTuple):
             wanted=None if self.wanted is None else Values(self.wanted),
         )
 
-    def source(self, network: Network) -> Source:
+    def source(self, network: Network) -> TensorId:
         return Report(network).row(self.layer).source
 
     def wanted_axes(self, shape: Sequence[object], axes: Sequence[int | None]) -> dict[int, Dim]:

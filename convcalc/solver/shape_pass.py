@@ -8,9 +8,9 @@ from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from convcalc.analysis.fitting import Rejection, apply_rule
+from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import Place, SpecError
-from convcalc.graph import INPUT, Graph, Source
+from convcalc.graph import INPUT, Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import needs_batch
@@ -51,14 +51,14 @@ class Branch:
     """A region of input sizes in which every tensor has one formula."""
 
     def __init__(
-        self, region: Region, lossless: Region | None, held: dict[Source | int, Any]
+        self, region: Region, lossless: Region | None, held: dict[TensorId | int, Any]
     ) -> None:
         self.region = region
         self.lossless = lossless  # may reach outside the region; None where it is not known
         self.held = held  # tensors by their source and weights by their layer, while needed
         self.known: dict[Hashable, Outcome] = {}  # the region only shrinks, so these stay true
 
-    def shape(self, source: Source) -> Formulas:
+    def shape(self, source: TensorId) -> Formulas:
         tensor: Tensor = self.held[source]
         return tensor.shape
 
@@ -86,7 +86,7 @@ class ShapePass:
         box: Box,
         time: int | None,
         budget: Budget,
-        kept: Source | None = None,
+        kept: TensorId | None = None,
     ) -> None:
         self.graph, self.box, self.budget = graph, box, budget
         self.time = None if time is None else shape[time]
@@ -96,7 +96,7 @@ class ShapePass:
         self.coupling: int | None = None  # the layer from which the axes depend on each other
         self.needs_batch = False  # sizes were left out that may fit some batch, but not a free one
         self._stuck: list[Branch] = []
-        self._last_use: dict[Source | int, int] = {}
+        self._last_use: dict[TensorId | int, int] = {}
         for index, node in enumerate(graph.nodes):
             self._last_use |= dict.fromkeys(node.sources, index)
             if node.shares is not None:
@@ -198,7 +198,7 @@ class ShapePass:
         for used in (*node.sources, node.shares):
             if used is not None and self._last_use[used] == index:
                 held.pop(used, None)
-        made = [(Source(index, name), tensor) for name, tensor in outcome.tensors]
+        made = [(TensorId(index, name), tensor) for name, tensor in outcome.tensors]
         for key, value in (*made, (index, outcome.weights)):
             if key in self._last_use:
                 held[key] = value

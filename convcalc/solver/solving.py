@@ -13,6 +13,11 @@ from convcalc.analysis.network import Network
 from convcalc.api import lower
 from convcalc.errors import LimitError, NoInput, Place, SpecError, Unsolved, quoted
 from convcalc.graph import Expectation, Graph
+from convcalc.readers.opening import open_source
+from convcalc.readers.origin import Origin, Overrides
+from convcalc.readers.spec.expectations import expectations_of
+from convcalc.readers.spec.expression import UNKNOWN
+from convcalc.readers.spec.settings import shape_of
 from convcalc.report.rows import Values
 from convcalc.shapes import Shape
 from convcalc.solver.conditions import Entangled
@@ -24,11 +29,6 @@ from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import Trials, working_size
 from convcalc.solver.variables import Variable
-from convcalc.sources.expectations import expectations_of
-from convcalc.sources.expression import UNKNOWN
-from convcalc.sources.opening import open_source
-from convcalc.sources.origin import Origin, Overrides
-from convcalc.sources.settings import shape_of
 
 _ANY_SIZE = 256  # stands in for a size while the layout is worked out
 

@@ -13,11 +13,11 @@ from itertools import chain, zip_longest
 from math import ceil, lcm
 from typing import NamedTuple
 
-from convcalc.analysis.fitting import Rejection, apply_rule
+from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.network import Network
-from convcalc.analysis.strands import Strand
+from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Node, Source
+from convcalc.graph import INPUT, Node, TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.maps import Border, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
@@ -50,7 +50,7 @@ class _NoHalo(Exception):
     """Why there is no halo, and then the layer that reads the whole axis, if one does."""
 
 
-def tilings(network: Network, source: Source, trials: Trials) -> Iterator[Tiling]:
+def tilings(network: Network, source: TensorId, trials: Trials) -> Iterator[Tiling]:
     """How to tile along each position axis, so as to get the tensor at `source`."""
     for axis in range(len(network.position_axes)):
         try:
@@ -61,7 +61,7 @@ def tilings(network: Network, source: Source, trials: Trials) -> Iterator[Tiling
             yield Tiling("the positions read are too scattered to follow")
 
 
-def continued_axes(network: Network, source: Source) -> list[int | None]:
+def continued_axes(network: Network, source: TensorId) -> list[int | None]:
     """For each position axis of the input, the axis of the tensor that continues it."""
     roles, origins = network.router.flows[source].roles, network.tensor(source).origins
     return [
@@ -73,7 +73,7 @@ def continued_axes(network: Network, source: Source) -> list[int | None]:
 class _Axis:
     """A tile is an input of another length, so the network must compute alike at other lengths."""
 
-    def __init__(self, network: Network, source: Source, axis: int, trials: Trials) -> None:
+    def __init__(self, network: Network, source: TensorId, axis: int, trials: Trials) -> None:
         self.network, self.source, self.axis, self.trials = network, source, axis, trials
         self.size, self.strands = network.input_sizes[axis], _strands(network, source, axis)
         # The least shift of the input that moves every layer by whole periods.
@@ -143,7 +143,7 @@ class _Axis:
         return strands
 
 
-def _layers_behind(network: Network, source: Source) -> dict[int, bool]:
+def _layers_behind(network: Network, source: TensorId) -> dict[int, bool]:
     """The layers whose values reach the tensor, in order, and whether each reads the input."""
     behind: dict[int, list[int]] = {}
     wanted = {source.node}
@@ -203,7 +203,7 @@ def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
         return True
 
 
-def _strands(network: Network, source: Source, axis: int) -> list[Strand]:
+def _strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
     """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:

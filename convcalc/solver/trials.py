@@ -10,17 +10,17 @@ from contextlib import suppress
 from itertools import chain
 
 from convcalc import limits
-from convcalc.analysis.fitting import Rejection, walk
 from convcalc.analysis.network import Network
+from convcalc.analysis.shapes import Rejection, walk
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
+from convcalc.readers.origin import Origin, Overrides
 from convcalc.shapes import shape_text
 from convcalc.solver import regions
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.frame import Frame
 from convcalc.solver.regions import Box, Point
 from convcalc.solver.shape_pass import ShapePass
-from convcalc.sources.origin import Origin, Overrides
 
 
 class Trials:

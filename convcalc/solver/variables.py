@@ -10,10 +10,10 @@ from convcalc import limits
 from convcalc.api import lower, report_of
 from convcalc.errors import Error, LimitError, SpecError
 from convcalc.graph import Expectation
+from convcalc.readers.origin import Origin, Overrides
 from convcalc.report.expect import outcomes
 from convcalc.report.report import Report
 from convcalc.report.values import value_at
-from convcalc.sources.origin import Origin, Overrides
 
 _OVERHEAD = 8  # what one network costs beside its layers, counted in layers
 _LARGEST_LEAP = 4_000  # layers

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from convcalc.analysis.fitting import Fitted
 from convcalc.analysis.network import Network
-from convcalc.graph import INPUT, Source
+from convcalc.analysis.shapes import Fitted
+from convcalc.graph import INPUT, TensorId
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.verify import memory
 from convcalc.verify.kit import Ran, RealLayer, Setup, Weights
@@ -53,7 +53,7 @@ class _Run:
         self.shared: dict[int | None, Weights] = {node.shares: {} for node in nodes}
         self.params = 0
         self.has_ids = any(node.layer.integers == "need" for node in nodes)
-        self.tensors: dict[Source, Tensor] = {}
+        self.tensors: dict[TensorId, Tensor] = {}
         self._stand_in(INPUT)
 
     def layer(self, index: int) -> Compared:
@@ -67,7 +67,7 @@ class _Run:
         if not compared.agrees:
             # Going on from the predicted shapes, one fault is reported once.
             for state in ("", *fitted.states):
-                self._stand_in(Source(index, state))
+                self._stand_in(TensorId(index, state))
         for source in self.last_uses[index]:
             del self.tensors[source]
         return compared
@@ -80,13 +80,13 @@ class _Run:
         shared = self.shared[node.shares]
         ran = RealLayer.of(node, fitted, self.setup, shared)(inputs)
         for state, tensor in {"": ran.output, **ran.states}.items():
-            self.tensors[Source(index, state)] = tensor
+            self.tensors[TensorId(index, state)] = tensor
         self.params += sum(w.numel() for name, w in ran.weights.items() if name not in shared)
         if index in self.shared:
             self.shared[index] = ran.weights
         return ran
 
-    def _stand_in(self, source: Source) -> None:
+    def _stand_in(self, source: TensorId) -> None:
         tensor = self.network.tensor(source)
         dtype = torch.int64 if self.has_ids and tensor.raw else self.setup.dtype
         try:

@@ -14,11 +14,11 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from convcalc import limits
-from convcalc.analysis.fields import Field
+from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing import Trace
+from convcalc.analysis.trace import Trace
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Source
+from convcalc.graph import INPUT, TensorId
 from convcalc.shapes import shape_text
 from convcalc.verify import memory
 from convcalc.verify.kit import Setup
@@ -57,7 +57,7 @@ def measure(network: Network, progress: Progress | None = None) -> Measurement:
     return found._replace(notes=list(dict.fromkeys(found.notes)))
 
 
-def _cost(network: Network, source: Source) -> float:
+def _cost(network: Network, source: TensorId) -> float:
     """Of one run up to the tensor. It is infinite if the weights would not fit in memory."""
     layers = network.fitted[: source.node + 1]
     if 2 * memory.FLOAT_BYTES * sum(layer.params for layer in layers) > memory.allowance():
@@ -103,15 +103,15 @@ class Axis:
         if self.witness and self.witness[0] > 0 and (is_time or self.field.doubt):
             self.found.witnesses.append(self.witness[1])
 
-    def _watched(self, runner: Runner) -> dict[Source, list[str]]:
+    def _watched(self, runner: Runner) -> dict[TensorId, list[str]]:
         """The tensors to watch, and the figures that each can show.
 
         Behind a head or an axis-wide layer, some figures are those of an earlier tensor.
         """
         network, position, field = self.network, self.position, self.field
-        tensors = [Source(index) for index in reversed(range(len(network.fitted)))]
+        tensors = [TensorId(index) for index in reversed(range(len(network.fitted)))]
         timed = network.last_with_axis(network.output, position)
-        watched: dict[Source, list[str]] = {}
+        watched: dict[TensorId, list[str]] = {}
         for key in self.claims:
             candidates = [network.output]
             if key == "local_rf" or (key == "jump" and field.lookahead is None):
@@ -130,7 +130,7 @@ class Axis:
                 watched.setdefault(source, []).append(key)
         return watched
 
-    def _watch(self, runner: Runner, network: Network, source: Source, keys: list[str]) -> None:
+    def _watch(self, runner: Runner, network: Network, source: TensorId, keys: list[str]) -> None:
         cost, name = _cost(network, source), network.graph.nodes[source.node].name
         if cost > limits.MEASURE_RUN:
             self.obstacle = "the network is too large to run many times"
@@ -181,7 +181,7 @@ class Axis:
             self.found.disagreements.append((layer, where + problem))
         self.failed = True
 
-    def _resized(self, source: Source) -> tuple[Network, Source] | None:
+    def _resized(self, source: TensorId) -> tuple[Network, TensorId] | None:
         """The network and the tensor on an input that has room for the field, and little more."""
         network, position = self.network, self.position
         field, name = network.fields(source)[position], network.graph.nodes[source.node].name
@@ -202,7 +202,7 @@ class Axis:
                 graph = captured.record(tuple(shape)) if captured else network.graph
                 other = Network(graph._replace(layout=network.layout), tuple(shape))
                 names = [node.name for node in graph.nodes[: len(other.fitted)]]
-                same = Source(names.index(name), source.state) if name in names else INPUT
+                same = TensorId(names.index(name), source.state) if name in names else INPUT
                 if same != INPUT and _alike(other.fields(same)[position], field):
                     return other, same
             if len(periods) == 1:
@@ -255,7 +255,7 @@ def _text(key: str, number: Number) -> str:
 class Watch:
     """What the outputs of one tensor are predicted to read along one axis, and were seen to."""
 
-    def __init__(self, network: Network, source: Source, position: int) -> None:
+    def __init__(self, network: Network, source: TensorId, position: int) -> None:
         self.network, self.source, self.position = network, source, position
         self.field, self.length = network.fields(source)[position], network.input_sizes[position]
         self.size = network.length(source, position)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from convcalc.analysis.fitting import Fitted
+from convcalc.analysis.shapes import Fitted
 from convcalc.graph import Node
 from convcalc.layers.declare import LayerType
 from convcalc.shapes import Dim, N

@@ -8,7 +8,7 @@ from math import ceil
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, quoted
-from convcalc.graph import INPUT, Source
+from convcalc.graph import INPUT, TensorId
 from convcalc.shapes import N, Shape, elements
 
 BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts nor squeezes
@@ -26,13 +26,13 @@ def allowance() -> float:
     return float(text) * _GIB
 
 
-def last_uses(network: Network) -> dict[int, list[Source]]:
+def last_uses(network: Network) -> dict[int, list[TensorId]]:
     """For each node, the tensors that nothing reads after it."""
     count = len(network.fitted) + (network.rejection is not None)
     last = {INPUT: 0}
     for index, node in enumerate(network.graph.nodes[:count]):
         states = network.fitted[index].states if index < len(network.fitted) else ()
-        made = [Source(index, state) for state in ("", *states)]
+        made = [TensorId(index, state) for state in ("", *states)]
         last.update(dict.fromkeys([*made, *node.sources], index))
     uses = defaultdict(list)
     for source, index in last.items():

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from convcalc.analysis.network import Network
-from convcalc.graph import Source
+from convcalc.graph import TensorId
 from convcalc.verify import memory
 from convcalc.verify.kit import Setup
 from convcalc.verify.runners import Runner
@@ -42,7 +42,7 @@ class Probe:
         self,
         runner: Runner,
         network: Network,
-        source: Source,
+        source: TensorId,
         position: int,
         ran: Callable[[], None],
     ) -> None:

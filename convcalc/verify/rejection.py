@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from convcalc.analysis.fitting import Rejection
+from convcalc.analysis.shapes import Rejection
 from convcalc.errors import SpecError
 from convcalc.graph import Node
 from convcalc.layers.declare import INFERRED, Call, cannot_rebuild

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from convcalc.analysis.network import Network
-from convcalc.graph import INPUT, Captured, Source
-from convcalc.sources.capture import usercode
-from convcalc.sources.capture.ghosts import tensors_in
-from convcalc.sources.capture.state import preserved
+from convcalc.graph import INPUT, Captured, TensorId
+from convcalc.readers.torch import usercode
+from convcalc.readers.torch.ghosts import tensors_in
+from convcalc.readers.torch.state import preserved
 from convcalc.verify import memory
 from convcalc.verify.kit import RealLayer, Setup
 
@@ -23,10 +23,10 @@ from convcalc.verify.kit import RealLayer, Setup
 class Runner(Protocol):
     dtypes: list[torch.dtype]  # those that the input may need, the likeliest first
 
-    def shows(self, source: Source) -> bool:
+    def shows(self, source: TensorId) -> bool:
         """Whether `run` can return that tensor."""
 
-    def run(self, x: Tensor, source: Source) -> Tensor:
+    def run(self, x: Tensor, source: TensorId) -> Tensor:
         """The same input always gives the same result, dropout included."""
 
 
@@ -54,10 +54,10 @@ class LayerRunner:
         has_ids = any(node.layer.integers == "need" for node in self.nodes)
         self.dtypes = [torch.long if has_ids else setup.dtype]
 
-    def shows(self, source: Source) -> bool:
+    def shows(self, source: TensorId) -> bool:
         return True
 
-    def run(self, x: Tensor, source: Source) -> Tensor:
+    def run(self, x: Tensor, source: TensorId) -> Tensor:
         tensors = {INPUT: x}
         for index, layer in enumerate(self.layers[: source.node + 1]):
             inputs = [tensors[read] for read in self.nodes[index].sources]
@@ -67,7 +67,7 @@ class LayerRunner:
                 torch.default_generator.manual_seed(index)
             ran = layer(inputs)
             for state, tensor in {"": ran.output, **ran.states}.items():
-                tensors[Source(index, state)] = tensor
+                tensors[TensorId(index, state)] = tensor
             for done in self.last_uses[index] if index < source.node else ():
                 del tensors[done]
         return tensors[source]
@@ -83,17 +83,17 @@ class ModuleRunner:
     def __init__(self, network: Network, captured: Captured) -> None:
         self.network, self.model, self.output = network, captured.module, captured.output
         graph, modules = network.graph, dict(self.model.named_modules())
-        rows = [(Source(index), node.name) for index, node in enumerate(graph.nodes)]
+        rows = [(TensorId(index), node.name) for index, node in enumerate(graph.nodes)]
         rows += [(block.output, block.name) for block in graph.blocks]
         self.paths = {source: name for source, name in rows if _takes_hooks(modules.get(name))}
         own = chain(self.model.parameters(), self.model.buffers())
         first = next((tensor for tensor in own if tensor.is_floating_point()), torch.empty(0))
         self.dtypes, self.device = [first.dtype, torch.long], first.device
 
-    def shows(self, source: Source) -> bool:
+    def shows(self, source: TensorId) -> bool:
         return source == self.output or source in self.paths
 
-    def run(self, x: Tensor, source: Source) -> Tensor:
+    def run(self, x: Tensor, source: TensorId) -> Tensor:
         returned: list[Any] = []
 
         def watch(module: nn.Module, inputs: Any, result: Any) -> None:

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import convcalc
-from tests.oracle.networks import RandomNetwork
+from tests.layers.oracle.networks import RandomNetwork
 from tests.solver.networks import seeds
 from tests.solver.reading import computed, in_rule
 

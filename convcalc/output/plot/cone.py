@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing import Trace
-from convcalc.analysis.tracing.sweep import Sweep
+from convcalc.analysis.trace import Trace
+from convcalc.analysis.trace.sweep import Sweep
 from convcalc.indexing import runs
 from convcalc.indexing.regions import shadow
 from convcalc.indexing.runs import Runs

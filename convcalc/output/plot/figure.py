@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.style import context
 
-from convcalc.analysis.tracing import Trace, trace
-from convcalc.graph import Source
+from convcalc.analysis.trace import Trace, trace
+from convcalc.graph import TensorId
 from convcalc.output.plot import style
 from convcalc.output.plot.cone import draw_cone
 from convcalc.output.plot.growth import draw_growth
@@ -25,7 +25,7 @@ from convcalc.words import visible
 _NAME_LENGTH = 28
 
 
-def picture(report: Report, source: Source, at: Any, form: str) -> bytes:
+def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
     stages = stages_to(report.network, source)
     # A summary reads everything alike; the last layer that has positions tells more.
     spread = [stage for stage in stages[1:] if prod(report.network.places(stage.last).sizes) > 1]

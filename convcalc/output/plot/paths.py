@@ -9,8 +9,8 @@ from matplotlib.colors import ListedColormap, PowerNorm
 from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
-from convcalc.analysis.counting import count_paths
-from convcalc.analysis.tracing import Trace
+from convcalc.analysis.trace import Trace
+from convcalc.analysis.trace.counting import count_paths
 from convcalc.errors import SpecError
 from convcalc.indexing import boxes
 from convcalc.output.plot import style

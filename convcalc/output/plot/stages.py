@@ -5,27 +5,27 @@ from __future__ import annotations
 from itertools import groupby
 from typing import NamedTuple
 
-from convcalc.analysis.fields import Field
+from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
-from convcalc.analysis.tracing.sweep import links_into
-from convcalc.graph import INPUT, Source
+from convcalc.analysis.trace.sweep import links_into
+from convcalc.graph import INPUT, TensorId
 
 _MOST = 40
 
 
 class Stage(NamedTuple):
-    first: Source  # the layer that changed the field, which names the stage
-    last: Source  # the last tensor that has this field, with any shortcut added
+    first: TensorId  # the layer that changed the field, which names the stage
+    last: TensorId  # the last tensor that has this field, with any shortcut added
     fields: tuple[Field, ...]
 
 
-def stages_to(network: Network, source: Source) -> list[Stage]:
+def stages_to(network: Network, source: TensorId) -> list[Stage]:
     """From the input on. Of very many, an even sample."""
 
-    def reach(tensor: Source) -> list[tuple[bool, int]]:
+    def reach(tensor: TensorId) -> list[tuple[bool, int]]:
         return [(field.rf is None, field.local_rf or 0) for field in network.fields(tensor)]
 
-    def look(tensor: Source) -> object:
+    def look(tensor: TensorId) -> object:
         figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
         return figures, network.places(tensor).sizes
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 
-from convcalc.analysis.counting.grids import Grid
-from convcalc.analysis.tracing import Trace
+from convcalc.analysis.trace import Trace
+from convcalc.analysis.trace.grids import Grid
 from convcalc.indexing import runs
 from convcalc.output import text
 from convcalc.output.text import say

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from math import ceil
 
-from convcalc.analysis.counting.grids import Grid
+from convcalc.analysis.trace.grids import Grid
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.regions import Region, shadow
 from convcalc.indexing.runs import Runs

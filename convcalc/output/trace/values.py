@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from convcalc.analysis.tracing import Trace
+from convcalc.analysis.trace import Trace
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.report.values import bare
 

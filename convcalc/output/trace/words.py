@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from fractions import Fraction
 
-from convcalc.analysis.tracing import Trace
+from convcalc.analysis.trace import Trace
 from convcalc.indexing.runs import Run, Runs
 
 _MOST_PIECES = 12

@@ -1,0 +1,391 @@
+"""The field pass: follow the input's position axes through each layer's steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from convcalc import limits
+from convcalc.analysis.fields import regrouping
+from convcalc.analysis.fields.flows import (
+    BATCH,
+    BLURRED,
+    PLAIN,
+    Flow,
+    Packed,
+    Part,
+    Role,
+    Scrambled,
+    positions_in,
+)
+from convcalc.analysis.fields.joining import Joiner, Tracks
+from convcalc.analysis.fields.tracks import Track
+from convcalc.analysis.layout import position_axes
+from convcalc.analysis.shapes import Fitted, Origins, follow
+from convcalc.errors import SpecError
+from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.indexing import boxes
+from convcalc.indexing.maps import (
+    Blocks,
+    Border,
+    Dense,
+    IndexMap,
+    Pick,
+    Prefix,
+    Repeat,
+    Segment,
+    Shuffled,
+    Uneven,
+    Whole,
+    Window,
+)
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
+from convcalc.shapes import Shape, per_sample
+
+
+class Router(Joiner):
+    """One pass over a graph. Afterwards `flows` and `tracks` hold every tensor's."""
+
+    def __init__(self, shape: Shape, layout: str, most_parts: int) -> None:
+        super().__init__(most_parts)
+        axes, sizes = position_axes(layout), per_sample(shape)
+        roots = [self.strands.root(sizes[axis]) for axis in axes]
+        roles = [
+            axes.index(axis) if axis in axes else BATCH if letter == "N" else PLAIN
+            for axis, letter in enumerate(layout)
+        ]
+        tracks = tuple(Track(root, root) for root in roots)
+        self.flows = {INPUT: Flow(tuple(roles), (Part((None,) * len(shape), tracks),))}
+        self.tracks: dict[TensorId, Tracks] = {INPUT: tracks}
+        self.lengths, self.input_axes = [sizes[axis] for axis in axes], axes
+        # Axes that were made after a position collapsed, and that stand for it. A layer slides
+        # along the `rebuilt` ones. The `stamped` ones only have the input's length.
+        self.rebuilt: dict[TensorId, Origins] = {}
+        self.stamped: dict[TensorId, dict[int, int]] = {}  # the axis, by position
+        self._regrown: set[int] = set()  # positions for which this layer made such an axis
+
+    def visit(self, index: int, sources: Sequence[TensorId], fitted: Fitted) -> None:
+        self.strands.node = index
+        fit, output = fitted.fit, TensorId(index)
+        if len(sources) == 1 and not fit.routes[0]:
+            for known in (self.flows, self.tracks, self.rebuilt, self.stamped):
+                if sources[0] in known:
+                    known[output] = known[sources[0]]  # type: ignore[assignment]
+            return
+        pairs = zip(sources, fit.routes, strict=True)
+        links = [(s, route) for s, route in pairs if route is not None and self.flows[s].parts]
+        self._make(output, fit.shape, links, fitted)
+        for name, state in fit.states.items():
+            self._make(TensorId(index, name), state.shape, [(sources[0], state.route)], fitted)
+
+    def _make(
+        self, made: TensorId, shape: Shape, links: Sequence[tuple[TensorId, Route]], fitted: Fitted
+    ) -> None:
+        self._regrown = {p for source, _ in links for p in self.stamped.get(source, ())}
+        read = [(self._sliding(source, route, made, fitted), route) for source, route in links]
+        axis = _channels_joined(read)
+        if axis is not None:
+            read = self._concatenated(read)
+        if not read:
+            flow = Flow((PLAIN,) * len(shape), ())
+        elif self.most_parts == 1 and axis is not None:
+            flow = self.blurred(self.merged([flow for flow, _ in read]), range(axis, axis + 1))
+            flow = flow.with_roles(axis, 1, BLURRED)
+            self._note_regrown(read[0][0], read[0][1][0], flow)
+        else:
+            alone = len(read) == 1
+            flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
+        self.flows[made] = flow
+        if self._regrown:
+            flow = self._stamp(made, per_sample(shape), flow)
+        self.tracks[made] = self.overall(flow)
+
+    def is_flattened(self, source: TensorId, position: int) -> bool:
+        """Whether the position lies among features, on an axis that does not stand for it."""
+        holders = (role for role in self.flows[source].roles if position in positions_in(role))
+        packed = any(isinstance(role, Packed) and _may_be_features(role) for role in holders)
+        return packed and position not in self.stamped.get(source, ())
+
+    def _sliding(self, source: TensorId, route: Route, made: TensorId, fitted: Fitted) -> Flow:
+        """The flow of `source`, with collapsed positions on the axes that it slides along."""
+        flow = self.flows[source]
+        gone = [p for p in range(len(self.lengths)) if p not in flow.roles and not flow.holds(p)]
+        if not gone or not flow.parts:
+            return flow
+        marks = list(self.rebuilt.get(source) or [None] * len(flow.roles))
+        for axis in _axes_slid_along(fitted, route, flow):
+            position = marks[axis]
+            if position is None:
+                position = next((p for p in gone if p not in marks and p not in flow.roles), None)
+            if position is None:
+                continue
+            if _size(route, axis) == 1 and all(t[position].is_dormant() for _, t in flow.parts):
+                flow = flow.with_roles(axis, 1, position).settled()
+            else:
+                marks[axis] = position
+                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+        if any(mark is not None for mark in marks):
+            self.rebuilt.setdefault(made, follow(tuple(marks), route))
+        return flow
+
+    def _concatenated(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
+        """Different steps side by side, as after a loop over time, may be positions again."""
+        stacked = []
+        for position in range(len(self.lengths)):
+            steps = {part.tracks[position].local for flow, _ in read for part in flow.parts}
+            picked = [step for step in steps if step and step.partial]
+            if len(picked) > 1 and not any(flow.holds(position) for flow, _ in read):
+                stacked.append(position)
+        reason = "it lays single steps side by side"
+        return [(self._lost(flow, reason, stacked), route) for flow, route in read]
+
+    def _note_regrown(self, before: Flow, step: Step, after: Flow) -> None:
+        """Notes the positions for which the step makes another axis of the input's length."""
+        for position, length in enumerate(self.lengths):
+            if length in _sizes_made(step) and length > 1 and after.parts:
+                old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
+                cut = type(step) is Split and old is not new
+                if cut or position not in after.roles:
+                    self._regrown.add(position)
+
+    def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
+        """The flow as an output, in which a late axis of the input's length holds positions."""
+        stamped: dict[int, int] = {}
+        for position in sorted(self._regrown):
+            length, usual = self.lengths[position], self.input_axes[position]
+            if position in flow.roles and sizes[flow.roles.index(position)] == length:
+                continue
+            axes = [
+                axis
+                for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
+                if size == length and _may_be_features(role) and axis not in stamped.values()
+            ]
+            if axes:
+                stamped[position] = usual if usual in axes else axes[0]
+                if flow.holds(position):
+                    flow = self._lost(flow, "its reshape mixes positions with features", [position])
+                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+        if stamped:
+            self.stamped[made] = stamped
+        return flow
+
+    def _follow(self, flow: Flow, route: Route, alone: bool, fitted: Fitted) -> Flow:
+        for step in route:
+            before = flow
+            if type(step) is Along:
+                if type(step.map) is Shuffled:
+                    flow = self._shuffled(flow, step, fitted)
+                elif step.map.doubt:
+                    flow = self._along(self._doubted(flow, step), step, alone)
+                elif not step.map.identity:
+                    flow = self._along(flow, step, alone)
+            elif type(step) is Permute:
+                roles = tuple([flow.roles[axis] for axis in step.order])
+                flow = Flow(roles, regrouping.moved(flow, step).parts)
+            elif type(step) is Split:
+                flow = regrouping.split(self, flow, step)
+            elif type(step) is Merge:
+                flow = regrouping.merge(self, flow, step)
+            elif type(step) is Opaque:
+                reason = f"there is no rule for {fitted.layer.name}"
+                flow = self._lost(regrouping.moved(flow, step), reason)
+                flow = self.tidied(Flow((PLAIN,) * len(step.shape_out), flow.parts))
+            if type(step) is not Along or type(flow.roles[step.axis]) is not int:
+                self._note_regrown(before, step, flow)
+        return flow
+
+    def _doubted(self, flow: Flow, step: Along) -> Flow:
+        doubt = self.doubt(str(step.map.doubt))
+        varies = flow.varies_along(step.axis)
+        doubtful = range(len(self.lengths)) if varies else positions_in(flow.roles[step.axis])
+        return flow.changed(doubtful, lambda track: track.doubted(doubt))
+
+    def _shuffled(self, flow: Flow, step: Along, fitted: Fitted) -> Flow:
+        axis, positions = step.axis, positions_in(flow.roles[step.axis])
+        varies = flow.varies_along(axis)
+        reason = f"there is no rule for {fitted.layer.name}"
+        if varies:
+            doubt = self.doubt(reason)
+            flow = flow.everywhere(lambda track: track.doubted(doubt))
+        flow = self._lost(regrouping.moved(flow, step), f"{reason} along positions", positions)
+        role = flow.roles[axis]
+        if isinstance(role, Packed):
+            role = Scrambled(frozenset(positions), self.strands.node) if positions else PLAIN
+        return self.tidied(flow.with_roles(axis, 1, role))
+
+    def _lost(self, flow: Flow, reason: str, positions: Sequence[int] | None = None) -> Flow:
+        doubt = self.doubt(reason)
+        if positions is None:
+            return flow.everywhere(lambda track: track.lost(doubt))
+        return flow.changed(positions, lambda track: track.lost(doubt))
+
+    def _along(self, flow: Flow, step: Along, alone: bool) -> Flow:
+        axis, index_map = step
+        role = flow.roles[axis]
+        if isinstance(role, int):
+            # Beside constants alone, a concatenation is padding.
+            if alone and isinstance(index_map, Segment):
+                index_map = index_map.shift
+            return self._along_position(flow, axis, role, index_map)
+        if isinstance(role, Packed) and not positions_in(role):
+            blurred = any(inner == BLURRED for _, inner in role.factors)
+            flow = flow.with_roles(axis, 1, BLURRED if blurred else PLAIN)
+        elif not isinstance(role, str):
+            return self._along_packed(flow, step, role)
+        return self._along_features(flow, step)
+
+    def _along_position(self, flow: Flow, axis: int, position: int, index_map: IndexMap) -> Flow:
+        strands, size = self.strands, index_map.size_out
+        if not isinstance(index_map, Whole | Pick):
+            return flow.changed((position,), lambda track: track.slid(index_map, strands))
+        if isinstance(index_map, Pick):
+            flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
+        elif isinstance(index_map, Repeat):
+            flow = flow.changed([position], lambda t: t.collapsed().rebuilt(strands.node))
+        elif isinstance(index_map, Dense) and (size == 1 or flow.flattened):
+            flow = flow.changed([position], lambda t: t.collapsed().read_whole(1, strands))
+        else:
+            return flow.changed(
+                [position], lambda t: t.read_whole(size, strands).stretched(size, strands)
+            )
+        return flow.with_roles(axis, 1, PLAIN)
+
+    def _along_features(self, flow: Flow, step: Along) -> Flow:
+        axis, index_map = step
+        if type(index_map) in (Dense, Blocks) and not flow.varies_along(axis):
+            return flow
+        blurred = flow.roles[axis] == BLURRED
+        if isinstance(index_map, Whole):
+            if blurred or type(index_map) is Uneven:
+                flow = flow.with_roles(axis, 1, BLURRED if type(index_map) is Uneven else PLAIN)
+            return self.tidied(regrouping.moved(flow, step))
+        simple = index_map.solid and type(index_map) is not Border
+        if not (simple or type(index_map) is Segment or _narrow(index_map)):
+            varies = flow.varies_along(axis)
+            flow = self.blurred(flow, range(axis, axis + 1))
+            return self.unblurrable(flow) if varies else flow
+        if blurred and not _reads_all(index_map):
+            flow = self.unblurrable(flow)
+        return self.tidied(regrouping.moved(flow, step))
+
+    def _along_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
+        axis, index_map = step
+        node, positions = self.strands.node, positions_in(role)
+        if isinstance(index_map, Whole | Prefix):
+            return self._across_packed(flow, step, role)
+        if isinstance(index_map, Segment) or (
+            isinstance(index_map, Window) and index_map.kernel == 1
+        ):
+            if not (isinstance(index_map, Segment) or _reads_all(index_map)):
+                flow = self._part_of_packed(flow, role)
+            return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
+        if regrouping.finer(role):
+            return self._along(regrouping.fused(self, flow, axis), step, True)
+        flow = self._lost(flow, "it slides along a flattened axis", positions)
+        return flow.with_roles(axis, 1, Scrambled(frozenset(positions), node))
+
+    def _part_of_packed(self, flow: Flow, role: Packed | Scrambled) -> Flow:
+        """Exact only where every entry reads it all, as when a class token is taken."""
+        since = role.node if isinstance(role, Scrambled) else -1
+        alike = isinstance(role, Scrambled) or all(inner != BLURRED for _, inner in role.factors)
+        held = [part.tracks[position] for part in flow.parts for position in positions_in(role)]
+        if alike and all(t.full is None and (t.global_from or 0) > since for t in held):
+            return flow
+        doubt = self.doubt("it takes part of a flattened axis")
+        return flow.everywhere(lambda track: track.doubted(doubt))
+
+    def _across_packed(self, flow: Flow, step: Along, role: Packed | Scrambled) -> Flow:
+        """An axis-wide layer on a flattened axis."""
+        axis, index_map = step
+        strands, positions = self.strands, positions_in(role)
+        if isinstance(index_map, Repeat):
+            return flow.changed(positions, Track.untimed).with_roles(axis, 1, PLAIN)
+        if isinstance(index_map, Prefix) and isinstance(role, Packed):
+            size, outermost = role.factors[0]
+            if isinstance(outermost, int):
+                positions.remove(outermost)
+                flow = flow.changed([outermost], lambda track: track.slid(Prefix(size), strands))
+        doubt = self.doubt("it runs over only a part of the input")
+        for position in positions:
+            tracks = [part.tracks[position] for part in flow.parts]
+            if any(track.local and track.local.partial and track.full for track in tracks):
+                flow = flow.changed([position], lambda track: track.doubted(doubt))
+        flow = flow.changed(positions, lambda track: track.mixed(strands.node))
+        # Beside an axis of features the entries are tokens, which now read their future.
+        tokens = isinstance(role, Scrambled) or all(
+            inner in positions_in(role) or inner == BATCH for _, inner in role.factors
+        )
+        tokens = tokens and flow.has_features(outside=range(axis, axis + 1))
+        if (tokens or isinstance(index_map, Prefix)) and index_map.size_out > 1:
+            flow = flow.changed(positions, Track.untimed)
+        if index_map.size_out != index_map.size_in or (isinstance(index_map, Dense) and not tokens):
+            return flow.with_roles(axis, 1, PLAIN)
+        return flow
+
+
+def _axes_slid_along(fitted: Fitted, route: Route, flow: Flow) -> Iterator[int]:
+    """The axes of features along which the layer slides, pads or recurs."""
+    roles = fitted.fit.roles.rjust(len(flow.roles), "?")[-len(flow.roles) :]
+    for step in route:
+        if type(step) is not Along:
+            break
+        axis, index_map = step
+        pads = isinstance(index_map, Window | Border) and max(index_map.left, index_map.right) > 0
+        slides = roles[axis] in "PS" or type(index_map) is Prefix or (pads and roles[axis] != "C")
+        if slides and index_map.size_out > 1 and flow.roles[axis] in (PLAIN, BLURRED):
+            yield axis
+
+
+def _size(route: Route, axis: int) -> int:
+    return next(s.map.size_in for s in route if type(s) is Along and s.axis == axis)
+
+
+def _sizes_made(step: Step) -> Sequence[int]:
+    """The sizes of the axes that the step makes anew, as opposed to those that it passes on."""
+    if type(step) is Along:
+        anew = isinstance(step.map, Dense) or step.map.size_in != step.map.size_out
+        return [step.map.size_out] if anew else []
+    if isinstance(step, Split | Merge) and max(step.sizes, default=1) < prod(step.sizes):
+        return step.sizes if type(step) is Split else [prod(step.sizes)]
+    return []
+
+
+def _may_be_features(role: Role) -> bool:
+    if isinstance(role, Packed):
+        return any(inner in (PLAIN, BLURRED) for _, inner in role.factors)
+    return role != BATCH and type(role) is not int
+
+
+def _channels_joined(read: Sequence[tuple[Flow, Route]]) -> int | None:
+    """The axis of a concatenation along channels. Dense skips make too many to follow each."""
+    if len(read) < 2 or len(read[0][1]) != 1 or type(step := read[0][1][0]) is not Along:
+        return None
+    plain = type(step.map) is Segment and all(type(f.roles[step.axis]) is str for f, _ in read)
+    return step.axis if plain else None
+
+
+def _narrow(index_map: IndexMap) -> bool:
+    """Whether following the map channel by channel is affordable."""
+    taps = len(index_map.taps(index_map.size_out // 2))
+    return max(index_map.size_in, index_map.size_out * taps) <= limits.CHANNEL_WIDTH
+
+
+def _reads_all(index_map: IndexMap) -> bool:
+    if isinstance(index_map, Window) and index_map.kernel < index_map.stride:
+        return False
+    return index_map.pull(boxes.whole(index_map.size_out)) == boxes.whole(index_map.size_in)
+
+
+def route(graph: Graph, shape: Shape, layout: str, fitted: Sequence[Fitted]) -> Router:
+    """Follow every fitted layer. Channels are told apart only if a first pass shows the need."""
+    for most_parts in (1, limits.CHANNEL_PARTS):
+        router = Router(shape, layout, most_parts)
+        for index, (node, layer) in enumerate(zip(graph.nodes, fitted, strict=False)):
+            try:
+                router.visit(index, node.sources, layer)
+            except SpecError as error:
+                raise error.at(node.place, node.name) from None
+        if not router.wants_parts:
+            break
+    router.strands.finish()
+    return router

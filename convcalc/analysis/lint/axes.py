@@ -1,0 +1,105 @@
+"""Layers that take one axis for another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from operator import mul
+
+from convcalc.analysis.fields.flows import BATCH, BLURRED, PLAIN, Packed, Role, positions_in
+from convcalc.analysis.lint.finding import Finding, finding
+from convcalc.analysis.network import Network
+from convcalc.analysis.shapes import Fitted
+from convcalc.indexing.steps import Merge, Split
+from convcalc.shapes import per_sample, shape_text
+
+Factor = tuple[int, Role]
+
+
+def misused_axes(network: Network) -> Iterator[Finding]:
+    distinct = {id(fitted): fitted for fitted in network.fitted}
+    suspects = {key for key, one in distinct.items() if "S" in one.fit.roles or _regroups(one)}
+    for index, fitted in enumerate(network.fitted if suspects else ()):
+        if id(fitted) in suspects:
+            roles = network.router.flows[network.graph.nodes[index].sources[0]].roles
+            check = _along_batch if "S" in fitted.fit.roles else _mixed_axes
+            if found := check(index, fitted, roles):
+                yield found
+
+
+def _regroups(fitted: Fitted) -> bool:
+    route = fitted.fit.routes[0] if len(fitted.inputs) == 1 else None
+    return bool(route) and all(isinstance(step, Merge | Split) for step in route or ())
+
+
+def _holds_batch(role: Role) -> bool:
+    return role == BATCH or (isinstance(role, Packed) and any(r == BATCH for _, r in role.factors))
+
+
+def _along_batch(index: int, fitted: Fitted, roles: Sequence[Role]) -> Finding | None:
+    read_as = dict(zip(reversed(fitted.fit.roles), reversed(roles), strict=False))
+    # Where both hold it, the batch was split on purpose, as into clips and their frames.
+    if not _holds_batch(read_as["S"]) or _holds_batch(read_as.get("N", PLAIN)):
+        return None
+    axis = len(roles) - len(fitted.fit.roles) + fitted.fit.roles.index("S")
+    shape = shape_text(fitted.inputs[0].shape)
+    if "N" not in read_as:
+        fix = "keep the batch and the sequence as separate axes, and set batch_first=True"
+    elif axis == 0:
+        fix = "set batch_first=True"
+    else:
+        fix = "set batch_first=False, or transpose the batch to the front"
+    message = (
+        f"it runs along axis {axis} of {shape}, which is the batch, so samples read each other"
+    )
+    return finding("along-batch", index, message, fix)
+
+
+def _mixed_axes(index: int, fitted: Fitted, roles: Sequence[Role]) -> Finding | None:
+    before, after = fitted.inputs[0].shape, fitted.fit.shape
+    axes: list[list[Factor]] = [
+        list(role.factors) if isinstance(role, Packed) else [(size, role)]
+        for size, role in zip(per_sample(before), roles, strict=True)
+    ]
+    for step in fitted.fit.routes[0] or ():
+        if isinstance(step, Merge):
+            merged = slice(step.axis, step.axis + len(step.sizes))
+            axes[merged] = [[factor for axis in axes[merged] for factor in axis]]
+        elif isinstance(step, Split):
+            old = [factor for factor in axes[step.axis] if factor[0] > 1]
+            if _looks_transposed(old, [size for size in step.sizes if size > 1]):
+                message = (
+                    f"reshaping {shape_text(before)} to {shape_text(after)} keeps the order of the"
+                    " values, so it mixes the axes instead of swapping them"
+                )
+                return finding("mixed-axes", index, message, _reordering(before, after))
+            axes[step.axis : step.axis + 1] = [[(size, PLAIN)] for size in step.sizes]
+    return None
+
+
+def _looks_transposed(old: Sequence[Factor], new: Sequence[int]) -> bool:
+    """Whether an axis's size turns up at another place, and not by a coincidence of framing."""
+    sizes = [size for size, _ in old]
+    if min(len(old), len(new)) < 2 or sizes == new or not any(positions_in(r) for _, r in old):
+        return False
+    if sorted(sizes) == sorted(new):
+        return True
+    old_ends, new_ends = set(accumulate(sizes, mul)), set(accumulate(new, mul))
+    if old_ends <= new_ends or new_ends <= old_ends:
+        return False
+    ends = [(old[0], new[-1]), (old[-1], new[0])]
+    if any(size == other and role in (PLAIN, BLURRED) for (size, role), other in ends):
+        return True
+    nested = all(larger % end == 0 for end, larger in pairwise(sorted(old_ends | new_ends)))
+    return not nested and any(size in new for size in sizes)
+
+
+def _reordering(before: Sequence[object], after: Sequence[object]) -> str:
+    if sorted(map(str, before)) != sorted(map(str, after)):
+        return "reshape only to split or join neighbouring axes, and reorder them with permute"
+    order: list[int] = []
+    for size in after:
+        order.append(next(a for a, old in enumerate(before) if old == size and a not in order))
+    moved = [axis for axis, old in enumerate(order) if axis != old]
+    name, axes = ("transpose", moved) if len(moved) == 2 else ("permute", order)
+    return f"use {name}({', '.join(map(str, axes))})"

@@ -1,0 +1,136 @@
+"""Where a network begins to read the future, an output that does, and what would stop it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple
+
+from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.lint.leak_fixes import Fixes
+from convcalc.analysis.network import Network
+from convcalc.analysis.trace import Trace
+from convcalc.analysis.trace.sweep import links_into
+from convcalc.graph import INPUT, TensorId
+from convcalc.indexing.runs import TooScattered
+
+
+class Leak(NamedTuple):
+    node: int  # from this layer on, the lookahead stays too high
+    witness: str
+    fix: str
+    output: int | None = None  # the witness's real positions, where the input is long enough
+    input: int | None = None
+
+
+def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | None:
+    """None where the lookahead of `source` on the time axis is at most `allowed`."""
+    if network.time is None or source == INPUT:
+        return None
+    search = _Search(network, network.time, allowed)
+    if search.lookahead(source) <= allowed:
+        return None
+    path = search.path_to(source)
+    # Once time has collapsed, the lookahead is that of the last layer that had it.
+    timed = next(filter(search.has_time, path), path[-1])
+    witness, *positions = search.witness(timed, named=timed != source)
+    return Leak(path[-1].node, witness, search.fix(path[::-1]), *positions)
+
+
+class _Search:
+    def __init__(self, network: Network, time: int, allowed: int) -> None:
+        self.network, self.time, self.allowed = network, time, allowed
+
+    def field(self, tensor: TensorId) -> Field:
+        return self.network.fields(tensor)[self.time]
+
+    def name(self, node: int) -> str:
+        return self.network.graph.nodes[node].name
+
+    def lookahead(self, tensor: TensorId) -> float:
+        field = self.field(tensor)
+        return field.lookahead if field.lookahead is not None else -inf if field.rf == 0 else inf
+
+    def has_time(self, tensor: TensorId) -> bool:
+        return self.network.has_axis(tensor, self.time)
+
+    def path_to(self, source: TensorId) -> list[TensorId]:
+        """From `source` back to the layer at which the leak begins, along the worst inputs."""
+        path, leaks = [source], 1  # the first `leaks` entries lead back to the cause
+        while read := [link.read for link in links_into(self.network, path[-1])]:
+            worst = max(read, key=self.lookahead)
+            if worst == INPUT:
+                break
+            if self.lookahead(worst) > self.allowed:
+                # A pad makes a leak good only if it is not there just for the next window to use.
+                ends = (worst, path[leaks - 1])
+                if any(self._extent(dip) <= max(map(self._extent, ends)) for dip in path[leaks:]):
+                    break
+                leaks = len(path) + 1
+            path.append(worst)
+        return path[:leaks]
+
+    def _extent(self, tensor: TensorId) -> float:
+        """How many input positions its outputs stand for."""
+        return float(self.network.length(tensor, self.time) * (self.field(tensor).jump or 1))
+
+    def fix(self, path: list[TensorId]) -> str:
+        """That of the first layer, and what would be left after it."""
+        fixes = Fixes(self.network, self.time, self.allowed)
+        first, last = self.lookahead(path[0]), self.lookahead(path[-1])
+        if self.allowed < 0 and last <= 0:
+            return fixes.for_too_little_delay(path[-1])
+        fix = fixes.of(path[0]) if first > 0 else fixes.for_too_little_delay(path[0])
+        if last == inf > first:
+            worst = next(tensor for tensor in path if self.lookahead(tensor) == inf)
+            return f"{fix}. Then at {self.name(worst.node)}, {fixes.of(worst)}"
+        if last > first:
+            later = next(tensor for tensor in path if self.lookahead(tensor) > first)
+            return f"{fix}. From {self.name(later.node)} on, more layers add to the lookahead"
+        return fix
+
+    def witness(self, tensor: TensorId, named: bool) -> tuple[str, int | None, int | None]:
+        field, of = self.field(tensor), f" of {self.name(tensor.node)}" if named else ""
+        ahead, output, last = max(self._traced(tensor), key=lambda t: t[0], default=(-inf, 0, 0))
+        if ahead > self.allowed:
+            frame = f"its own frame ends at input {last - ahead}"
+            sentence = f"output {output}{of} reads input {last}"
+            return (
+                f"{sentence} ({_offset(ahead) if last - ahead == output else frame})",
+                output,
+                last,
+            )
+        if doubt := field.doubt:
+            sentence = f"it may be none, but at {self.name(doubt.node)} {doubt.reason}"
+        elif field.lookahead is None:
+            sentence = f"an output{of} can read any number of steps ahead"
+        elif field.jump == 1:
+            sentence = (
+                f"on a long enough input, output t{of} reads input {_offset(field.lookahead)}"
+            )
+        else:
+            sentence = (
+                f"on a long enough input, an output{of} reads {field.lookahead:,} past its frame"
+            )
+        return sentence, None, None
+
+    def _traced(self, tensor: TensorId) -> Iterator[tuple[float, int, int]]:
+        """For a few likely outputs: how far ahead each really reads, itself, and its last input."""
+        field, axes = self.field(tensor), range(len(self.network.position_axes))
+        if not self.has_time(tensor):
+            return
+        with suppress(TooScattered):
+            for output in self.network.telling_outputs(tensor, self.time):
+                at = tuple(output if axis == self.time else None for axis in axes)
+                trace = Trace(self.network, tensor, at, forward=False)
+                frame = self.network.frame_end(tensor, self.time, output)
+                if frame is not None and trace.exact and (read := trace.runs[self.time]):
+                    ahead = read[-1][1] - 1 - frame
+                    yield ahead, output, read[-1][1] - 1
+                    if ahead == field.lookahead:
+                        return
+
+
+def _offset(steps: float) -> str:
+    return f"t {'−' if steps < 0 else '+'} {abs(steps):,}" if steps else "t"

@@ -1,0 +1,89 @@
+"""What only matters where the axis is time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.fields.flows import positions_in
+from convcalc.analysis.fields.strands import Strand
+from convcalc.analysis.lint.finding import Finding, finding
+from convcalc.analysis.lint.skipping import origin
+from convcalc.analysis.network import Network
+from convcalc.analysis.trace.sweep import links_to
+
+
+def series_findings(network: Network) -> Iterator[Finding]:
+    time = network.series_axis
+    if time is None or network.input_sizes[time] == 1:
+        return
+    field = network.fields(network.output)[time]
+    if field.doubt or not field.local_rf:
+        return
+    track = network.router.tracks[network.output][time]
+    assert track.local
+    # A network that reads its whole input at every step has no history to fill.
+    if field.lookahead is not None:
+        yield from _too_short(network, track.local, network.input_sizes[time])
+    if field.causal():
+        yield from _leaks_in_training(network, time)
+    elif not track.kept:
+        yield from _shifted(network, field, track.local, network.input_sizes[time])
+
+
+def _too_short(network: Network, end: Strand, size: int) -> Iterator[Finding]:
+    spans = network.figures.spans
+    if spans(end).narrowest > size:
+        field = spans(end).widest
+        yield finding(
+            "short-input",
+            origin(end, lambda strand: spans(strand).narrowest > size).node,
+            f"the field outgrows the input here, and ends at {field:,} steps against {size:,}:"
+            " every output reads padding",
+            f"give at least {field:,} steps, or use fewer layers or smaller dilations",
+        )
+
+
+def _leaks_in_training(network: Network, time: int) -> Iterator[Finding]:
+    """Running statistics are what a layer uses in eval mode in place of those of its input."""
+    if network.graph.train or not any(_has_running_stats(f.args) for f in network.fitted):
+        return
+    nodes = [
+        made.node
+        for read, made, _ in links_to(network, network.output)
+        if _has_running_stats(network.fitted[made.node].args)
+        and any(time in positions_in(role) for role in network.router.flows[read].roles)
+    ]
+    if nodes:
+        yield finding(
+            "train-leak",
+            nodes[-1],
+            "the network is causal in eval mode only: in training this layer's statistics span"
+            " all time steps, as --train shows",
+            "use LayerNorm over the channels, or weight normalisation",
+        )
+
+
+def _has_running_stats(args: object) -> bool:
+    return bool(getattr(args, "track_running_stats", False))
+
+
+def _is_unpadded(field: Field, end: Strand, size: int) -> bool:
+    """Whether the first output's field and the last one's both lie inside the input."""
+    if field.start != 0 or not field.rf or not end.table:
+        return False
+    return bool(end.table.at(end.table.lasts, [end.size - 1])[0] < size)
+
+
+def _shifted(network: Network, field: Field, end: Strand, size: int) -> Iterator[Finding]:
+    shift, jump = field.lookahead, field.jump
+    if not (shift and jump and jump >= 1 and end.size > 1 and _is_unpadded(field, end, size)):
+        return
+    last = "t" if jump == 1 else f"{jump}·t"
+    yield finding(
+        "shifted",
+        origin(end, lambda strand: network.figures.spans(strand).lookahead > 0).node,
+        f"nothing is padded, so the outputs are shifted by {shift:,}: output t reads up to input"
+        f" {last} + {shift + jump - 1}",
+        "align the targets with that input, or use padding=causal",
+    )

@@ -1,0 +1,187 @@
+"""The shape pass: fit each layer to its inputs, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from convcalc import limits
+from convcalc.errors import LimitError, SpecError, unknown
+from convcalc.graph import INPUT, Graph, Node, TensorId
+from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
+from convcalc.layers.declare import Args, Call, Fit, LayerType
+from convcalc.layers.kinds import Misfit, Quirk
+from convcalc.layers.ordering import Order, order_after
+from convcalc.shapes import Shape, elements, per_sample
+
+Origins = tuple[int | None, ...]
+
+
+class Tensor(NamedTuple):
+    shape: Shape
+    origins: Origins  # for each axis, the input axis that it continues
+    raw: bool  # only moved since the input, so it may still hold token ids
+    channels: int | None = None  # the axis that the last layer with weights read as channels
+    order: Order = ()  # of its axes in memory
+
+
+class Fitted(NamedTuple):
+    """One layer on its inputs. Equal layers on equal inputs share one of these."""
+
+    layer: LayerType  # with its rank settled
+    args: Args  # checked, with the defaults and what was inferred
+    inferred: Mapping[str, Any]
+    time_axis: int | None  # of the first input
+    inputs: tuple[Tensor, ...]
+    fit: Fit
+    output: Tensor
+    states: Mapping[str, Tensor]
+    params: int
+    activations: int
+
+
+class Rejection(Exception):
+    """The node at `index` does not fit. `call` holds what had been settled by then."""
+
+    def __init__(self, index: int, call: Call, misfit: Misfit) -> None:
+        super().__init__(misfit.problem)
+        self.index = index
+        self.call = call
+        self.misfit = misfit
+
+
+def input_tensor(shape: Shape) -> Tensor:
+    return Tensor(shape, tuple(range(len(shape))), True)
+
+
+def walk(graph: Graph, shape: Shape, time: int | None = None) -> Iterator[Fitted]:
+    """Each node fitted, until one is rejected. `time` is the input's time axis."""
+    tensors = {INPUT: input_tensor(shape)}
+    known: dict[Hashable, Fitted] = {}
+    done: list[Fitted] = []
+    for index, node in enumerate(graph.nodes):
+        try:
+            inputs = tuple([tensors[source] for source in node.sources])
+        except KeyError as error:
+            (source,) = error.args
+            raise missing_state(graph, source, done[source.node], node) from None
+        key = (id(node.layer), id(node.args), inputs, node.shares)
+        fitted = known.get(key)
+        if fitted is None:
+            owner = None if node.shares is None else done[node.shares]
+            fitted = known[key] = _fit(graph, index, inputs, time, owner)
+        tensors[TensorId(index)] = fitted.output
+        for state, tensor in fitted.states.items():
+            tensors[TensorId(index, state)] = tensor
+        done.append(fitted)
+        yield fitted
+
+
+def missing_state(graph: Graph, source: TensorId, fitted: Fitted, reader: Node) -> SpecError:
+    name = graph.nodes[source.node].name
+    known = [name, *(f"{name}.{state}" for state in fitted.states)]
+    return unknown("layer or state", f"{name}.{source.state}", known, reader.place)
+
+
+def apply_rule(
+    graph: Graph,
+    index: int,
+    shapes: Sequence[Shape],
+    time_axis: int | None,
+    channel_axis: int | None = None,
+    order: Order = (),
+) -> tuple[Call, Args, Fit]:
+    """One node's rule on inputs of the given shapes. Raises Rejection."""
+    node = graph.nodes[index]
+    rank = min(max(len(shapes[0]) - 2, 1), 3) if shapes else 1
+    layer = node.layer.variants.get(rank, node.layer)
+    call = Call(layer, shapes, graph.train, time_axis, channel_axis, node.args, order)
+    try:
+        args = layer.checked(node.args, layer.rank or rank)
+        return call, args, layer.rule(call, args)
+    except Misfit as misfit:
+        raise Rejection(index, call, misfit) from None
+    except SpecError as error:
+        raise error.at(node.place, node.name) from None
+
+
+def _fit(
+    graph: Graph, index: int, inputs: tuple[Tensor, ...], time: int | None, owner: Fitted | None
+) -> Fitted:
+    node = graph.nodes[index]
+    first = inputs[0] if inputs else input_tensor(())
+    time_axis = first.origins.index(time) if time is not None and time in first.origins else None
+    shapes = [tensor.shape for tensor in inputs]
+    call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels, first.order)
+    layer = call.layer
+    if layer.integers == "need" and not first.raw:
+        problem = "needs integer token ids, but an earlier layer has computed with them"
+        raise Rejection(index, call, Quirk(problem, "put it first"))
+    if owner and owner.fit.weights != fit.weights:
+        problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
+        raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))
+    if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
+        problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
+        raise LimitError(f"{node.name}: {problem}", node.place)
+    raw = layer.integers == "pass" and all(tensor.raw for tensor in inputs)
+    origins: Origins = (None,) * len(fit.shape)
+    for tensor, route in zip(inputs, fit.routes, strict=True):
+        if route is not None and None in origins:
+            more = follow(tensor.origins, route)
+            origins = tuple([b if a is None else a for a, b in zip(origins, more, strict=True)])
+    states = {
+        name: Tensor(state.shape, follow(first.origins, state.route), False)
+        for name, state in fit.states.items()
+    }
+    params = sum(map(prod, fit.weights.values()))
+    order = first.order if layer.pointwise else ()
+    if layer.view:
+        order = order_after(fit.routes[0] or (), first.order, per_sample(first.shape))
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order)
+    return Fitted(
+        layer,
+        args,
+        call.inferred,
+        time_axis,
+        inputs,
+        fit,
+        output,
+        states,
+        params,
+        elements(fit.shape),
+    )
+
+
+def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:
+    if layer.integers == "need":
+        return len(fit.shape) - 1
+    if fit.weights and "C" in fit.roles:
+        return len(fit.shape) - len(fit.roles) + fit.roles.index("C")
+    if first.channels is None or fit.routes[0] is None:
+        return None
+    axes = follow(tuple(range(len(first.shape))), fit.routes[0])
+    return axes.index(first.channels) if first.channels in axes else None
+
+
+def follow(origins: Origins, route: Route) -> Origins:
+    """A split axis goes on in its outermost part; axes that merge lose their identity."""
+    for step in route:
+        if type(step) is Permute:
+            origins = tuple(origins[axis] for axis in step.order)
+        elif type(step) is Split:
+            parts: list[int | None] = [None] * len(step.sizes)
+            if parts:
+                parts[_outermost(step.sizes)] = origins[step.axis]
+            origins = (*origins[: step.axis], *parts, *origins[step.axis + 1 :])
+        elif type(step) is Merge:
+            alone = step.sizes and max(step.sizes) == prod(step.sizes)
+            kept = origins[step.axis + _outermost(step.sizes)] if alone else None
+            origins = (*origins[: step.axis], kept, *origins[step.axis + len(step.sizes) :])
+        elif type(step) is Opaque:
+            origins = (None,) * len(step.shape_out)
+    return origins
+
+
+def _outermost(sizes: tuple[int, ...]) -> int:
+    return next((index for index, size in enumerate(sizes) if size > 1), 0)

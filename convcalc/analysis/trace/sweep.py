@@ -1,0 +1,170 @@
+"""Carry a set of elements through the graph, either way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from operator import is_not
+from typing import NamedTuple
+
+from convcalc import limits
+from convcalc.analysis.fields.strands import Strand
+from convcalc.analysis.network import Network
+from convcalc.graph import INPUT, TensorId
+from convcalc.indexing import boxes, runs
+from convcalc.indexing.boxes import Box
+from convcalc.indexing.maps import Shuffled, Uneven, Window
+from convcalc.indexing.regions import united
+from convcalc.indexing.runs import Run, Runs, TooScattered
+from convcalc.indexing.steps import Along, Opaque, Route, Step
+from convcalc.shapes import per_sample
+
+
+class Link(NamedTuple):
+    """One tensor that a layer reads, and its way to one that the layer makes."""
+
+    read: TensorId
+    made: TensorId
+    route: Route
+
+
+def links_into(network: Network, made: TensorId) -> list[Link]:
+    """Those from constants are left out: they lead to no input."""
+    if made == INPUT:
+        return []
+    sources, fit = network.graph.nodes[made.node].sources, network.fitted[made.node].fit
+    routes = [fit.states[made.state].route] if made.state else fit.routes
+    return [
+        Link(source, made, route)
+        for source, route in zip(sources, routes, strict=False)
+        if route is not None and network.router.flows[source].parts
+    ]
+
+
+def links_to(network: Network, source: TensorId, since: TensorId = INPUT) -> list[Link]:
+    """Every link after `since` that `source` depends on, from the last layer to the first."""
+    wanted, links = {source}, []
+    for index in range(source.node, since.node, -1):
+        for state in ("", *network.fitted[index].states):
+            if (made := TensorId(index, state)) in wanted:
+                for link in links_into(network, made):
+                    wanted.add(link.read)
+                    links.append(link)
+    return links
+
+
+def through(route: Route, some: Sequence[Box], forward: bool) -> Sequence[Box]:
+    move = boxes.forward if forward else boxes.backward
+    for step in route if forward else reversed(route):
+        if not (isinstance(step, Along) and step.map.identity):
+            some = [new for old in some for new in move(step, old)]
+    return some
+
+
+def _is_a_bound(step: Step) -> bool:
+    return isinstance(step, Opaque) or (
+        type(step) is Along and (type(step.map) is Shuffled or bool(step.map.doubt))
+    )
+
+
+def _gapless(step: Step) -> Step:
+    """A strided window widened until it skips nothing; any other step as it is."""
+    if type(step) is not Along or not isinstance(old := step.map, Window):
+        return step
+    if old.solid or old.stride == 1:
+        return step
+    kernel = max(old.span, old.stride)
+    right = old.right + kernel - old.span
+    return Along(step.axis, Window(old.size_in, kernel, old.stride, 1, old.left, right, old.ceil))
+
+
+class _Budget:
+    def __init__(self, layers: int) -> None:
+        self.left = limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * layers
+
+    def spend(self, stretches: int) -> None:
+        self.left -= stretches
+        if self.left < 0:
+            raise TooScattered
+
+
+class Sweep:
+    """The elements of each tensor that `start` reads, or, going forward from the input, reaches."""
+
+    def __init__(
+        self,
+        network: Network,
+        source: TensorId,
+        start: Sequence[Box],
+        forward: bool = False,
+        since: TensorId = INPUT,
+    ) -> None:
+        self.network, self.forward = network, forward
+        self.unknown: int | None = None  # a layer on the way whose reads are only bounded
+        self._held = {INPUT if forward else source: start}
+        self._arriving: dict[TensorId, list[tuple[Route, Sequence[Box]]]] = {}
+        links = links_to(network, source, since)
+        self._budget = _Budget(len(links))
+        in_doubt = any(field.doubt for field in network.fields(source))
+        for read, made, route in reversed(links) if forward else links:
+            old, new = (read, made) if forward else (made, read)
+            if some := self.held(old):
+                self._arriving.setdefault(new, []).append((route, some))
+                # Along channels that all read alike, an unknown rule changes no position.
+                if any(map(_is_a_bound, route)) and any(f.doubt for f in network.fields(made)):
+                    self.unknown = made.node
+                if in_doubt and any(type(s) is Along and type(s.map) is Uneven for s in route):
+                    self.unknown = made.node
+
+    def held(self, source: TensorId) -> Sequence[Box]:
+        if arriving := self._arriving.pop(source, None):
+            self._held[source] = self._gathered(source, arriving)
+        return self._held.get(source, ())
+
+    def _gathered(
+        self, source: TensorId, arriving: Sequence[tuple[Route, Sequence[Box]]]
+    ) -> Sequence[Box]:
+        def tidy(some: Sequence[Box]) -> Sequence[Box]:
+            return united(some, per_sample(self.network.tensor(source).shape)) if some[1:] else some
+
+        held: Sequence[Box] = []
+        strided = []
+        for route, some in arriving:
+            gapless = route if self.forward or not arriving[1:] else list(map(_gapless, route))
+            if any(map(is_not, route, gapless)):
+                strided.append((route, gapless, some))
+            else:
+                held = [*held, *self._moved(route, some)]
+        held = tidy(held)
+        # A strided shortcut scatters over the whole input, but seldom adds to its main branch.
+        for route, gapless, some in strided:
+            if tidy([*held, *self._moved(gapless, some)]) != held:
+                held = tidy([*held, *self._moved(route, some)])
+        return held
+
+    def _moved(self, route: Route, some: Sequence[Box]) -> Sequence[Box]:
+        moved = through(route, some, self.forward)
+        self._budget.spend(len(moved) ** 2 + sum([len(on or ()) for box in moved for on in box]))
+        return moved
+
+
+def upstream(network: Network, ends: Sequence[Strand]) -> Iterator[Strand]:
+    """The strands that `ends` depend on, each after all that read it."""
+    wanted = set(ends)
+    for strand in reversed(network.router.strands.made.values()):
+        if strand in wanted:
+            wanted.update(strand.sources)
+            yield strand
+
+
+def unending_field(network: Network, end: Strand, output: int) -> Runs:
+    """What one output would read along an axis if the input went on: padding counts."""
+    held: dict[Strand, list[Run]] = {end: [(output, output + 1)]}
+    some: Runs = ()
+    budget = _Budget(len(network.router.strands.made))
+    for strand in upstream(network, [end]):
+        some = runs.joined(held.pop(strand))
+        read = strand.map.pull_unending(some) if strand.map else some
+        budget.spend(len(read) * len(strand.sources))
+        for source in strand.sources:
+            held.setdefault(source, []).extend(read)
+    return some

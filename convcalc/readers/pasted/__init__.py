@@ -1,0 +1,59 @@
+"""Pasted text: the source of an nn.Sequential, or what printing one shows. Nothing in it is run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from convcalc.errors import SpecError
+from convcalc.graph import Graph
+from convcalc.readers.origin import Overrides
+from convcalc.readers.pasted.cleaning import Row, code_among, is_printed, rows_of
+from convcalc.readers.pasted.code import read_code
+from convcalc.readers.pasted.modules import lowered
+from convcalc.readers.pasted.printed import ASSUMED, read_printed
+from convcalc.readers.spec.reading import SPEC_KEYS, Spec, extended
+
+
+class Pasted(Spec):
+    """A spec that has only layers, and takes all else from the request."""
+
+    def __init__(self, rows: Sequence[Row], file: str) -> None:
+        super().__init__({}, file)
+        self.rows, self.file = rows, file
+        self.fields["layers"] = rows
+
+    def graph(self, overrides: Overrides) -> Graph:
+        """Read anew each time, because `--set` replaces the constants of the code."""
+        printed = is_printed(self.rows)
+        if printed:
+            top, left = read_printed(self.rows, self.file), overrides.vars
+        else:
+            top, left = read_code(self.rows, self.file, overrides.vars)
+        scope = self.variables(overrides._replace(vars=left))
+        settings = self.around(overrides, scope)._replace(assumptions=[ASSUMED] * printed)
+        graph = lowered(top, settings)
+        graph = extended(graph, overrides, scope) if overrides.layers else graph
+        if not graph.nodes:
+            raise SpecError("there are no layers in this Sequential", top.place)
+        return graph
+
+
+# How Python and a printed module begin, and a spec never does.
+_CODE = re.compile(
+    r"""(?:import|from|class|def|return|for|if|with)\s+[^\s:]|@\w|r?(?:\"\"\"|''')"""
+    r"|[\w.]+\s*(?:\(|(?::\s*[\w.\[\]]+\s*)?=)|\w+(?:\s*,\s*\w+)+\s*=|\([^()]+\): "
+)
+
+
+def open_pasted(data: bytes, file: str) -> Pasted | None:
+    """None if the text does not begin as code does."""
+    rows = rows_of(data)
+    if _first(rows).partition(":")[0] in SPEC_KEYS:
+        return None
+    rows = code_among(rows)
+    return Pasted(rows, file) if _CODE.match(_first(rows)) else None
+
+
+def _first(rows: Sequence[Row]) -> str:
+    return next((row.text for row in rows if row.text and not row.text.startswith("#")), "")

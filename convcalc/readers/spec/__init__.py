@@ -1,0 +1,1 @@
+"""YAML specs and one-line layers."""

@@ -1,0 +1,115 @@
+"""A free batch: record at several batch sizes, and keep what follows the batch as N."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from convcalc import layers
+from convcalc.errors import Error, SpecError
+from convcalc.graph import INPUT, Graph, Node, TensorId
+from convcalc.layers import kinds
+from convcalc.layers.declare import needs_batch
+from convcalc.layers.kinds import Misfit
+from convcalc.readers.torch.outline import Recording
+from convcalc.readers.torch.tape import fitted
+from convcalc.shapes import N, Shape
+
+# Two to tell the batch from other sizes; then the ends, where code often takes another path.
+_FIRST, _SECOND, _LARGE = 2, 3, 257
+_CONSTANT, _EXPAND = layers.find("constant"), layers.find("expand")
+
+
+def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph:
+    first, second = (record(_at(shape, batch)) for batch in (_FIRST, _SECOND))
+    nodes = [_freed(*pair) for pair in zip_longest(first.graph.nodes, second.graph.nodes)]
+    shapes = _shapes(nodes, shape, first)
+    runs = [(_FIRST, first), (_SECOND, second)]
+    if first.failed or second.failed:
+        # A model written for a batch of one is not wrong: it only cannot take N.
+        if not record(_at(shape, 1)).failed:
+            raise _refusal((first if first.failed else second).graph.nodes[-1])
+    else:
+        # Real values make a large batch dear, and batch statistics may reject a batch of one.
+        others = [1] + [_LARGE] * (not first.computed)
+        runs += [(batch, record(_at(shape, batch))) for batch in others]
+        runs = [(batch, run) for batch, run in runs if batch > 1 or not run.failed]
+    for batch, run in runs:
+        _compare(nodes, shapes, batch, run, first)
+    return first.graph._replace(nodes=nodes, input=shape)
+
+
+def _at(shape: Shape, batch: int) -> Shape:
+    return tuple(batch if size == N else size for size in shape)
+
+
+def _outline(node: Node) -> tuple[Any, ...]:
+    """All but its sizes, which show in its shape."""
+    sizes = [param.name for param in node.layer.params if param.kind is kinds.SIZES]
+    return node.layer.name, {name: value for name, value in node.args.items() if name not in sizes}
+
+
+def _refusal(node: Node) -> Error:
+    return needs_batch().at(node.place, node.name)
+
+
+def _freed(first: Node | None, second: Node | None) -> Node:
+    if first is None or second is None:
+        raise _refusal(first or second)  # type: ignore[arg-type]
+    args = dict(first.args)
+    for param in first.layer.params:
+        if param.kind is kinds.SIZES and param.name in second.args:
+            pairs = zip_longest(args[param.name], second.args[param.name])
+            args[param.name] = tuple(N if pair == (_FIRST, _SECOND) else pair[0] for pair in pairs)
+    if first.layer is _CONSTANT and args.get("value") != second.args.get("value"):
+        args.pop("value", None)
+    return first._replace(args=args)
+
+
+def _shapes(nodes: Sequence[Node], shape: Shape, run: Recording) -> list[Shape]:
+    """Each node's shape under N, by its own rule. One that failed must fail under N too."""
+    known = {INPUT: shape}
+    for index, node in enumerate(nodes):
+        try:
+            fit = fitted(node.layer, node.args, [known[s] for s in node.sources], run.graph.train)
+        except (Misfit, SpecError) as error:
+            if index == len(run.shapes) and isinstance(error, Misfit):
+                break
+            raise _refusal(node) from None
+        if index == len(run.shapes):
+            raise _refusal(node)
+        known[TensorId(index)] = fit.shape
+        known |= {TensorId(index, name): state.shape for name, state in fit.states.items()}
+    return [known[TensorId(index)] for index in range(len(run.shapes))]
+
+
+def _compare(
+    nodes: Sequence[Node], shapes: Sequence[Shape], batch: int, run: Recording, first: Recording
+) -> None:
+    """The nodes with `batch` in place of N must be what that batch really gave."""
+    freed = _steps(nodes, [_at(shape, batch) for shape in shapes], first.graph.output)
+    really = _steps(run.graph.nodes, run.shapes, run.graph.output)
+    for (node, step), (other, same) in zip_longest(freed, really, fillvalue=(None, None)):
+        if step != same:
+            raise _refusal(node or other or nodes[-1])
+
+
+def _steps(
+    nodes: Sequence[Node], shapes: Sequence[Shape], output: TensorId
+) -> list[tuple[Node, Any]]:
+    """Each node with what must be equal at every batch size.
+
+    A constant and its `expand` are one step, since a batch of one needs no `expand`.
+    """
+    steps: list[tuple[Node, Any]] = []
+    numbers = {INPUT.node: INPUT.node}
+    for index, node in enumerate(nodes):
+        sources = [(numbers[source.node], source.state) for source in node.sources]
+        step = node.layer.name if node.layer is _CONSTANT else (_outline(node), sources)
+        if node.layer is _EXPAND and node.sources == (TensorId(index - 1),) and steps:
+            step = steps.pop()[1][0] if steps[-1][1][0] == _CONSTANT.name else step
+        numbers[index] = len(steps)
+        is_output = output.state if index == output.node else None
+        steps.append((node, (step, shapes[index : index + 1], is_output)))
+    return steps

@@ -1,0 +1,298 @@
+"""Torch's operations that are layers: convolutions, pools, norms, resizes and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from math import isnan, prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convcalc.graph import TensorId
+from convcalc.readers.torch import recorded
+from convcalc.readers.torch.ghosts import tensors_in
+from convcalc.readers.torch.lowering import Lowering
+from convcalc.readers.torch.signatures import Named
+
+# A rule gives None where it does not apply; torch's own parts of the operation are tried next.
+Rule = Callable[[Lowering, Named], TensorId | None]
+
+
+def as_layer(layer: str, low: Lowering, call: Named, **changed: Any) -> TensorId:
+    return low.add(layer, vars(call) | changed, call.self)
+
+
+def _convolution(transposed: bool, low: Lowering, call: Named) -> TensorId | None:
+    x, weight, bias = call.self, call.weight, call.bias
+    transposed, rank = getattr(call, "transposed", transposed), weight.dim() - 2
+    if rank not in (1, 2, 3):
+        return None
+    channels = (weight.size(1) * call.groups, weight.size(0))[:: -1 if transposed else 1]
+    args = vars(call) | {"kernel_size": weight.shape[2:], "bias": bias is not None}
+    args |= {"in_channels": channels[0], "out_channels": channels[1], "transposed": transposed}
+    layer = f"Conv{'Transpose' * transposed}{rank}d"
+    masked = partial(low.tape.masked, dims=range(-rank - 1, 0) if low.has_zeros(weight) else ())
+    source = low.weighted(layer, args, x, (weight, bias), masked)
+    if source is None and x.dim() == weight.dim():
+        kernels = map(low.source, tensors_in((weight, bias)))
+        return low.tape.add("convolve", args, masked(low.source(x)), *kernels)
+    return source
+
+
+def _linear(low: Lowering, call: Named) -> TensorId | None:
+    x, weight, bias = call.self, call.weight, call.bias
+    if weight.dim() != 2 or not low.is_live(x):
+        return None
+    args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
+    masked = partial(low.tape.masked, dims=[-1] if low.has_zeros(weight) else [])
+    return low.weighted("Linear", args, x, (weight, bias), masked)
+
+
+def looked_up_in(
+    low: Lowering, table: Tensor, ids: Tensor, options: dict[str, Any]
+) -> TensorId | None:
+    if low.is_live(table) or table.dim() != 2:
+        return None
+    count, width = table.shape
+    args = options | {"num_embeddings": count, "embedding_dim": width}
+    raw = low.source(ids) in low.tape.raw
+    if raw and (source := low.weighted("Embedding", args, ids, [table])):
+        return source
+    # A fixed or shared table, or one for computed ids, reads each id just as an Embedding does.
+    low.count(low.memory.value(table))
+    return _looked_up(low, ids, width, "mul")
+
+
+def _index(low: Lowering, call: Named) -> TensorId | None:
+    """`table[ids]` is an embedding."""
+    ids, *others = call.indices
+    if others or ids is None or ids.dtype not in (torch.int32, torch.int64) or call.self.dim() != 2:
+        return None
+    return looked_up_in(low, call.self, ids, {})
+
+
+def _one_hot(low: Lowering, call: Named) -> TensorId | None:
+    return _looked_up(low, call.self, call.num_classes, "eq") if call.num_classes > 0 else None
+
+
+def _looked_up(low: Lowering, ids: Tensor, width: int, function: str) -> TensorId:
+    operands = low.add("unsqueeze", {"dim": -1}, ids), low.tape.add("constant", {"shape": [width]})
+    return low.tape.add("pointwise", {"function": function}, *operands, stem="lookup")
+
+
+def _overwritten(low: Lowering, call: Named) -> TensorId:
+    """By copy_, fill_ or zero_."""
+    target, new = call.self, getattr(call, "src", getattr(call, "value", 0))
+    if not isinstance(new, Tensor):
+        return low.tape.add("constant", {"shape": target.shape, "value": _number(new)})
+    source, extra = low.source(new), new.dim() - target.dim()
+    if extra > 0:
+        source = low.tape.add("squeeze", {"dim": tuple(range(extra))}, source)
+    same = low.tape.shapes[source] == target.shape
+    return source if same else low.tape.add("expand", {"sizes": target.shape}, source)
+
+
+def _number(scalar: complex) -> float | None:
+    """A number as a spec would write it, if it can."""
+    return None if isinstance(scalar, complex) or isnan(scalar) else scalar + 0
+
+
+def _normalised(
+    low: Lowering, call: Named, layer: str | None, args: dict[str, Any], affine: str = "affine"
+) -> TensorId | None:
+    """A norm; or if its weights are not its own, a bare one and then a scale and a shift."""
+    x, weight, bias = call.self, call.weight, getattr(call, "bias", None)
+    statistics = getattr(call, "running_mean", None), getattr(call, "running_var", None)
+    if any(map(low.is_live, statistics)):
+        return None
+    args = (
+        vars(call) | args | {affine: weight is not None, "bias": bias is not None or weight is None}
+    )
+    if layer and (source := low.weighted(layer, args, x, (weight, bias))):
+        return source
+    source = low.add(layer, args | {affine: False}, x) if layer else low.source(x)
+    for operator, factor in (("mul", weight), ("add", bias)):
+        if factor is not None:
+            operand = low.source(factor)
+            if affine == "affine" and x.dim() > 2:
+                shape = (-1, *[1] * (x.dim() - 2))
+                operand = low.tape.add("reshape", {"shape": shape}, operand)
+            source = low.tape.add(operator, {}, source, operand)
+    return source
+
+
+def _running_norm(kind: str, flag: str, low: Lowering, call: Named) -> TensorId | None:
+    """The layer takes statistics when the call does, whatever mode the rest is in."""
+    x, measures, tracked = call.self, getattr(call, flag), call.running_mean is not None
+    if x.dim() not in (2, 3, 4, 5):
+        return None
+    sized = next((t for t in (call.weight, call.running_mean) if t is not None), None)
+    args = {
+        "num_features": x.size(1) if sized is None else sized.numel(),
+        "track_running_stats": tracked and measures == low.tape.train,
+    }
+    frozen = low.tape.train and not measures
+    return _normalised(low, call, None if frozen else f"{kind}{max(x.dim() - 2, 1)}d", args)
+
+
+def _group_norm(low: Lowering, call: Named) -> TensorId | None:
+    channels = prod(call.self.shape[1:2] if call.weight is None else call.weight.shape)
+    return _normalised(low, call, "GroupNorm", {"num_channels": channels})
+
+
+def _layer_norm(layer: str, low: Lowering, call: Named) -> TensorId | None:
+    return _normalised(low, call, layer, {}, "elementwise_affine")
+
+
+def _prelu(low: Lowering, call: Named) -> TensorId | None:
+    return low.weighted("PReLU", {"num_parameters": call.weight.numel()}, call.self, [call.weight])
+
+
+def _pool(layer: str, low: Lowering, call: Named) -> TensorId:
+    return as_layer(layer, low, call, stride=call.stride or None)
+
+
+def _resize(mode: str, low: Lowering, call: Named) -> TensorId | None:
+    if not hasattr(call, "scale_factors"):
+        return None
+    return as_layer(
+        "Upsample", low, call, mode=mode, size=call.output_size, scale_factor=call.scale_factors
+    )
+
+
+def _pad(low: Lowering, call: Named) -> TensorId:
+    return as_layer("pad", low, call, value=call.value or None)
+
+
+def _stft(low: Lowering, call: Named) -> TensorId | None:
+    if getattr(call, "center", False) or low.is_live(call.window) or call.self.is_complex():
+        return None
+    hop = call.hop_length or call.n_fft // 4
+    args = {"n_fft": call.n_fft, "hop_length": hop, "onesided": call.onesided is not False}
+    source = low.source(call.self)
+    if call.window is not None:
+        low.count(low.memory.value(call.window))
+    shortened = (call.win_length or call.n_fft) < call.n_fft
+    if shortened or (call.window is not None and low.has_zeros(call.window)):
+        source = low.tape.masked(source, [-1])
+    source = low.tape.add(recorded.STFT, args, source)
+    return source if call.return_complex else _as_pairs(low, source)
+
+
+def _as_pairs(low: Lowering, source: TensorId) -> TensorId:
+    """Complex numbers as their real and imaginary parts, on a new last axis."""
+    sizes = [*[-1] * len(low.tape.shapes[source]), 2]
+    return low.tape.add("expand", {"sizes": sizes}, low.tape.add("unsqueeze", {"dim": -1}, source))
+
+
+def _cat(low: Lowering, call: Named) -> TensorId:
+    tensors = [tensor for tensor in call.self if tensor.numel()]
+    return low.add("cat", vars(call), *tensors) if len(tensors) > 1 else low.source(tensors[0])
+
+
+def _stack(low: Lowering, call: Named) -> TensorId:
+    pieces = [low.add("unsqueeze", vars(call), tensor) for tensor in call.self]
+    return low.tape.add("cat", vars(call), *pieces, stem="stack") if pieces[1:] else pieces[0]
+
+
+def _roll(low: Lowering, call: Named) -> TensorId | None:
+    if len(call.dims) != len(call.shifts):
+        return None
+    source = low.source(call.self)
+    for dim, shift in zip(call.dims, call.shifts, strict=True):
+        if cut := -shift % call.self.size(dim):
+            tail = low.tape.add("slice", {"dim": dim, "start": cut}, source)
+            head = low.tape.add("slice", {"dim": dim, "stop": cut}, source)
+            source = low.tape.add("cat", {"dim": dim}, tail, head, stem="roll")
+    return source
+
+
+def _repeat_interleave(low: Lowering, call: Named) -> TensorId | None:
+    if not isinstance(getattr(call, "repeats", None), int) or call.dim is None or call.repeats < 1:
+        return None
+    return repeated(low, low.source(call.self), call.dim, call.repeats)
+
+
+def repeated(low: Lowering, source: TensorId, dim: int, times: int) -> TensorId:
+    """Each entry of an axis, several times in a row."""
+    source = low.tape.add("unsqueeze", {"dim": dim + (dim >= 0)}, source)
+    rank = len(low.tape.shapes[source])
+    axis = dim % (rank - 1)
+    sizes = [times if index == axis + 1 else -1 for index in range(rank)]
+    copies = low.tape.add("expand", {"sizes": sizes}, source)
+    return low.tape.add("Flatten", {"start_dim": axis, "end_dim": axis + 1}, copies)
+
+
+def _repeat(low: Lowering, call: Named) -> TensorId | None:
+    if len(call.repeats) < call.self.dim() or min(call.repeats, default=1) < 1:
+        return None
+    source = low.source(call.self)
+    for _ in range(len(call.repeats) - call.self.dim()):
+        source = low.tape.add("unsqueeze", {"dim": 0}, source)
+    pairs = list(zip(low.tape.shapes[source], call.repeats, strict=True))
+    sizes = [times if size == 1 and times > 1 else -1 for size, times in pairs]
+    source = low.tape.add("expand", {"sizes": sizes}, source)
+    for dim, (size, times) in enumerate(pairs):
+        if size != 1 and times > 1:
+            source = low.tape.add("cat", {"dim": dim}, *[source] * times, stem="repeat")
+    return source
+
+
+COPIES = ("clone", "_to_copy")
+_RESIZES = {
+    "nearest": ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
+    "nearest-exact": tuple(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
+    "linear": ("upsample_linear1d",),
+    "bilinear": ("upsample_bilinear2d",),
+    "bicubic": ("upsample_bicubic2d",),
+    "trilinear": ("upsample_trilinear3d",),
+}
+_PLAIN = {
+    "softmax": "Softmax",
+    "log_softmax": "LogSoftmax",
+    "glu": "GLU",
+    "cumsum": "cumsum",
+    "pixel_shuffle": "PixelShuffle",
+    "pixel_unshuffle": "PixelUnshuffle",
+    "channel_shuffle": "ChannelShuffle",
+    "im2col": "Unfold",
+    "col2im": "Fold",
+    **{f"adaptive_avg_pool{rank}d": f"AdaptiveAvgPool{rank}d" for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": f"AdaptiveMaxPool{rank}d" for rank in (1, 2, 3)},
+}
+_POOLS = {"max_pool{}d": "MaxPool", "max_pool{}d_with_indices": "MaxPool", "avg_pool{}d": "AvgPool"}
+
+RULES: dict[str, Rule] = {
+    **{name: partial(as_layer, layer) for name, layer in _PLAIN.items()},
+    **{name: partial(_resize, mode) for mode, names in _RESIZES.items() for name in names},
+    **{
+        name.format(rank): partial(_pool, f"{layer}{rank}d")
+        for name, layer in _POOLS.items()
+        for rank in (1, 2, 3)
+    },
+    **{f"conv{rank}d": partial(_convolution, False) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": partial(_convolution, True) for rank in (1, 2, 3)},
+    **dict.fromkeys(("convolution", "_convolution"), partial(_convolution, False)),
+    "batch_norm": partial(_running_norm, "BatchNorm", "training"),
+    "group_norm": _group_norm,
+    "prelu": _prelu,
+    "pad": _pad,
+    "constant_pad_nd": _pad,
+    "cat": _cat,
+    **dict.fromkeys(COPIES, lambda low, call: low.source(call.self)),
+    **dict.fromkeys(("copy", "fill", "zero"), _overwritten),
+    "index": _index,
+    "one_hot": _one_hot,
+    "linear": _linear,
+    "embedding": lambda low, call: looked_up_in(low, call.self, call.indices, {}),
+    "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),
+    "layer_norm": partial(_layer_norm, "LayerNorm"),
+    "rms_norm": partial(_layer_norm, "RMSNorm"),
+    "stft": _stft,
+    "stack": _stack,
+    "roll": _roll,
+    "repeat": _repeat,
+    "repeat_interleave": _repeat_interleave,
+}

@@ -1,0 +1,185 @@
+"""The layers of one run in the order that they happen, each inside the call of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from convcalc import layers, limits
+from convcalc.errors import LimitError, Place
+from convcalc.graph import INPUT, TensorId
+from convcalc.layers.declare import Call, Fit, LayerType
+from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
+from convcalc.readers.torch import recorded
+from convcalc.readers.torch.ghosts import ATOMS
+from convcalc.shapes import Shape
+
+
+class Entry(NamedTuple):
+    """A node before it has its name."""
+
+    layer: LayerType
+    args: Mapping[str, Any]
+    sources: tuple[TensorId, ...]
+    stem: str  # what it is numbered after, unless it is all that its module does
+    place: Place | None
+    shares: int | None = None
+    name: str | None = None  # a parameter's own
+    checksum: int | None = None
+
+
+@dataclass
+class Frame:
+    """One call of a module. Its items are inner calls and indices of entries."""
+
+    module: Any
+    place: Place | None = None
+    items: list[Frame | int] = field(default_factory=list)
+    output: TensorId | None = None
+
+
+class Rejected(RuntimeError):
+    """A layer does not fit. A model may catch this, as it may catch torch's own error."""
+
+    def __init__(self, entry: Entry, misfit: Misfit) -> None:
+        super().__init__(misfit.problem)
+        self.entry = entry
+        self.certain = not isinstance(misfit, Quirk)  # whether torch is sure to reject it too
+
+
+class WrongTypes(Rejected):
+    """Torch rejects an operation for the types of its operands."""
+
+
+def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], train: bool) -> Fit:
+    rank = layer.rank or min(max(len(shapes[0] if shapes else ()) - 2, 1), 3)
+    try:
+        checked = layer.checked(args, rank)
+    except Misfit as misfit:
+        raise Quirk(misfit.problem, misfit.fix) from None
+    return layer.rule(Call(layer, shapes, train, None), checked)
+
+
+class Tape:
+    def __init__(self, shape: Shape, train: bool, place: Callable[[], Place | None]) -> None:
+        self.train, self.place = train, place
+        self.entries: list[Entry] = []
+        self.shapes = {INPUT: shape}
+        self.raw = {INPUT}  # tensors that may still hold token ids
+        self.unknown: set[TensorId] = set()  # tensors that may read any input
+        self.macs = 0
+        self._aside: set[int] = set()
+        self._drafts: dict[Hashable, tuple[dict[str, Any], Fit]] = {}  # most layers repeat
+        self.stack = [Frame(None)]
+
+    def draft(
+        self, layer: LayerType | str, args: Mapping[str, Any], *sources: TensorId, stem: str = ""
+    ) -> tuple[Entry, Fit]:
+        """A layer checked against its inputs, but not yet on the tape."""
+        layer = layers.find(layer) if isinstance(layer, str) else layer
+        shapes, place = [self.shapes[source] for source in sources], self.place()
+        given = {param.name: args[param.name] for param in layer.params if param.name in args}
+        key = layer.rule, layer.name, repr(given), *shapes
+        plain, fit = self._drafts.get(key) or (plainest(layer, given), None)
+        entry = Entry(layer, plain, sources, stem or layer.name, place)
+        if fit is None:
+            try:
+                fit = fitted(layer, plain, shapes, self.train)
+            except Misfit as misfit:
+                raise Rejected(entry, misfit) from None
+            self._drafts[key] = plain, fit
+        return entry, fit
+
+    def keep(self, entry: Entry, fit: Fit) -> TensorId:
+        source = self.append(entry)
+        self.shapes[source] = fit.shape
+        self.macs += fit.macs
+        for name, state in fit.states.items():
+            self.shapes[TensorId(source.node, name)] = state.shape
+        if entry.layer.integers == "pass" and self.raw.issuperset(entry.sources):
+            self.raw.add(source)
+        return source
+
+    def append(self, entry: Entry) -> TensorId:
+        if len(self.entries) >= limits.LAYERS:
+            raise LimitError(f"the model runs past the limit of {limits.LAYERS:,} layers")
+        source = TensorId(len(self.entries))
+        self.entries.append(entry)
+        self.stack[-1].items.append(source.node)
+        if entry.sources and self.unknown.issuperset(entry.sources):
+            self.unknown.add(source)
+        return source
+
+    def add(
+        self, layer: LayerType | str, args: Mapping[str, Any], *sources: TensorId, stem: str = ""
+    ) -> TensorId:
+        return self.keep(*self.draft(layer, args, *sources, stem=stem))
+
+    def opaque(
+        self,
+        name: str,
+        shape: Sequence[int],
+        *sources: TensorId,
+        macs_each: Fraction | None = recorded.FREE,
+    ) -> TensorId:
+        return self.add(recorded.opaque(name, macs_each), {"shape": shape}, *dict.fromkeys(sources))
+
+    def precomputed(self, shape: Sequence[int], terms: int) -> None:
+        """Count a product that reads no input. Nothing reads these rows."""
+        first = self.add("constant", {"shape": shape, "value": 1}).node
+        self._aside |= {first, self.add("precomputed", {"terms": terms}, TensorId(first)).node}
+
+    def wrong_types(self, name: str, problem: str, fix: str | None) -> WrongTypes:
+        entry = Entry(recorded.failing(name, problem, fix), {}, (), name, self.place())
+        return WrongTypes(entry, Misfit(problem, fix))
+
+    def masked(self, source: TensorId, dims: Sequence[int]) -> TensorId:
+        """Marks that fixed zeros may hide some of what is read along `dims`."""
+        rank = len(self.shapes[source])
+        axes = sorted(dim % rank for dim in dims)
+        return self.add(recorded.MASKED, {"dims": axes}, source) if axes else source
+
+    def enter(self, module: Any) -> None:
+        frame = Frame(module, self.place())
+        self.stack[-1].items.append(frame)
+        self.stack.append(frame)
+
+    def leave(self, output: TensorId | None) -> None:
+        frame = self.stack.pop()
+        frame.output = output
+        # A module that gives a constant has no row for its output, so its cost goes to its caller.
+        if output is None:
+            moved = [item for item in frame.items if isinstance(item, int) and item in self._aside]
+            frame.items = [item for item in frame.items if item not in moved]
+            self.stack[-1].items += moved
+
+
+def plainest(layer: LayerType, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The type's own arguments as one would write them: no defaults, and 3 for (3, 3)."""
+    plain = {}
+    for param in layer.params:
+        if param.name in args:
+            value = builtin(args[param.name])
+            if param.kind is TRUTH and value is not None:
+                value = bool(value)
+            if param.kind is NUMBER and isinstance(value, bool):  # as in LeakyReLU(True)
+                value = int(value)
+            if param.kind.per_axis and isinstance(value, tuple) and len(set(value)) == 1:
+                lengths = (layer.rank or len(value), 1 if param.kind.broadcasts else 0)
+                value = value[0] if len(value) in lengths and value[0] is not None else value
+            if value != param.default:
+                plain[param.name] = value
+    return plain
+
+
+def builtin(value: Any) -> Any:
+    """Models often hold their sizes as numpy's numbers, which torch accepts."""
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, tuple | list):
+        return tuple(map(builtin, value))
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return builtin(value.tolist())
+    return value

@@ -1,0 +1,220 @@
+"""No verdict rests on a guess. Each leak here is confirmed by a gradient in real torch."""
+
+import json
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convcalc
+from convcalc.analysis.lint.leaks import find_leak
+from tests.conftest import ROOT
+
+CAUSAL = "conv:4,k3,causal"
+
+
+class Wired(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def last_read(model, shape, output_axis, output, input_axis):
+    x = torch.rand(shape, requires_grad=True)
+    y = model(x).select(output_axis, output)
+    y.backward(torch.rand_like(y))
+    return int(x.grad.movedim(input_axis, 0).flatten(1).any(1).nonzero().max())
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "flatten linear:16 linear:256 reshape(1,4,64) conv:1,k3,causal",
+        "flatten linear:128 reshape(1,4,32) conv:1,k1",
+        "gap linear:64",
+        "gap flatten linear:64 relu",
+        "gap pad(9,0)",
+        "gap Upsample(size=20)",
+        "select(2) unsqueeze(1) expand(1,20,4) gru:4,batch_first",
+    ],
+)
+def test_time_rebuilt_from_a_summary_is_not_causal(cli, rest):
+    result = cli("-i", "1,1,64", "-l", f"{CAUSAL} {rest}", "--expect", "causal", "--verify")
+    assert result.returncode == 1
+    assert re.search(r"output \d+ reads input 63", result.stderr)
+    assert "disagrees" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "conv:64,k3,causal gap flatten",  # its 64 channels were there before time collapsed
+        f"{CAUSAL} gap flatten linear:64 linear:10",
+        f"{CAUSAL} gap flatten linear:10 GLU",
+    ],
+)
+def test_a_head_stays_causal_and_says_up_to_where(cli, layers):
+    result = cli("-i", "1,1,64", "-l", layers, "--expect", "causal")
+    assert result.returncode == 0
+    assert "yes along input axis 2 (L) up to conv1" in result.stdout
+
+
+def test_an_output_as_long_as_the_input_is_stamped_by_its_index(cli):
+    model = nn.Sequential(nn.ZeroPad1d((15, 0)), nn.Conv1d(1, 4, 16, 8), nn.Upsample(size=65))
+    assert last_read(model, (1, 1, 65), 2, 58, 2) == 64
+    result = cli(
+        "-i", "1,1,65", "-l", "conv:4,k16,s8,causal Upsample(size=65)", "--expect", "causal"
+    )
+    assert result.returncode == 1
+    assert "output 58 reads input 64" in result.stderr
+    assert convcalc.analyze(model, (1, 1, 65)).lookahead == (6,)
+
+
+def heads_merged_wrongly(x, qkv):
+    q, k, v = (part.view(1, 64, 4, 8).transpose(1, 2) for part in qkv(x).split(32, 2))
+    return F.scaled_dot_product_attention(q, k, v, is_causal=True).contiguous().view(1, 64, 32)
+
+
+def view_for_transpose(x, conv):
+    return conv(F.pad(x, (2, 0))).view(1, -1, 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "axis", "output"),
+    [
+        (Wired(heads_merged_wrongly, nn.Linear(32, 96)), (1, 64, 32), 1, 15),
+        (Wired(view_for_transpose, nn.Conv1d(1, 8, 3)), (1, 1, 64), 2, 7),
+    ],
+)
+def test_a_view_that_scrambles_time_is_not_causal_and_has_a_witness(model, shape, axis, output):
+    assert last_read(model, shape, 1, output, axis) == 63
+    report = convcalc.analyze(model, shape)
+    assert not report.causal
+    verification = report.verify()
+    assert verification.agrees
+    assert f"output {output} reads input 63" in verification.measurement.witnesses[0]
+
+
+MIXER = ("-i", "1,48,7", "-l", "transpose(1,2) linear:48 transpose(1,2)")
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        ("--expect", "causal"),
+        ("--expect", "rf<=1"),
+        ("--expect", "exact"),
+        ("--get", "rf"),
+        ("--get", "lookahead"),
+        ("--rate", "50"),
+        ("trace",),
+        ("solve",),
+    ],
+)
+def test_what_depends_on_a_guessed_layout_exits_2(cli, request_):
+    result = cli(*request_, *MIXER)
+    assert result.returncode == 2
+    assert "--layout NCT or --layout NTC" in result.stderr
+
+
+def test_a_guessed_layout_is_marked_and_never_confirmed(cli):
+    assert "NCL is a guess" in cli(*MIXER).stdout
+    content = json.loads(cli(*MIXER, "--verify", "--format", "json").stdout)
+    assert (content["causal"], content["layout_choices"]) == (None, ["NCT", "NTC"])
+    assert not content["verify"]["complete"]
+    assert not any(figure["agrees"] for figure in content["verify"]["field"]["figures"])
+    assert cli(*MIXER, "--get", "params").stdout == f"{48 * 49}\n"
+    assert cli(*MIXER, "--layout", "NTC", "--get", "rf").stdout == "global\n"
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "layout", "causal"),
+    [
+        ("relu", (1, 9, 4), None, True),  # every layout agrees
+        ("cumsum(0) relu", (9, 2, 4), None, True),
+        ("Softmax(0)", (9, 2, 4), None, None),  # time may come first
+        ("conv:k1x3,p0x1", (1, 2, 6, 16), None, None),
+        ("conv:k1x3,p0x1", (1, 2, 6, 16), "NCHW", None),
+        ("conv:k1x3,p0x1", (1, 2, 6, 16), "NCTF", True),
+        ("conv:k1x3,p0x1", (1, 2, 6, 16), "NCFT", False),
+        ("conv:k3,p1", (1, 2, 6, 16), None, False),
+        ("conv:k3,causal", (1, 2, 6, 16), None, True),
+        ("conv:k3x1,p1x0", (1, 2, 16, 1), None, False),  # an axis of size 1 is not time
+        ("linear:4 gru:4,batch_first", (1, 9, 4), None, True),
+    ],
+)
+def test_a_verdict_stands_if_every_possible_layout_gives_it(layers, shape, layout, causal):
+    assert convcalc.analyze([layers], shape, layout=layout).causal is causal
+
+
+def test_a_recurrence_across_frequencies_is_not_causal():
+    def run(x, conv, gru):
+        steps = conv(x).permute(0, 3, 1, 2).flatten(2)
+        return gru(steps)[0].view(1, 16, 4, 6).permute(0, 2, 3, 1)
+
+    model = Wired(run, nn.Conv2d(2, 4, 1), nn.GRU(24, 12, batch_first=True, bidirectional=True))
+    assert last_read(model, (1, 2, 6, 16), 3, 0, 3) == 15
+    assert convcalc.analyze(model, (1, 2, 6, 16)).causal is False
+
+
+def test_a_loop_over_time_is_not_called_leaky():
+    def run(x, fc):
+        state, steps = x.new_zeros(1, 16), []
+        for step in x.unbind(1):
+            steps.append(state := torch.tanh(fc(state) + step))
+        return torch.stack(steps, 1)
+
+    model = Wired(run, nn.Linear(16, 16))
+    assert last_read(model, (1, 12, 16), 1, 5, 1) == 5
+    assert convcalc.analyze(model, (1, 12, 16)).causal is None
+    assert convcalc.analyze(model, (1, 12, 16), layout="NTC").causal is not False
+
+
+def test_an_axis_of_size_one_is_still_that_axis():
+    def run(x, down, fc):
+        y = down(x)
+        return F.interpolate(fc(y.flatten(2).mT).mT.reshape(y.shape), scale_factor=4)
+
+    report = convcalc.analyze(Wired(run, nn.Conv2d(2, 3, 4, 4), nn.Linear(3, 3)), (1, 2, 64, 4))
+    assert (report.output[2:], report.jump, report.rf) == ((64, 4), (1, 1), (4, 4))
+
+
+def test_a_reduction_over_a_fixed_slice_is_not_global():
+    model = Wired(lambda x, conv: conv(x)[..., :8].mean(2, keepdim=True), nn.Conv1d(1, 4, 3))
+    assert last_read(model, (1, 1, 64), 2, 0, 2) == 9
+    assert convcalc.analyze(model, (1, 1, 64)).rf == (10,)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_resizes_read_what_floats_pick(mode):
+    for size, size_out in [(2, 82), (26, 44), (6, 37), (14, 46), (3, 141), (7, 21)]:
+        picked = F.interpolate(torch.arange(size).float().view(1, 1, -1), size_out, mode=mode)
+        report = convcalc.analyze([f"Upsample(size={size_out}, mode='{mode}')"], (1, 1, size))
+        for output, read in enumerate(picked.view(-1).long().tolist()):
+            trace = report.trace([output])
+            assert trace.positions == [[read]] if trace.exact else read in trace.positions[0]
+        assert report.exact or mode == "nearest-exact"
+
+
+def test_a_pad_that_the_next_window_uses_does_not_make_a_leak_good():
+    padded = "ZeroPad1d((4,0)) conv:k5 ZeroPad1d((4,0)) conv:k5"
+    report = convcalc.analyze([f"avgpool:5,s1,p2 {padded}"], (1, 1, 32))
+    leak = find_leak(report.network, report.source)
+    assert report.layers[leak.node].name == "avgpool1"
+    assert "pad 4 at the start only" in leak.fix
+    assert convcalc.analyze([f"pad(4,0) avgpool:5,s1 {padded}"], (1, 1, 32)).causal
+
+
+def test_the_manuals_test_of_a_new_layer_fails_with_a_wrong_kernel(monkeypatch):
+    monkeypatch.setitem(convcalc.layers.BY_NAME, "hold", None)
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(code, {})
+    assert "kernel=args.times," in code
+    with pytest.raises(AssertionError):
+        exec(code.replace("kernel=args.times,", "kernel=args.times + 2, padding=1,"), {})

@@ -1,3 +1,0 @@
-"""Random networks, and what real torch makes of them. Nothing here imports convcalc."""
-
-from tests.oracle import arguments  # noqa: F401  (it fills the register)
