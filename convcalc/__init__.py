@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from convcalc.checking import check
     from convcalc.examples import example
     from convcalc.output.plot import plot
-    from convcalc.report.report import Report
-    from convcalc.report.rows import Row
+    from convcalc.report.report import Report, Row
     from convcalc.solver import solve
     from convcalc.writers import convert
 
@@ -35,7 +34,7 @@ __all__ = [
 # Loaded on first use, so that a command pays only for what it runs.
 _HOMES = {
     "Report": "convcalc.report.report",
-    "Row": "convcalc.report.rows",
+    "Row": "convcalc.report.report",
     "analyze": "convcalc.api",
     "check": "convcalc.checking",
     "convert": "convcalc.writers",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
 from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Graph
@@ -19,13 +20,13 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     if overrides.input is not None and overrides.size is not None:
         raise SpecError("give an input or a size, not both")
     graph = origin.graph(overrides)
-    if overrides.size is not None and (graph.frozen or graph.input is None):
-        graph = graph._replace(sized=True)
+    if overrides.size is not None and (graph.frozen or graph.input.shape is None):
+        graph = graph.with_input(sized=True)
     if overrides.size is None or graph.frozen:
         return graph
     from convcalc.analysis.sizing import input_of_size
 
-    return graph._replace(input=input_of_size(graph, shape_of(overrides.size, {}, "size")))
+    return graph.with_input(shape=input_of_size(graph, shape_of(overrides.size, {}, "size")))
 
 
 def with_real_values(origin: Origin | None) -> None:
@@ -36,15 +37,15 @@ def with_real_values(origin: Origin | None) -> None:
 
 def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
-    if graph.input is None:
+    if any(one.shape is None for one in graph.inputs):
         fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
         raise NoInput("there is no input shape", fix=fix)
-    report = Report(Network(graph, graph.input))
+    report = Report(Network(graph))
     if error := report.network.error():
         error.report = report
         raise error
-    if graph.rate and any(
-        report.network.disputed(row.source, lambda field: field[:-1], of_time=True)
+    if graph.input.rate and any(
+        report.network.disputed(row.tensor, Field.numbers, of_time=True)
         for row in (report.layers if report.network.readings else ())
     ):
         raise report.network.needs_layout("what a rate gives in milliseconds")

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from convcalc.report.report import Report
+from typing import Any, NamedTuple
 
 
 class Place(NamedTuple):
@@ -70,7 +67,7 @@ class ShapeError(Error):
         super().__init__(problem, place, fix)
         self.layer = layer
         self.index = index
-        self.report: Report | None = None
+        self.report: Any = None  # a Report, which is defined far above this module
 
 
 def quoted(value: object) -> str:

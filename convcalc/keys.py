@@ -1,4 +1,7 @@
-"""The keys of a report: what JSON holds, `--get` prints and expectations test."""
+"""The keys of a report. JSON, CSV, `--get`, expectations and the schema all follow this table.
+
+Each key is also an attribute of a row, in report/rows.py.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,14 @@ KeyKind = Literal["shape", "shapes", "axes", "count", "duration", "flag", "text"
 class Key(NamedTuple):
     kind: KeyKind
     summary: str
-    bound: str = ""  # where `exact` is false, the true value is at most (≤) or at least (≥) this
-    timed: bool = False  # with a rate, it may be given in milliseconds
+    # The field of one output, or the cost of the layers in a row. Others say what the row is.
+    topic: Literal["field", "cost", ""] = ""
+    bound: str = ""  # where it is not exact, the true value is at most (≤) or at least (≥) this
+
+    @property
+    def timed(self) -> bool:
+        """Whether, with a rate, it may be given in milliseconds."""
+        return self.kind == "axes"
 
 
 KEYS = {
@@ -21,24 +30,34 @@ KEYS = {
     "input": Key("shape", "The input shape."),
     "layout": Key("text", "A letter for each axis of the network's input."),
     "output": Key("shape", "The output shape."),
-    "rf": Key("axes", "The widest span of inputs that one output reads.", "≤", True),
-    "rf_min": Key("axes", "The narrowest such span.", "≤", True),
-    "local_rf": Key("axes", "rf with axis-wide layers counted as pointwise.", "≤", True),
-    "global_from": Key("text", "The first layer that mixes a whole axis."),
-    "jump": Key("axes", "Input positions per output step.", "", True),
-    "start": Key("axes", "The first input that output 0 reads, padding counted.", "≥", True),
-    "lookahead": Key("axes", "How far past its own frame an output reads.", "≤", True),
-    "causal": Key("flag", "Whether lookahead is at most 0 on the time axis."),
-    "exact": Key("flag", "False where the field's figures are only bounds."),
-    "rf_ms": Key("duration", "rf on the time axis in milliseconds, given a rate.", "≤"),
-    "local_rf_ms": Key("duration", "local_rf likewise.", "≤"),
-    "jump_ms": Key("duration", "jump likewise."),
-    "lookahead_ms": Key("duration", "lookahead likewise.", "≤"),
-    "params": Key("count", "Parameters, a shared one once."),
-    "macs": Key("count", "Multiply-accumulates."),
-    "macs_exact": Key("flag", "False where the cost of some operation is not known."),
-    "activations": Key("count", "Output elements."),
+    "rf": Key("axes", "The widest span of inputs that one output reads.", "field", "≤"),
+    "rf_min": Key("axes", "The narrowest such span.", "field", "≤"),
+    "local_rf": Key("axes", "rf with axis-wide layers counted as pointwise.", "field", "≤"),
+    "global_from": Key("text", "The first layer that mixes a whole axis.", "field"),
+    "jump": Key("axes", "Input positions per output step.", "field"),
+    "start": Key("axes", "The first input that output 0 reads, padding counted.", "field", "≥"),
+    "lookahead": Key("axes", "How far past its own frame an output reads.", "field", "≤"),
+    "causal": Key("flag", "Whether lookahead is at most 0 on the time axis.", "field"),
+    "exact": Key("flag", "False where the field's figures are only bounds.", "field"),
+    "rf_ms": Key("duration", "rf on the time axis in milliseconds, given a rate.", "field", "≤"),
+    "local_rf_ms": Key("duration", "local_rf likewise.", "field", "≤"),
+    "jump_ms": Key("duration", "jump likewise.", "field"),
+    "lookahead_ms": Key("duration", "lookahead likewise.", "field", "≤"),
+    "params": Key("count", "Parameters, a shared one once.", "cost"),
+    "macs": Key("count", "Multiply-accumulates.", "cost", "≥"),
+    "macs_exact": Key("flag", "False where the cost of some operation is not known.", "cost"),
+    "activations": Key("count", "Output elements.", "cost"),
     "weights": Key("shapes", "The shape of each weight, as in weights.bias."),
-    "state": Key("shapes", "A recurrent layer's final states, as in state.h."),
+    "state": Key("shapes", "Final recurrent states and caches, as in state.h."),
+    "inputs": Key("shapes", "The shape of each input, as in inputs.mel."),
+    "outputs": Key("shapes", "The shape of each output, as in outputs.1."),
     "warnings": Key("words", "The codes of the warnings."),
 }
+
+
+def keys_about(topic: str, durations: bool = False) -> list[str]:
+    return [
+        name
+        for name, key in KEYS.items()
+        if key.topic == topic and (durations or key.kind != "duration")
+    ]

@@ -5,8 +5,8 @@ from graphlib import TopologicalSorter
 
 from tests.conftest import ROOT
 
-FLOW = """errors words limits shapes keys indexing layers graph sources analysis verify report
-    api examples solver conversion verdict checking output cli __main__"""
+FLOW = """errors words limits shapes keys indexing layers graph readers analysis verify report
+    api examples solver writers verdict checking output cli __main__"""
 ORDER = FLOW.split()
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -16,9 +16,7 @@ MODULES = {
 
 
 def imports(node):
-    """What is imported when the code runs, inside functions too."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
+    """All that is imported: inside functions too, and what is imported only for its types."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):

@@ -1,17 +1,26 @@
-"""Which axes of the input are the batch, the channels and the positions."""
+"""Which axes of an input are the batch, the channels and the positions, and which one is time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from convcalc.analysis.shapes import Fitted, Rejection, follow, walk
 from convcalc.errors import SpecError, quoted
-from convcalc.graph import Graph
+from convcalc.graph import Graph, Input
 from convcalc.indexing.maps import Dense, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers.declare import POSITION_LETTERS
 from convcalc.shapes import N, Shape, shape_text
+
+
+class Opinion(NamedTuple):
+    """How one layer reads one axis of an input."""
+
+    axis: int
+    role: str  # N batch, C channels, P position, S a position that it recurs or attends along
+    slides: bool = False  # it slides, recurs or attends along the axis or its image: a proof
 
 
 def position_axes(layout: str) -> list[int]:
@@ -23,112 +32,86 @@ def time_axis(layout: str) -> int | None:
     return layout.index("T") if "T" in layout else next(iter(position_axes(layout)), None)
 
 
-def layout_of(graph: Graph, shape: Shape) -> str:
-    """The graph's own layout, checked against the shape, or else the inferred one."""
-    if graph.layout is None:
-        return _inferred(graph, shape)
-    if len(graph.layout) != len(shape):
+def layouts_of(graph: Graph) -> list[str]:
+    """For each input its own layout, checked against its shape, or else the inferred one."""
+    layouts: list[str] = []
+    for one in graph.inputs:
+        layouts.append(_inferred(graph, layouts) if one.layout is None else _checked(one))
+    return layouts
+
+
+def _checked(one: Input) -> str:
+    layout, shape = one.layout or "", one.shape or ()
+    if len(layout) != len(shape):
         raise SpecError(
-            f"layout {graph.layout} names {len(graph.layout)} axes, but the input"
+            f"layout {layout} names {len(layout)} axes, but the {_called(one)}"
             f" {shape_text(shape)} has {len(shape)}"
         )
-    if N in shape and graph.layout[shape.index(N)] != "N":
-        raise SpecError(f"layout {quoted(graph.layout)} and the input differ on the batch axis")
-    return graph.layout
+    if N in shape and layout[shape.index(N)] != "N":
+        raise SpecError(f"layout {quoted(layout)} and the {_called(one)} differ on the batch axis")
+    return layout
 
 
-def rival_layouts(graph: Graph, shape: Shape, layout: str, fitted: Sequence[Fitted]) -> list[str]:
-    """The layouts, each with a T, that nothing rules out. There are none where time is known.
-
-    The first is `layout` itself. A Linear rules out nothing: it may run over features or time.
-    """
-    if graph.layout and "T" in graph.layout:
-        return []
-    if any(node.args.get("padding") == "causal" for node in graph.nodes):
-        return []
-    others: list[str] = []
-    if not graph.layout and "C" in layout:
-        fixed = _fixed_axes(layout, fitted)
-        if layout.index("C") not in fixed:
-            free = [axis for axis in position_axes(layout) if axis not in fixed]
-            if graph.sized:
-                free = [axis for axis in free if shape[axis] == shape[layout.index("C")]]
-            others = [_swapped(layout, layout.index("C"), axis) for axis in free]
-        if not fixed and layout[0] == "N" and shape[0] != N and len(layout) == 3:
-            others.append(_swapped(layout, 0, position_axes(layout)[0]))
-    usual = time_axis(layout)
-    rivals = [
-        some.replace("T", "X")[:axis] + "T" + some.replace("T", "X")[axis + 1 :]
-        for some in (layout, *others)
-        for axis in sorted(position_axes(some), key=lambda axis: axis != usual)
-        if shape[axis] != 1 or (some, axis) == (layout, usual)
-    ]
-    return rivals if len(rivals) > 1 else []
+def _called(one: Input) -> str:
+    return "input" if one.name == "input" else f"input {one.name}"
 
 
-def _swapped(layout: str, first: int, second: int) -> str:
-    swap = {first: layout[second], second: layout[first]}
-    return "".join(swap.get(axis, letter) for axis, letter in enumerate(layout))
-
-
-def _fixed_axes(layout: str, fitted: Sequence[Fitted]) -> set[int]:
-    """The axes of the input that a convolution, pool, recurrence or attention reads as `layout`."""
-    fixed: set[int] = set()
-    for layer in fitted:
-        roles = dict(_opinions(layer))
-        slid = [origin for origin in _slid_along(layer) if origin is not None]
-        if slid and all(layout[axis] not in "NC" for axis in slid):
-            fixed.update(slid, (axis for axis in roles if roles[axis] == layout[axis]))
-            if len(fixed) >= len(layout) - 1:
-                break
-    return fixed
-
-
-def _slid_along(fitted: Fitted) -> Iterator[int | None]:
-    """The input axes along which the layer slides, recurs or attends."""
-    opinions = dict(_opinions(fitted))
-    yield from (origin for origin, role in opinions.items() if role == "S")
-    for step in (fitted.fit.routes[0] or ()) if fitted.inputs else ():
-        if type(step) is not Along:
-            break
-        statistics = isinstance(step.map, Whole) and not isinstance(step.map, Dense)
-        origin = fitted.inputs[0].origins[step.axis]
-        if origin is not None and opinions.get(origin) == "P" and not statistics:
-            yield origin
-
-
-def _opinions(fitted: Fitted) -> Iterator[tuple[int, str]]:
-    """The role that the layer gives to each axis of the network's input that reaches it."""
-    origins = fitted.inputs[0].origins if fitted.inputs else ()
-    for origin, role in zip(reversed(origins), reversed(fitted.fit.roles), strict=False):
-        if origin is not None and role != "?":
-            yield origin, role
-    if len(fitted.inputs) > 1 and fitted.fit.macs and not fitted.fit.roles:
+def _opinions(fitted: Fitted, earlier: Sequence[str]) -> Iterator[Opinion]:
+    """Those of one layer on an input. `earlier` has the layouts of the inputs before that one."""
+    if not fitted.inputs:
+        return
+    index, fit = len(earlier), fitted.fit
+    origins = fitted.inputs[0].origins[index]
+    slid, image = _axes_slid_along(fitted), "PP" in fit.roles
+    for axis, role in zip(reversed(range(len(origins))), reversed(fit.roles), strict=False):
+        if (origin := origins[axis]) is not None and role != "?":
+            yield Opinion(origin, role, role == "S" or (role == "P" and (axis in slid or image)))
+    if len(fitted.inputs) > 1 and fit.macs and not fit.roles:
         # Attention, however it is written, pairs each entry of an axis with every other.
         rows, columns = (
-            follow(tensor.origins, route or ())
-            for tensor, route in zip(fitted.inputs[:2], fitted.fit.routes, strict=False)
+            follow(tensor.origins[index], route or ())
+            for tensor, route in zip(fitted.inputs[:2], fit.routes, strict=False)
         )
         paired = columns[-2:] if len(fitted.inputs) > 2 else columns[-1:]
         if len(rows) > 1 and (origin := rows[-2]) is not None and origin in paired:
-            yield origin, "S"
+            yield Opinion(origin, "S", True)
+    elif len(fitted.inputs) > 1:
+        # An axis that a merge lines up with the positions of another input holds positions too.
+        for layout, theirs in zip(earlier, fitted.output.origins, strict=False):
+            for their, origin in zip(theirs, fitted.output.origins[index], strict=True):
+                if origin is not None and their is not None and layout[their] not in "NC":
+                    yield Opinion(origin, "S" if layout[their] == "T" else "P", True)
 
 
-def _inferred(graph: Graph, shape: Shape) -> str:
-    """The first layer with an opinion on an axis decides it."""
+def _axes_slid_along(fitted: Fitted) -> set[int]:
+    """Statistics along one axis prove nothing, since people normalise along any."""
+    axes = set()
+    for step in fitted.fit.routes[0] or ():
+        if type(step) is not Along:
+            break
+        if isinstance(step.map, Dense) or not isinstance(step.map, Whole):
+            axes.add(step.axis)
+    return axes
+
+
+def _inferred(graph: Graph, earlier: Sequence[str]) -> str:
+    """The layout of the input after those of `earlier`. The first opinion on an axis decides it."""
+    index = len(earlier)
+    shape = graph.inputs[index].shape or ()
     roles = {shape.index(N): "N"} if N in shape else {}
     guesses: list[int] = []  # channel axes, unless a later layer knows better
     embedded = False  # an embedding's vectors are the channels, so no axis of the ids is
     with suppress(Rejection):
-        for fitted in walk(graph, shape):
-            for origin, role in _opinions(fitted):
+        for fitted in walk(graph):
+            for axis, role, _ in _opinions(fitted, earlier):
                 if role == "C" and embedded:
                     continue
-                if role == "C" and _any_axis_would_do(fitted, origin):
-                    guesses.append(origin)
+                if role == "C" and _any_axis_would_do(fitted, axis):
+                    guesses.append(axis)
                 elif role not in "NC" or role not in roles.values():
-                    roles.setdefault(origin, role)
-            embedded |= fitted.layer.integers == "need"
+                    roles.setdefault(axis, role)
+            if fitted.layer.integers == "need":
+                embedded |= any(origin is not None for origin in fitted.inputs[0].origins[index])
             if len(roles) == len(shape):
                 break
     for axis in guesses:
@@ -140,10 +123,10 @@ def _inferred(graph: Graph, shape: Shape) -> str:
     return _named(_channels_first(roles, len(shape), embedded), roles, shape)
 
 
-def _any_axis_would_do(fitted: Fitted, origin: int) -> bool:
+def _any_axis_would_do(fitted: Fitted, axis: int) -> bool:
     """A pool or a pad reads a batch of signals as one sample; LayerNorm also runs over time."""
     fit = fitted.fit
-    return (origin == 0 and not fit.weights) or (fit.roles == "C" and not fit.macs)
+    return (axis == 0 and not fit.weights) or (fit.roles == "C" and not fit.macs)
 
 
 def _channels_first(roles: dict[int, str], rank: int, embedded: bool) -> list[str]:
@@ -163,3 +146,62 @@ def _named(filled: list[str], roles: dict[int, str], shape: Shape) -> str:
     if candidates and candidates[0] != positions[0]:
         names[candidates[0]] = "T"
     return "".join(names.get(axis, role) for axis, role in enumerate(filled))
+
+
+def rival_layouts(graph: Graph, layouts: Sequence[str], fitted: Sequence[Fitted]) -> list[str]:
+    """The layouts of `graph.input`, each with a T, that nothing rules out.
+
+    There are none where time is known. Otherwise the first is the one in `layouts`.
+    """
+    given, layout, shape = graph.input, layouts[graph.wrt], graph.input.shape or ()
+    if "T" in (given.layout or "") or _pads_causally(graph, fitted):
+        return []
+    others: list[str] = []
+    if not given.layout and "C" in layout:
+        proven, channels = _proven_axes(layouts[: graph.wrt], layout, fitted), layout.index("C")
+        if channels not in proven:
+            ends = (0, 1, len(layout) - 1)  # channels come first or last
+            free = [axis for axis in position_axes(layout) if axis in ends and axis not in proven]
+            free = [axis for axis in free if not given.sized or shape[axis] == shape[channels]]
+            others = [_swapped(layout, channels, axis) for axis in free]
+        if not proven and layout[0] == "N" and shape[0] != N and len(layout) == 3:
+            others.append(_swapped(layout, 0, position_axes(layout)[0]))
+    usual = time_axis(layout)
+    rivals = [
+        "".join(
+            "T" if axis == time else letter for axis, letter in enumerate(some.replace("T", "X"))
+        )
+        for some in (layout, *others)
+        for time in sorted(position_axes(some), key=lambda axis: axis != usual)
+        if shape[time] != 1 or (some, time) == (layout, usual)
+    ]
+    return rivals if len(rivals) > 1 else []
+
+
+def _pads_causally(graph: Graph, fitted: Sequence[Fitted]) -> bool:
+    """Causal padding goes on the time axis, so writing it says which axis that is."""
+    return any(
+        node.args.get("padding") == "causal" and any(layer.inputs[0].origins[graph.wrt])
+        for node, layer in zip(graph.nodes, fitted, strict=False)
+    )
+
+
+def _swapped(layout: str, first: int, second: int) -> str:
+    swap = {first: layout[second], second: layout[first]}
+    return "".join(swap.get(axis, letter) for axis, letter in enumerate(layout))
+
+
+def _proven_axes(earlier: Sequence[str], layout: str, fitted: Sequence[Fitted]) -> set[int]:
+    """The axes that a convolution, pool, recurrence or attention reads as the layout says.
+
+    A Linear proves nothing: models apply one over time as well as over features.
+    """
+    proven: set[int] = set()
+    for layer in fitted:
+        opinions = list(_opinions(layer, earlier))
+        slid = [axis for axis, _, slides in opinions if slides]
+        if slid and all(layout[axis] not in "NC" for axis in slid):
+            proven.update(slid, (axis for axis, role, _ in opinions if role == layout[axis]))
+            if len(proven) >= len(layout) - 1:
+                break
+    return proven

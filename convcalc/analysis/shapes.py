@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError, unknown
-from convcalc.graph import INPUT, Graph, Node, TensorId
+from convcalc.graph import INPUT_TYPE, Graph, Node, TensorId
 from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit, Quirk
@@ -20,7 +20,7 @@ Origins = tuple[int | None, ...]
 
 class Tensor(NamedTuple):
     shape: Shape
-    origins: Origins  # for each axis, the input axis that it continues
+    origins: tuple[Origins, ...]  # by input: for each axis, the input's axis that it continues
     raw: bool  # only moved since the input, so it may still hold token ids
     channels: int | None = None  # the axis that the last layer with weights read as channels
     order: Order = ()  # of its axes in memory
@@ -51,16 +51,14 @@ class Rejection(Exception):
         self.misfit = misfit
 
 
-def input_tensor(shape: Shape) -> Tensor:
-    return Tensor(shape, tuple(range(len(shape))), True)
-
-
-def walk(graph: Graph, shape: Shape, time: int | None = None) -> Iterator[Fitted]:
-    """Each node fitted, until one is rejected. `time` is the input's time axis."""
-    tensors = {INPUT: input_tensor(shape)}
+def walk(graph: Graph, times: Sequence[int | None] = ()) -> Iterator[Fitted]:
+    """Each node fitted, until one is rejected. `times` has each input's time axis."""
+    done = [_input(graph, index) for index in range(len(graph.inputs))]
+    tensors = {TensorId(index): fitted.output for index, fitted in enumerate(done)}
     known: dict[Hashable, Fitted] = {}
-    done: list[Fitted] = []
-    for index, node in enumerate(graph.nodes):
+    yield from done
+    for index in graph.layers:
+        node = graph.nodes[index]
         try:
             inputs = tuple([tensors[source] for source in node.sources])
         except KeyError as error:
@@ -70,12 +68,23 @@ def walk(graph: Graph, shape: Shape, time: int | None = None) -> Iterator[Fitted
         fitted = known.get(key)
         if fitted is None:
             owner = None if node.shares is None else done[node.shares]
-            fitted = known[key] = _fit(graph, index, inputs, time, owner)
+            fitted = known[key] = _fit(graph, index, inputs, times, owner)
         tensors[TensorId(index)] = fitted.output
         for state, tensor in fitted.states.items():
             tensors[TensorId(index, state)] = tensor
         done.append(fitted)
         yield fitted
+
+
+def _input(graph: Graph, index: int) -> Fitted:
+    shape = graph.inputs[index].shape
+    assert shape is not None
+    origins = [
+        tuple(range(len(shape))) if other == index else (None,) * len(shape)
+        for other in range(len(graph.inputs))
+    ]
+    tensor = Tensor(shape, tuple(origins), True)
+    return Fitted(INPUT_TYPE, Args(), {}, None, (), Fit(shape, ()), tensor, {}, 0, 0)
 
 
 def missing_state(graph: Graph, source: TensorId, fitted: Fitted, reader: Node) -> SpecError:
@@ -107,11 +116,18 @@ def apply_rule(
 
 
 def _fit(
-    graph: Graph, index: int, inputs: tuple[Tensor, ...], time: int | None, owner: Fitted | None
+    graph: Graph,
+    index: int,
+    inputs: tuple[Tensor, ...],
+    times: Sequence[int | None],
+    owner: Fitted | None,
 ) -> Fitted:
     node = graph.nodes[index]
-    first = inputs[0] if inputs else input_tensor(())
-    time_axis = first.origins.index(time) if time is not None and time in first.origins else None
+    first = inputs[0] if inputs else Tensor((), (), True)
+    pairs = zip(first.origins, times, strict=False)
+    time_axis = next(
+        (own.index(time) for own, time in pairs if time is not None and time in own), None
+    )
     shapes = [tensor.shape for tensor in inputs]
     call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels, first.order)
     layer = call.layer
@@ -125,13 +141,9 @@ def _fit(
         problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
         raise LimitError(f"{node.name}: {problem}", node.place)
     raw = layer.integers == "pass" and all(tensor.raw for tensor in inputs)
-    origins: Origins = (None,) * len(fit.shape)
-    for tensor, route in zip(inputs, fit.routes, strict=True):
-        if route is not None and None in origins:
-            more = follow(tensor.origins, route)
-            origins = tuple([b if a is None else a for a, b in zip(origins, more, strict=True)])
+    origins = tuple([_origins(inputs, fit, of) for of in range(len(graph.inputs))])
     states = {
-        name: Tensor(state.shape, follow(first.origins, state.route), False)
+        name: Tensor(state.shape, tuple([follow(own, state.route) for own in first.origins]), False)
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
@@ -151,6 +163,16 @@ def _fit(
         params,
         elements(fit.shape),
     )
+
+
+def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:
+    """Which axes of input number `of` the output's axes continue. The first claim on one holds."""
+    origins: Origins = (None,) * len(fit.shape)
+    for tensor, route in zip(inputs, fit.routes, strict=True):
+        if route is not None and None in origins:
+            more = follow(tensor.origins[of], route)
+            origins = tuple([b if a is None else a for a, b in zip(origins, more, strict=True)])
+    return origins
 
 
 def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import re
-from contextlib import suppress
 
-from convcalc.analysis.layout import layout_of
-from convcalc.analysis.shapes import Fitted, Rejection, walk
+from convcalc.analysis.layout import layouts_of
+from convcalc.analysis.network import shapes_of
 from convcalc.graph import Graph
 from convcalc.layers.declare import INFERRED
 from convcalc.shapes import Shape, batch_of_one, for_each_position
@@ -14,11 +13,12 @@ from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 def input_of_size(graph: Graph, size: Shape) -> Shape:
     """A batch of one, with the channels of the graph's own input or those its first layer names."""
-    if graph.input is not None:
-        layout = layout_of(graph, graph.input)
-        return batch_of_one(layout, graph.input, for_each_position(size, layout))
-    if graph.layout:
-        size, patterns = for_each_position(size, graph.layout), [re.sub("[^NC]", "P", graph.layout)]
+    given = graph.input
+    if given.shape is not None:
+        layout = layouts_of(graph)[graph.wrt]
+        return batch_of_one(layout, given.shape, for_each_position(size, layout))
+    if given.layout:
+        size, patterns = for_each_position(size, given.layout), [_pattern(given.layout)]
     else:
         rank = next((node.layer.rank for node in graph.nodes if node.layer.rank), 1)
         size = size * rank if len(size) == 1 else size
@@ -26,7 +26,8 @@ def input_of_size(graph: Graph, size: Shape) -> Shape:
     best, most = (1, *size), (False, -1)
     for pattern in patterns:
         shape = batch_of_one(pattern, _channels(graph, pattern, size), size)
-        score = (re.sub("[^NC]", "P", layout_of(graph, shape)) == pattern, len(_fit(graph, shape)))
+        layouts, fitted, _ = shapes_of(graph.with_input(shape=shape))
+        score = (_pattern(layouts[graph.wrt]) == pattern, len(fitted))
         if score == (True, len(graph.nodes)):
             return shape
         if score > most:
@@ -34,11 +35,8 @@ def input_of_size(graph: Graph, size: Shape) -> Shape:
     return best
 
 
-def _fit(graph: Graph, shape: Shape) -> list[Fitted]:
-    fitted: list[Fitted] = []
-    with suppress(Rejection):
-        fitted.extend(walk(graph, shape))
-    return fitted
+def _pattern(layout: str) -> str:
+    return re.sub("[^NC]", "P", layout)
 
 
 def _channels(graph: Graph, pattern: str, size: Shape) -> int:
@@ -49,7 +47,9 @@ def _channels(graph: Graph, pattern: str, size: Shape) -> int:
                 named = node.args.get(param.name)
                 if type(named) is not int or named < 1 or param.name.startswith("out_"):
                     return 1
-                shape = batch_of_one(pattern, named, size)
-                before = _fit(graph._replace(nodes=graph.nodes[:index]), shape)
-                return 1 if before and pattern.find("C") not in before[-1].output.origins else named
+                before = graph._replace(nodes=graph.nodes[:index])
+                last = shapes_of(
+                    before.with_input(shape=batch_of_one(pattern, named, size))
+                ).fitted[-1]
+                return named if pattern.find("C") in last.output.origins[graph.wrt] else 1
     return 1

@@ -50,9 +50,9 @@ def trace(
     options.refuse_format_with_get(get, form)
     report = report_of(lower(request.origin, request.overrides))
     row = report.row(layer)
-    name = layer or report.name_of(row.source)
+    name = layer or report.network.graph.name_of(row.tensor)
     counts |= any(key.startswith("counts") for key in get or ())
-    found = tracing.trace(report.network, row.source, at, input_at, counts)
+    found = tracing.trace(report.network, row.tensor, at, input_at, counts)
     if get:
         print("\n".join([value_text(found, key) for key in get]))
     elif form == "json":

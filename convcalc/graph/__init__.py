@@ -1,4 +1,4 @@
-"""The one form that every source lowers to: layers in order, each naming its inputs."""
+"""The one form that every reader gives: inputs, then layers in order, and the outputs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc.errors import Place
-from convcalc.layers.declare import LayerType
+from convcalc.layers.declare import Fit, LayerType
 from convcalc.shapes import Shape
 
 
@@ -17,7 +17,25 @@ class TensorId(NamedTuple):
     state: str = ""
 
 
-INPUT = TensorId(-1)
+class Input(NamedTuple):
+    """One input of the network. Input number i is also the node at index i."""
+
+    name: str = "input"
+    shape: Shape | None = None
+    layout: str | None = None  # as the user gave it
+    rate: float | None = None  # time steps per second
+    dtype: str | None = None  # torch's name for it; None is floats, or ids if they are looked up
+    sized: bool = False  # the user gave only the sizes of the position axes
+    by_name: bool = False  # a model takes it as a keyword, and not by position
+    example: Any = None  # the user's own tensor, for a model that has to run on real values
+
+
+class Output(NamedTuple):
+    """One tensor that a network or a block returns."""
+
+    name: str  # its index or key in what is returned, with dots between nested ones
+    tensor: TensorId
+    is_state: bool = False  # a recurrent state or a cache, returned beside a sequence
 
 
 class Node(NamedTuple):
@@ -41,6 +59,7 @@ class Block(NamedTuple):
     output: TensorId
     place: Place | None = None
     block: int | None = None  # the block around it
+    outputs: Sequence[Output] = ()  # all that it returns, where that is more than `output`
 
 
 class Condition(NamedTuple):
@@ -71,22 +90,72 @@ class Captured(NamedTuple):
     """The torch module that a graph was recorded from."""
 
     module: Any
-    output: TensorId  # what its forward returned; appended layers come after
-    record: Callable[[Shape], Graph]  # the same module on another input
+    outputs: Sequence[Output]  # what its forward returned; appended layers come after
+    record: Callable[[Sequence[Input]], Graph]  # the same module on other inputs
 
 
 class Graph(NamedTuple):
-    nodes: Sequence[Node] = ()
-    output: TensorId = INPUT
-    input: Shape | None = None
+    """A reader first makes one with the settings alone, and then adds the nodes and outputs."""
+
+    inputs: Sequence[Input] = (Input(),)
+    nodes: Sequence[Node] = ()  # one for each input, then the layers
+    outputs: Sequence[Output] = ()
     blocks: Sequence[Block] = ()
+    wrt: int = 0  # the input that field figures are with respect to
+    forward: Mapping[str, Any] = {}  # the arguments of a model's forward that are no tensors
     name: str | None = None
-    layout: str | None = None
-    rate: float | None = None
     train: bool = False
     expectations: Sequence[Expectation] = ()
     silences: Sequence[Silence] = ()
-    frozen: bool = False  # its sizes were recorded from code, and hold for this input alone
-    assumptions: Sequence[str] = ()  # what the source cannot show, and the figures take for granted
-    sized: bool = False  # the user gave only the sizes of the position axes
+    frozen: bool = False  # its sizes were recorded from code, and hold for these inputs alone
     captured: Captured | None = None
+    assumptions: Sequence[str] = ()  # what its source cannot show, in words for the user
+
+    @property
+    def input(self) -> Input:
+        """The one that field figures are with respect to."""
+        return self.inputs[self.wrt]
+
+    @property
+    def output(self) -> TensorId:
+        """The first."""
+        return self.outputs[0].tensor
+
+    @property
+    def layers(self) -> range:
+        """The indices of the nodes that are not inputs."""
+        return range(len(self.inputs), len(self.nodes))
+
+    def with_input(self, **changes: Any) -> Graph:
+        """The graph with some attributes of `input` changed."""
+        inputs = list(self.inputs)
+        inputs[self.wrt] = self.input._replace(**changes)
+        return self._replace(inputs=inputs)
+
+    def name_of(self, tensor: TensorId) -> str:
+        name = self.nodes[tensor.node].name
+        return f"{name}.{tensor.state}" if tensor.state else name
+
+    def last_uses(self) -> dict[TensorId, int]:
+        """For each tensor that is read, the last node that reads it. Outputs outlast them all."""
+        last = {source: index for index, node in enumerate(self.nodes) for source in node.sources}
+        return last | {output.tensor: len(self.nodes) for output in self.outputs}
+
+
+INPUT_TYPE = LayerType(
+    "input",
+    "An input of the network.",
+    (),
+    lambda call, args: Fit(call.shape, ()),
+    inputs=(0, 0),
+    integers="pass",
+)
+
+
+def input_nodes(inputs: Sequence[Input]) -> list[Node]:
+    """What every graph's list of nodes starts with."""
+    return [Node(one.name, INPUT_TYPE, {}, ()) for one in inputs]
+
+
+def only_output(tensor: TensorId) -> list[Output]:
+    return [Output("0", tensor)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
 from convcalc.indexing.maps import Segment
 from convcalc.indexing.steps import Along, Merge, Split
@@ -16,7 +17,7 @@ def print_explanation(report: Report, layer: str | None = None) -> None:
     nodes, network = report.row(layer).nodes, report.network
     for index in nodes:
         fitted = network.fitted[index]
-        if lines := list(_lines(fitted, network.layout)):
+        if lines := list(_lines(fitted, network)):
             before = ", ".join(shape_text(tensor.shape) for tensor in fitted.inputs)
             say()
             name = network.graph.nodes[index].name
@@ -25,7 +26,7 @@ def print_explanation(report: Report, layer: str | None = None) -> None:
                 say(line, indent=2)
 
 
-def _lines(fitted: Fitted, layout: str) -> Iterator[str]:
+def _lines(fitted: Fitted, network: Network) -> Iterator[str]:
     pieces = []
     for tensor, route in zip(fitted.inputs, fitted.fit.routes, strict=True):
         for step in route or ():
@@ -36,8 +37,9 @@ def _lines(fitted: Fitted, layout: str) -> Iterator[str]:
                 and not step.map.identity
                 and (formula := step.map.formula())
             ):
-                origin = tensor.origins[step.axis] if step.axis < len(tensor.origins) else None
-                axis = f"axis {step.axis}" if origin is None else layout[origin]
+                origins = tensor.origins[network.graph.wrt]
+                origin = origins[step.axis] if step.axis < len(origins) else None
+                axis = f"axis {step.axis}" if origin is None else network.layout[origin]
                 yield f"{axis}: {formula} = {step.map.size_out}"
             elif isinstance(step, Merge | Split) and len(step.sizes) > 1:
                 sides = ["·".join(map(str, step.sizes)), str(elements(step.sizes))]

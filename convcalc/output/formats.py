@@ -9,12 +9,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from convcalc.keys import KEYS
 from convcalc.output.figures import settings_text
 from convcalc.output.text import printable, with_ascii_signs
 from convcalc.report.report import Report
 from convcalc.report.values import bare, field_value
 
-_FIELD_KEYS = ("rf", "rf_min", "local_rf", "jump", "start", "lookahead")
+_FIELD_KEYS = [name for name, key in KEYS.items() if key.kind == "axes"]
 _TEXT_COLUMNS = ("name", "type", "from", "settings")
 _COLUMNS = (
     *_TEXT_COLUMNS,
@@ -44,8 +45,8 @@ def print_json(content: Mapping[str, Any]) -> None:
 def _records(report: Report) -> Iterator[dict[str, str]]:
     settings: dict[int, str] = {}
     figures: dict[int, dict[str, str]] = {}
-    for row, fitted in zip(report.layers, report.network.fitted, strict=True):
-        fields = row.fields
+    for row in report.layers:
+        fields, fitted = row.fields, report.network.fitted[row.tensor.node]
         if id(fitted) not in settings:
             settings[id(fitted)] = with_ascii_signs(settings_text(fitted))
         if id(fields) not in figures:
@@ -59,7 +60,7 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
         yield {
             "name": str(row.name),
             "type": fitted.layer.name,
-            "from": ",".join(map(report.name_of, row.sources)),
+            "from": ",".join(map(report.network.graph.name_of, row.sources)),
             "settings": settings[id(fitted)],
             "output": ",".join(map(str, fitted.output.shape)),
             **figures[id(fields)],

@@ -8,8 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from convcalc.graph import TensorId
-from convcalc.report.report import Report
-from convcalc.report.rows import Row
+from convcalc.report.report import Report, Row
 from convcalc.words import counted
 
 SCREEN_ROWS = 30
@@ -40,24 +39,25 @@ class Outline:
         """The deepest level at which the table still fits a screen."""
         rows = Counter(self.depths)
         rows.update(
-            0 if node.block is None else self.depths[node.block] + 1 for node in self.graph.nodes
+            0 if node.block is None else self.depths[node.block] + 1
+            for node in self.graph.nodes[self.graph.layers.start :]
         )
         totals = accumulate(rows[depth] for depth in range(len(rows)))
         return max(sum(total <= SCREEN_ROWS for total in totals) - 1, 0)
 
     def lines(self, depth: int, focus: Row | None = None) -> list[Line]:
         """Blocks open down to `depth`, and also around `focus` and around a layer that failed."""
-        return list(self._within(None, self.report.nodes, 0, depth, focus))
+        return list(self._within(None, self.report.rows.fitting, 0, depth, focus))
 
     def _within(
         self, parent: int | None, nodes: range, level: int, depth: int, focus: Row | None
     ) -> Iterator[Line]:
         prefix = "" if parent is None else self.graph.blocks[parent].name + "."
         starting = {self.graph.blocks[i].nodes.start: i for i in self.children.get(parent, ())}
-        index, stop = nodes.start, min(nodes.stop, self.report.nodes.stop)
+        index, stop = nodes.start, min(nodes.stop, self.report.rows.fitting.stop)
         while index < stop:
             if index not in starting:
-                row = self.report.layers[index]
+                row = self.report.rows.layer(index)
                 yield Line(
                     level, str(row.name).removeprefix(prefix), row, "", self._origin(row, prefix)
                 )
@@ -88,12 +88,12 @@ class Outline:
 
     def _origin(self, row: Row, prefix: str) -> str:
         sources = row.sources
-        if sources == [TensorId(row.nodes.start - 1)] or not sources:
+        if sources == [TensorId(row.nodes[0] - 1)] or not sources:
             return ""
         return "← " + ", ".join(self._name(source, row, prefix) for source in sources)
 
     def _name(self, source: TensorId, reader: Row, prefix: str) -> str:
         """The outermost finished block that ends in `source`, as seen from inside `prefix`."""
         blocks = (self.graph.blocks[index] for index in self.ending_in.get(source, ()))
-        ended = (block.name for block in blocks if block.nodes.stop <= reader.nodes.start)
-        return next(ended, self.report.name_of(source)).removeprefix(prefix)
+        ended = (block.name for block in blocks if block.nodes.stop <= reader.nodes[0])
+        return next(ended, self.report.network.graph.name_of(source)).removeprefix(prefix)

@@ -8,8 +8,7 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.output import figures, text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline
-from convcalc.report.report import Report
-from convcalc.report.rows import Row
+from convcalc.report.report import Report, Row
 from convcalc.report.values import field_value
 from convcalc.shapes import N, shape_text
 from convcalc.words import counted, in_words
@@ -38,15 +37,15 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
             text.say(f"{'Hidden':<11}{in_words(hidden[::-1])} by layer, for lack of width")
 
 
-def shows_time(report: Report) -> bool:
+def shows_time(report: Row) -> bool:
     """Images have a first axis too, but nobody asks whether they are causal along it."""
-    axes, rate = len(report.network.position_axes), report.network.graph.rate
+    axes, rate = len(report.network.position_axes), report.network.rate
     return axes == 1 or "T" in report.layout or bool(axes and rate)
 
 
 def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
     network = report.network
-    rate, time = None if brief else network.graph.rate, network.time or 0
+    rate, time = None if brief else network.rate, network.time or 0
 
     def cells(first: str, cell: Callable[[Row], str]) -> list[str]:
         return [first, *(cell(line.row) if line.row else "" for line in lines)]
@@ -66,7 +65,9 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
 
     names = ["input", *("  " * line.depth + line.name for line in lines)]
     blocks = {
-        index: "bold" for index, line in enumerate(lines, 1) if not (line.row and line.row.is_layer)
+        index: "bold"
+        for index, line in enumerate(lines, 1)
+        if not (line.row and line.row.kind == "layer")
     }
     columns = [
         Column("Layer", names, styles={0: "dim", **blocks}, least=16),
@@ -109,8 +110,8 @@ def _settings(report: Report, lines: Sequence[Line], brief: bool) -> Iterator[st
     known: dict[int, str] = {}
     for line in lines:
         words = [line.label]
-        if line.row and line.row.is_layer:
-            fitted = report.network.fitted[line.row.source.node]
+        if line.row and line.row.kind == "layer":
+            fitted = report.network.fitted[line.row.tensor.node]
             if id(fitted) not in known:
                 known[id(fitted)] = figures.settings_text(fitted, brief)
             named_after_type = (line.name.rstrip("0123456789_") or "?") in fitted.layer.name.lower()
@@ -120,14 +121,14 @@ def _settings(report: Report, lines: Sequence[Line], brief: bool) -> Iterator[st
 
 def _summary(row: Row) -> Iterator[tuple[str, str]]:
     network = row.network
-    yield "Output", shape_text(row.output) + (f" at {row.name}" if row is not row.report else "")
+    yield "Output", shape_text(row.output) + (f" at {row.name}" if row.kind != "network" else "")
     if fields := row.fields:
         mixed = f" from {row.global_from}" if row.global_from else ""
         field = figures.rf_text(fields, shorten=False) + mixed
         yield "Field", f"{field}, jump {figures.jump_text(fields, shorten=False)}"
-    if shows_time(row.report):
+    if shows_time(row):
         yield from _timing(row)
-    guessed = shows_time(row.report) or network.rests_on_a_guess(row.source)
+    guessed = shows_time(row) or network.rests_on_a_guess(row.tensor)
     if guessed and (choices := row.layout_choices):
         options = " or ".join(f"--layout {choice}" for choice in choices)
         yield "Layout", f"{row.layout} is a guess, and these figures depend on it: give {options}"
@@ -140,13 +141,18 @@ def _summary(row: Row) -> Iterator[tuple[str, str]]:
 
 def _timing(row: Row) -> Iterator[tuple[str, str]]:
     network, time = row.network, row.network.time or 0
-    field, rate, axis = row.fields[time], network.graph.rate, network.position_axes[time]
+    field, rate, axis = row.fields[time], network.rate, network.position_axes[time]
     answer = {True: "yes", False: "no", None: "not proven"}[row.causal]
     along = f"along input axis {axis} ({row.layout[axis]})"
-    if row.causal and (last := network.last_with_axis(row.source, time)) not in (None, row.source):
-        along += f" up to {row.report.name_of(last or row.source)}"
+    if row.causal and (last := network.reads.last_with_axis(row.tensor, time)) not in (
+        None,
+        row.tensor,
+    ):
+        along += f" up to {row.network.graph.name_of(last or row.tensor)}"
     ahead = str(field_value(field, "lookahead")).replace("global", "unbounded")
-    by_frame = (field.jump or 0) > 1 and network.length(row.source, time) != network.input[axis]
+    by_frame = (field.jump or 0) > 1 and network.reads.length(row.tensor, time) != network.input[
+        axis
+    ]
     stamped = "; an output is stamped at its frame's last input" if by_frame else ""
     yield "Causal", f"{answer} {along}, lookahead {ahead}{stamped}"
     if rate and not field.doubt:

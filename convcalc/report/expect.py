@@ -6,20 +6,17 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import Condition, Expectation, Graph
 from convcalc.keys import KEYS
 from convcalc.layers import BY_NAME, find, folded
 from convcalc.readers.spec.expectations import ANY, ANY_AXES
+from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import N
 from convcalc.words import counted
-
-if TYPE_CHECKING:
-    from convcalc.report.report import Report
-    from convcalc.report.rows import Row
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -47,14 +44,25 @@ class Outcome(NamedTuple):
         return f"{f'{layer}: ' if layer else ''}expected {self.expected}, got {self.actual}"
 
 
-def outcomes(report: Report, expectations: Iterable[Expectation]) -> list[Outcome]:
+def outcomes(report: Figures, expectations: Iterable[Expectation]) -> list[Outcome]:
     found = []
     for expectation in expectations:
         try:
-            found.append(_outcome(report.row(expectation.layer), expectation))
+            found += [_outcome(*pair) for pair in _subjects(report, expectation)]
         except SpecError as error:
             raise error.at(expectation.place) from None
     return found
+
+
+def _subjects(report: Figures, expectation: Expectation) -> list[tuple[Figures, Expectation]]:
+    """The rows that must meet it. A figure of the field with no layer named is every output's."""
+    if expectation.layer is not None:
+        return [(report.rows.find(expectation.layer), expectation)]
+    key = KEYS.get(expectation.key.partition(".")[0])
+    if key and key.topic == "field" and key.kind != "flag" and len(report.network.outputs) > 1:
+        outputs = report.rows.outputs_of(report)
+        return [(row, expectation._replace(layer=row.name)) for row in outputs]
+    return [(report, expectation)]
 
 
 def rejection_outcome(expectation: Expectation, layer: str | None) -> Outcome:
@@ -71,7 +79,7 @@ def rejection_outcome(expectation: Expectation, layer: str | None) -> Outcome:
     return Outcome(expectation, met == (comparison == "="), actual)
 
 
-def _outcome(row: Row, expectation: Expectation) -> Outcome:
+def _outcome(row: Figures, expectation: Expectation) -> Outcome:
     key, condition, *_ = expectation
     if key == "rejected":
         check_names(row.network.graph, [expectation._replace(layer=None)])
@@ -111,7 +119,7 @@ def _need_one_for_each(key: str, pattern: Condition, values: Sequence[Value]) ->
         )
 
 
-def _words_outcome(row: Row, expectation: Expectation, actual: Value | list[Value]) -> Outcome:
+def _words_outcome(row: Figures, expectation: Expectation, actual: Value | list[Value]) -> Outcome:
     key, (comparison, wanted, _), *_ = expectation
     if isinstance(actual, Value):
         same = _is_named(row, key, actual.value, wanted)
@@ -129,18 +137,18 @@ def _words_outcome(row: Row, expectation: Expectation, actual: Value | list[Valu
     return Outcome(expectation, passed, bare(words) or "none")
 
 
-def _need_known(row: Row, key: str, words: Iterable[str]) -> None:
+def _need_known(row: Figures, key: str, words: Iterable[str]) -> None:
     """A misspelt word differs from everything, so `!=` would pass whatever the network is."""
     from convcalc.analysis.lint.finding import WARNINGS
 
     for word in words:
         if key == "warnings" and word not in WARNINGS:
             raise unknown("warning code", word, WARNINGS)
-        if key != "warnings" and word != "input":
-            row.report.row(word)
+        if key != "warnings" and word not in (one.name for one in row.inputs):
+            row.rows.find(word)
 
 
-def _is_named(row: Row, key: str, actual: str | None, wanted: str | None) -> bool:
+def _is_named(row: Figures, key: str, actual: str | None, wanted: str | None) -> bool:
     if key == "type":
         return _is_of_type(row, wanted)
     if key == "global_from" and wanted is not None:
@@ -149,11 +157,11 @@ def _is_named(row: Row, key: str, actual: str | None, wanted: str | None) -> boo
     return actual == wanted
 
 
-def _is_of_type(row: Row, wanted: str | None) -> bool:
+def _is_of_type(row: Figures, wanted: str | None) -> bool:
     """Types are spelt as in a spec, so `conv` stands for Conv1d, Conv2d and Conv3d."""
     if row.type is None:
         raise SpecError("the whole network has no type", fix="name a layer, as with --layer")
-    present = {str(one.type) for one in (*row.report.layers, *row.report.blocks)}
+    present = {str(one.type) for one in (*row.rows.layers, *row.rows.blocks)}
     name = str(wanted)
     if folded(name) == folded(row.type):
         return True
@@ -164,7 +172,12 @@ def _is_of_type(row: Row, wanted: str | None) -> bool:
 
 
 def names_of(graph: Graph) -> set[str]:
-    return {node.name for node in graph.nodes} | {block.name for block in graph.blocks}
+    """Of the layers, the blocks and the outputs."""
+    names = {graph.nodes[index].name for index in graph.layers}
+    names.update(f"outputs.{output.name}" for output in graph.outputs)
+    for block in graph.blocks:
+        names.update([block.name], (f"{block.name}.outputs.{one.name}" for one in block.outputs))
+    return names
 
 
 def check_names(graph: Graph, expectations: Iterable[Expectation]) -> None:
@@ -181,7 +194,7 @@ def _all(truths: Sequence[Truth]) -> Truth:
     return False if False in truths else None if None in truths else True
 
 
-def _matches(row: Row, pattern: Condition, values: Sequence[Value]) -> Truth:
+def _matches(row: Figures, pattern: Condition, values: Sequence[Value]) -> Truth:
     conditions = list(pattern.value)
     if ANY_AXES in conditions:
         index = conditions.index(ANY_AXES)
@@ -193,7 +206,7 @@ def _matches(row: Row, pattern: Condition, values: Sequence[Value]) -> Truth:
     return truth if truth is None or pattern.operator == "=" else not truth
 
 
-def _holds(row: Row, condition: Condition, actual: Value) -> Truth:
+def _holds(row: Figures, condition: Condition, actual: Value) -> Truth:
     comparison, wanted, milliseconds = condition
     value, bound = in_milliseconds(row, actual) if milliseconds else actual
     if wanted == N and "N" in row.layout and isinstance(value, int | str):

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import floor, isfinite
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from convcalc.errors import Error, Place, ShapeError, SpecError
 from convcalc.graph import Expectation
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.report.expect import Outcome, outcomes
-
-if TYPE_CHECKING:
-    from convcalc.report.report import Report
-    from convcalc.report.rows import Row
+from convcalc.report.rows import Figures
 
 Level = Literal["error", "failed", "warning", "note"]
 
@@ -40,14 +37,15 @@ def problem_of(error: Error, details: Sequence[str] = ()) -> Problem:
     return Problem("error", code, error.problem, error.place, layer, error.fix, details)
 
 
-def unmet(row: Row, conditions: Sequence[Any]) -> list[Problem]:
-    expectations = expectations_of(conditions, {}, None if row is row.report else row.name)
+def unmet(row: Figures, conditions: Sequence[Any]) -> list[Problem]:
+    expectations = expectations_of(conditions, {}, None if row.kind == "network" else row.name)
     if not expectations:
         raise SpecError("expect() was given nothing to check")
-    return [failure(row.report, o) for o in outcomes(row.report, expectations) if not o.passed]
+    return [failure(row, o) for o in outcomes(row, expectations) if not o.passed]
 
 
-def failure(report: Report | None, outcome: Outcome) -> Problem:
+def failure(report: Figures | None, outcome: Outcome) -> Problem:
+    """An unmet expectation. One on causality also says where the leak begins."""
     expectation = outcome.expectation
     problem = Problem(
         "failed", "expect", str(outcome), expectation.place, expectation.layer, outcome=outcome
@@ -57,15 +55,25 @@ def failure(report: Report | None, outcome: Outcome) -> Problem:
         return problem
     from convcalc.analysis.lint.leaks import find_leak
 
-    leak = find_leak(report.network, report.row(expectation.layer).source, allowed)
-    if leak is None:
-        return problem
-    node = report.network.graph.nodes[leak.node]
-    begins = f"the leak begins at {node.name}" + (f" ({node.place})" if node.place else "")
-    return problem._replace(details=(f"{begins}: {leak.witness}",), fix=leak.fix)
+    row = report.rows.find(expectation.layer) if expectation.layer else report
+    covered = row.covered if expectation.key == "causal" else [(row.network, row.tensor)]
+    # A certain leak says more than a bound that leaves one open.
+    for network, tensor in sorted(covered, key=lambda pair: pair[0].causal(pair[1]) is not False):
+        if leak := find_leak(network, tensor, allowed):
+            graph = network.graph
+            node, way = graph.nodes[leak.node], ""
+            if len(graph.inputs) > 1:
+                way += f" from {graph.input.name}"
+            if len(covered) > 1 and len(network.outputs) > 1:
+                way += f" to outputs.{next(o.name for o in network.outputs if o.tensor == tensor)}"
+            begins = f"the leak{way} begins at {node.name}" + (
+                f" ({node.place})" if node.place else ""
+            )
+            return problem._replace(details=(f"{begins}: {leak.witness}",), fix=leak.fix)
+    return problem
 
 
-def _allowed_lookahead(expectation: Expectation, report: Report) -> int | None:
+def _allowed_lookahead(expectation: Expectation, report: Figures) -> int | None:
     """The most that an output may read ahead, if that is what the expectation limits."""
     comparison, value, milliseconds = expectation.condition
     if expectation.key == "causal":
@@ -75,11 +83,11 @@ def _allowed_lookahead(expectation: Expectation, report: Report) -> int | None:
     if comparison not in ("=", "<", "<=") or not isfinite(value):
         return None
     if milliseconds or expectation.key == "lookahead_ms":
-        value = value * (report.network.graph.rate or 0) / 1000
+        value = value * (report.network.rate or 0) / 1000
     return int(-floor(-value) - 1 if comparison == "<" else floor(value))
 
 
-def advice(report: Report) -> list[Problem]:
+def advice(report: Figures) -> list[Problem]:
     nodes = report.network.graph.nodes
     return [
         Problem(
@@ -90,5 +98,5 @@ def advice(report: Report) -> list[Problem]:
             nodes[finding.node].name,
             finding.fix,
         )
-        for finding in report.findings
+        for finding in report.rows.findings
     ]

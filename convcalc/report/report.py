@@ -1,107 +1,102 @@
-"""The report of a network: its own figures, and those of each layer and block."""
+"""The library's `Report` and `Row`: the figures, with what a user can ask of them."""
 
 from __future__ import annotations
 
-from functools import cached_property
-from itertools import accumulate
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
-from convcalc.errors import SpecError, unknown
-from convcalc.graph import INPUT, TensorId
-from convcalc.report.rows import Row, Values
+from convcalc.errors import SpecError
+from convcalc.report.rows import Figures, Rows
+from convcalc.report.values import exact_value
 
 if TYPE_CHECKING:
     from convcalc.analysis.lint import Finding
+    from convcalc.analysis.trace import Trace
     from convcalc.verify import Verification
 
 VERSION = 1
 
 
-class Report(Row):
-    """Describes the last layer, with `params`, `macs` and `activations` summed."""
+class Row(Figures):
+    """A layer, a block or an output. A field figure has an entry for each position axis."""
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        super().__init__(self, network.graph.name, None, network.output, range(len(network.fitted)))
+    rows: Rows[Row]
 
     @property
-    def input(self) -> Values:
-        return Values(self.network.input)
+    def outputs(self) -> list[Row]:
+        return self.rows.outputs_of(self)
 
-    @cached_property
+    def get(self, key: str) -> Any:
+        """What `--get KEY` prints. An unbounded figure is `math.inf`; a bound is refused."""
+        return exact_value(self, key)
+
+    def expect(self, *lines: str, **conditions: Any) -> None:
+        """Raise AssertionError unless all hold, as in `expect("rf>=96", output=("N", 10))`."""
+        __tracebackhide__ = True  # pytest then points at the caller
+        from convcalc.report.problems import unmet
+
+        if problems := unmet(self, [*lines, conditions]):
+            raise AssertionError(
+                "\n".join(line for problem in problems for line in problem.lines())
+            )
+
+    def trace(
+        self,
+        at: Sequence[int] | None = None,
+        input_at: Sequence[int] | None = None,
+        counts: bool = False,
+    ) -> Trace:
+        """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
+        from convcalc.analysis.trace import trace
+
+        return trace(self.network, self.tensor, at, input_at, counts)
+
+    def reads(self, at: Sequence[int]) -> list[list[int]]:
+        """Per position axis, the sorted real input positions that the output at `at` reads."""
+        trace = self.trace(at)
+        if not trace.exact:
+            raise SpecError(
+                "what this output reads is only bounded", fix="use trace(), which marks it"
+            )
+        return trace.positions
+
+
+class Report(Row):
+    """Describes the first output, with the cost of all layers.
+
+    `causal` and `exact` cover every output, and every input that is a series.
+    """
+
+    def __init__(self, network: Network) -> None:
+        rows, graph = Rows(network, Row), network.graph
+        returned = network.outputs if network.rejection else graph.outputs
+        super().__init__(
+            rows, "network", graph.name, None, network.output, rows.fitting, None, returned
+        )
+
+    @property
     def layers(self) -> list[Row]:
-        pairs = zip(self.network.graph.nodes, self.network.fitted, strict=False)
-        return [
-            Row(self, node.name, fitted.layer.name, TensorId(i), range(i, i + 1), node.place, True)
-            for i, (node, fitted) in enumerate(pairs)
-        ]
+        return self.rows.layers
 
-    @cached_property
+    @property
     def blocks(self) -> list[Row]:
-        """Those that hold layers, and fitted to their end."""
-        return [
-            Row(self, block.name, block.type, block.output, block.nodes, block.place)
-            for block in self.network.graph.blocks
-            if block.nodes and block.nodes.stop <= self.nodes.stop
-        ]
+        return self.rows.blocks
 
-    @cached_property
-    def _named(self) -> dict[str, Row]:
-        return {str(row.name): row for row in (*self.layers, *self.blocks)}
+    @property
+    def findings(self) -> list[Finding]:
+        """The warnings and the notes."""
+        return self.rows.findings
 
     def __getitem__(self, name: str | int) -> Row:
-        """A layer or block by name, or a layer by its index."""
-        if isinstance(name, int):
-            return self.layers[name]
-        if name in self._named:
-            return self._named[name]
-        layer, _, state = name.rpartition(".")
-        if (row := self._named.get(layer)) and state in row.state:
-            return Row(self, name, row.type, TensorId(row.source.node, state), row.nodes, row.place)
-        endings = [known for known in self._named if known.endswith(f".{name}")]
-        if endings:
-            raise SpecError(f"unknown layer {name!r}", fix=f"use a full name, such as {endings[0]}")
-        raise unknown("layer", name, list(self._named)[:2000])
+        """A layer, block or output by name, or a layer by its index."""
+        return self.layers[name] if isinstance(name, int) else self.rows.find(name)
 
     def row(self, name: str | None) -> Row:
         return self if name is None else self[name]
 
-    def name_of(self, source: TensorId) -> str:
-        name = "input" if source == INPUT else self.network.graph.nodes[source.node].name
-        return f"{name}.{source.state}" if source.state else name
-
-    @cached_property
-    def _running_totals(self) -> dict[str, list[int]]:
-        pairs = list(zip(self.network.graph.nodes, self.network.fitted, strict=False))
-        counts: dict[str, list[int]] = {
-            "params": [fitted.params if node.shares is None else 0 for node, fitted in pairs],
-            "macs": [fitted.fit.macs for _, fitted in pairs],
-            "uncounted": [not fitted.fit.macs_exact for _, fitted in pairs],
-            "activations": [fitted.activations for _, fitted in pairs],
-        }
-        return {key: list(accumulate(values, initial=0)) for key, values in counts.items()}
-
-    def total(self, key: str, nodes: range) -> int:
-        running = self._running_totals[key]
-        return running[nodes.stop] - running[nodes.start]
-
-    @cached_property
-    def all_findings(self) -> list[Finding]:
-        """The warnings and the notes."""
-        from convcalc.analysis.lint import findings
-
-        return [] if self.network.rejection else findings(self.network)
-
-    @cached_property
-    def findings(self) -> list[Finding]:
-        """At most a few of each kind."""
-        from convcalc.analysis.lint import few
-
-        return few(self.all_findings)
-
     def verify(self, progress: Any = None) -> Verification:
-        """Build the real torch layers, run them and compare. `.agrees` has the verdict."""
+        """Run the network in real torch and compare. `.agrees` has the verdict."""
         from convcalc.verify import verify
 
         return verify(self.network, progress)
@@ -117,6 +112,7 @@ class Report(Row):
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         del own["type"], own["from"]
+        outputs = own.pop("outputs")
         return {
             "version": VERSION,
             "name": self.name,
@@ -126,6 +122,13 @@ class Report(Row):
             **own,
             "warnings": self._findings_as_dicts(True),
             "notes": self._findings_as_dicts(False),
+            "wrt": self.network.graph.input.name,
+            "inputs": [
+                {"name": one.name, "shape": list(one.shape or ()), "layout": one.layout}
+                | {key: value for key in ("rate", "dtype") if (value := getattr(one, key))}
+                for one in self.inputs
+            ],
+            "outputs": outputs,
             "layers": [row.to_dict() for row in self.layers],
             "blocks": [row.to_dict() for row in self.blocks],
         }

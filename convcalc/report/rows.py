@@ -1,24 +1,28 @@
-"""The figures of one layer, one block or the whole network."""
+"""The figures of each layer, block and output, and of the whole network."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.fields.strands import Jump
 from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.network import Network
-from convcalc.errors import Place, SpecError
-from convcalc.graph import TensorId
-from convcalc.report.values import exact_value, plain
+from convcalc.analysis.shapes import Fitted
+from convcalc.errors import Place, SpecError, unknown
+from convcalc.graph import Input, Output, TensorId
+from convcalc.keys import keys_about
 from convcalc.shapes import Shape
 
 if TYPE_CHECKING:
     from convcalc.analysis.lint import Finding
-    from convcalc.analysis.trace import Trace
-    from convcalc.report.report import Report
 
-TIMED = ("rf", "local_rf", "jump", "lookahead")
+RowKind = Literal["network", "block", "layer", "output", "state"]
+_FIELD_KEYS, _COST_KEYS = keys_about("field"), keys_about("cost")
+_DURATION_KEYS = [key for key in keys_about("field", durations=True) if key not in _FIELD_KEYS]
 
 
 class Values(tuple[Any, ...]):
@@ -33,47 +37,104 @@ class Values(tuple[Any, ...]):
     __hash__ = tuple.__hash__
 
 
-class Row:
-    """Each attribute is the report key of that name. A field has an entry per position axis."""
+def plain(number: Jump | None) -> float | None:
+    """A fraction as a float, which JSON can hold."""
+    return number if number is None or isinstance(number, int) else float(number)
+
+
+class _PerAxis:
+    """A row's attribute that lists the `Field` attribute of that name for each position axis."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, row: Figures, owner: type) -> Values:
+        return Values([plain(getattr(field, self.name)) for field in row.fields])
+
+
+class _Total:
+    """A row's attribute that sums a count over its layers."""
+
+    def __init__(self, count: Callable[[Fitted], int], once_if_shared: bool = False) -> None:
+        self.count, self.once_if_shared = count, once_if_shared
+
+    def __get__(self, row: Figures, owner: type) -> int:
+        running = row.rows.running_totals.get(self)
+        if running is None:
+            pairs = zip(row.network.graph.nodes, row.network.fitted, strict=False)
+            counts = (
+                0 if self.once_if_shared and node.shares is not None else self.count(fitted)
+                for node, fitted in pairs
+            )
+            running = row.rows.running_totals[self] = list(accumulate(counts, initial=0))
+        if isinstance(nodes := row.nodes, range):
+            return running[nodes.stop] - running[nodes.start]
+        return sum(running[index + 1] - running[index] for index in nodes)
+
+
+class Figures:
+    """One row of a report. Each key in convcalc/keys.py is an attribute of it."""
+
+    rf, rf_min, local_rf = _PerAxis(), _PerAxis(), _PerAxis()
+    jump, start, lookahead = _PerAxis(), _PerAxis(), _PerAxis()
+    params = _Total(lambda fitted: fitted.params, once_if_shared=True)
+    macs = _Total(lambda fitted: fitted.fit.macs)
+    activations = _Total(lambda fitted: fitted.activations)
+    _uncounted = _Total(lambda fitted: not fitted.fit.macs_exact)
 
     def __init__(
         self,
-        report: Report,
+        rows: Rows[Any],
+        kind: RowKind,
         name: str | None,
         type: str | None,
-        source: TensorId,
-        nodes: range,
+        tensor: TensorId,
+        nodes: Sequence[int],
         place: Place | None = None,
-        is_layer: bool = False,
+        returned: Sequence[Output] = (),
     ) -> None:
-        self.report = report
-        self.network: Network = report.network
-        self.name, self.type, self.place = name, type, place
-        self.source, self.nodes, self.is_layer = source, nodes, is_layer
-        self._fields: tuple[Field, ...] | None = None
+        """`nodes` are the layers whose cost it has. It returns `tensor`, or all of `returned`."""
+        self.rows, self.network = rows, rows.network
+        self.kind, self.name, self.type, self.place = kind, name, type, place
+        self.tensor, self.nodes, self.returned = tensor, nodes, returned
 
     def __repr__(self) -> str:
         return f"<{self.type or 'network'} {self.name}: output={self.output}, rf={self.rf}>"
 
     @property
     def fields(self) -> tuple[Field, ...]:
-        if self._fields is None:
-            self._fields = self.network.fields(self.source)
-        return self._fields
+        return self.network.fields(self.tensor)
+
+    @property
+    def covered(self) -> list[tuple[Network, TensorId]]:
+        """What `causal` and `exact` speak of: of a whole network, every output and every series."""
+        if self.kind != "network":
+            return [(self.network, self.tensor)]
+        return [(each, one.tensor) for each in self.network.judged for one in each.outputs]
 
     @property
     def sources(self) -> list[TensorId]:
         """The tensors from outside that it reads."""
         nodes = self.network.graph.nodes
-        if self.is_layer:
-            return list(nodes[self.nodes.start].sources)
+        if self.kind == "output":
+            return [self.tensor]
+        if self.kind == "layer":
+            return list(nodes[self.tensor.node].sources)
         read = (source for index in self.nodes for source in nodes[index].sources)
-        return list(dict.fromkeys(source for source in read if source.node < self.nodes.start))
+        return list(dict.fromkeys(source for source in read if source.node not in self.nodes))
 
     @property
     def input(self) -> Values:
+        if self.kind == "network":
+            return Values(self.network.input)
         sources = self.sources
         return Values(self.network.tensor(sources[0]).shape if sources else ())
+
+    @property
+    def inputs(self) -> list[Input]:
+        """The network's, each with the layout that was given or inferred."""
+        pairs = zip(self.network.graph.inputs, self.network.layouts, strict=True)
+        return [one._replace(shape=Values(one.shape or ()), layout=layout) for one, layout in pairs]
 
     @property
     def layout(self) -> str:
@@ -81,31 +142,7 @@ class Row:
 
     @property
     def output(self) -> Values:
-        return Values(self.network.tensor(self.source).shape)
-
-    @property
-    def rf(self) -> Values:
-        return Values(field.rf for field in self.fields)
-
-    @property
-    def rf_min(self) -> Values:
-        return Values(field.rf_min for field in self.fields)
-
-    @property
-    def local_rf(self) -> Values:
-        return Values(field.local_rf for field in self.fields)
-
-    @property
-    def jump(self) -> Values:
-        return Values(plain(field.jump) for field in self.fields)
-
-    @property
-    def start(self) -> Values:
-        return Values(field.start for field in self.fields)
-
-    @property
-    def lookahead(self) -> Values:
-        return Values(field.lookahead for field in self.fields)
+        return Values(self.network.tensor(self.tensor).shape)
 
     @property
     def global_from(self) -> str | None:
@@ -114,137 +151,202 @@ class Row:
 
     @property
     def causal(self) -> bool | None:
-        return self.network.causal(self.source)
-
-    @property
-    def layout_choices(self) -> list[str]:
-        """The layouts to choose from, where its figures depend on a guess among them."""
-        network, source = self.network, self.source
-        matters = network.disputed(source, Field.causal, True) or network.rests_on_a_guess(source)
-        return [reading.layout for reading in network.readings] if matters else []
+        timed = [each.causal(tensor) for each, tensor in self.covered if each.time is not None]
+        return False if False in timed else None if None in timed or not timed else True
 
     @property
     def doubt(self) -> Doubt | None:
-        doubts = [field.doubt for field in self.fields if field.doubt]
-        return min(doubts) if doubts else None
+        fields = (field for each, tensor in self.covered for field in each.fields(tensor))
+        return min((field.doubt for field in fields if field.doubt), default=None)
 
     @property
     def exact(self) -> bool:
         return self.doubt is None
 
     @property
-    def params(self) -> int:
-        return self.report.total("params", self.nodes)
+    def guessing(self) -> Network | None:
+        """The network with respect to an input whose guessed layout the figures depend on."""
+        for each, tensor in self.covered:
+            own = each is self.network and each.rests_on_a_guess(tensor)
+            if own or each.disputed(tensor, Field.causal, of_time=True):
+                return each
+        return None
 
     @property
-    def macs(self) -> int:
-        return self.report.total("macs", self.nodes)
+    def layout_choices(self) -> list[str]:
+        return guessing.layout_options if (guessing := self.guessing) else []
 
     @property
     def macs_exact(self) -> bool:
-        return not self.report.total("uncounted", self.nodes)
-
-    @property
-    def activations(self) -> int:
-        return self.report.total("activations", self.nodes)
+        return not self._uncounted
 
     @property
     def weights(self) -> dict[str, Values]:
-        return _shapes(
-            self.network.fitted[self.source.node].fit.weights.items() if self.is_layer else ()
-        )
+        fit = self.network.fitted[self.tensor.node].fit
+        return _shapes(fit.weights.items() if self.kind == "layer" else ())
 
     @property
     def state(self) -> dict[str, Values]:
-        states = self.network.fitted[self.source.node].states if self.source.node >= 0 else {}
+        """The states that it returns, or else those of the layer that makes its output."""
+        states = {
+            one.name: self.network.tensor(one.tensor) for one in self.returned if one.is_state
+        }
+        states |= self.network.fitted[self.tensor.node].states
         return _shapes((name, tensor.shape) for name, tensor in states.items())
 
     @property
     def warnings(self) -> list[Finding]:
-        findings = self.report.findings
-        return [
-            finding for finding in findings if finding.is_warning and finding.node in self.nodes
-        ]
-
-    def get(self, key: str) -> Any:
-        """What `--get KEY` prints. An unbounded figure is `math.inf`; a bound is refused."""
-        return exact_value(self, key)
-
-    def expect(self, *lines: str, **conditions: Any) -> None:
-        """Raise AssertionError unless all hold, as in `expect("rf>=96", output=("N", 10))`."""
-        __tracebackhide__ = True  # pytest then points at the caller
-        from convcalc.report.problems import unmet
-
-        if problems := unmet(self, [*lines, conditions]):
-            raise AssertionError(
-                "\n".join(line for problem in problems for line in problem.lines())
-            )
-
-    def trace(
-        self,
-        at: Sequence[int] | None = None,
-        input_at: Sequence[int] | None = None,
-        counts: bool = False,
-    ) -> Trace:
-        """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
-        from convcalc.analysis.trace import trace
-
-        return trace(self.network, self.source, at, input_at, counts)
-
-    def reads(self, at: Sequence[int]) -> list[list[int]]:
-        """Per position axis, the sorted real input positions that the output at `at` reads."""
-        trace = self.trace(at)
-        if not trace.exact:
-            raise SpecError(
-                "what this output reads is only bounded", fix="use trace(), which marks it"
-            )
-        return trace.positions
+        return [one for one in self.rows.findings if one.is_warning and one.node in self.nodes]
 
     def milliseconds(self, key: str) -> float | None:
         """A figure of the time axis, where there is one and a rate."""
-        time, rate = self.network.time, self.network.graph.rate
+        time, rate = self.network.time, self.network.rate
         positions = None if time is None else getattr(self.fields[time], key)
         return None if positions is None or not rate else float(positions * 1000 / rate)
 
     def _field_figures(self) -> dict[str, Any]:
-        fields, doubt = self.fields, self.doubt
-        figures: dict[str, Any] = {
-            "rf": [field.rf for field in fields],
-            "rf_min": [field.rf_min for field in fields],
-            "local_rf": [field.local_rf for field in fields],
-            "global_from": self.global_from,
-            "jump": [plain(field.jump) for field in fields],
-            "start": [field.start for field in fields],
-            "lookahead": [field.lookahead for field in fields],
-            "causal": self.causal,
-            "exact": doubt is None,
-        }
-        if doubt:
+        figures = {key: getattr(self, key) for key in _FIELD_KEYS}
+        if doubt := self.doubt:
             layer = self.network.graph.nodes[doubt.node].name
             figures["bound"] = {"layer": layer, "reason": doubt.reason}
-        if self.network.graph.rate:
-            figures |= {f"{key}_ms": self.milliseconds(key) for key in TIMED}
+        if self.network.rate:
+            figures |= {key: self.milliseconds(key.removesuffix("_ms")) for key in _DURATION_KEYS}
         return figures
 
     def to_dict(self) -> dict[str, Any]:
+        # Most rows have the field of the row before, and working its figures out is the slow part.
+        alike = self.kind != "network" and not self.network.readings
+        key = id(self.fields if alike else self)
+        if (field := self.rows.field_figures.get(key)) is None:
+            field = self.rows.field_figures[key] = self._field_figures()
         figures = {
             "name": self.name,
             "type": self.type,
-            "from": [self.report.name_of(source) for source in self.sources],
-            "output": list(self.network.tensor(self.source).shape),
-            **self._field_figures(),
-            "params": self.params,
-            "macs": self.macs,
-            "macs_exact": self.macs_exact,
-            "activations": self.activations,
+            "from": list(map(self.network.graph.name_of, self.sources)),
+            "output": list(self.network.tensor(self.tensor).shape),
+            **{
+                key: list(value) if type(value) is Values else value for key, value in field.items()
+            },
+            **{key: getattr(self, key) for key in _COST_KEYS},
         }
-        if self.is_layer:
-            fitted = self.network.fitted[self.source.node]
-            figures["weights"] = {name: list(shape) for name, shape in fitted.fit.weights.items()}
-        if self.source.node >= 0 and self.network.fitted[self.source.node].states:
+        if self.kind == "layer":
+            weights = self.network.fitted[self.tensor.node].fit.weights
+            figures["weights"] = {name: list(shape) for name, shape in weights.items()}
+        if (self.returned or self.network.fitted[self.tensor.node].states) and self.state:
             figures["state"] = {name: list(shape) for name, shape in self.state.items()}
+        if self.returned:
+            figures["outputs"] = [row.to_dict() for row in self.rows.outputs_of(self)]
         return figures
 
 
 def _shapes(named: Iterable[tuple[str, Shape]]) -> dict[str, Values]:
     return {name: Values(shape) for name, shape in named}
+
+
+R = TypeVar("R", bound=Figures)
+
+
+class Rows(Generic[R]):
+    """All the rows of one network, made when they are first asked for, and what they share."""
+
+    def __init__(self, network: Network, row_type: type[R]) -> None:
+        self.network, self.row_type = network, row_type
+        self.running_totals: dict[_Total, list[int]] = {}
+        self.field_figures: dict[int, dict[str, Any]] = {}
+        self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
+        self._outputs: dict[str | None, list[R]] = {}
+
+    def layer(self, index: int) -> R:
+        """The row of the node at `index`."""
+        return self.layers[index - self.fitting.start]
+
+    @cached_property
+    def layers(self) -> list[R]:
+        nodes, fitted, row = self.network.graph.nodes, self.network.fitted, self.row_type
+        return [
+            row(
+                self,
+                "layer",
+                nodes[index].name,
+                fitted[index].layer.name,
+                TensorId(index),
+                range(index, index + 1),
+                nodes[index].place,
+            )
+            for index in self.fitting
+        ]
+
+    @cached_property
+    def blocks(self) -> list[R]:
+        """Those that hold layers, and fitted to their end."""
+        return [
+            self.row_type(self, "block", b.name, b.type, b.output, b.nodes, b.place, b.outputs)
+            for b in self.network.graph.blocks
+            if b.nodes and b.nodes.stop <= self.fitting.stop
+        ]
+
+    def outputs_of(self, row: Figures) -> list[R]:
+        """A row for each output of the network or a block, states aside."""
+        key = None if row.kind == "network" else row.name
+        if key not in self._outputs:
+            prefix = f"{key}." if key else ""
+            returned = row.returned or [Output("0", row.tensor)]
+            self._outputs[key] = [
+                self._output(prefix, one, row.nodes) for one in returned if not one.is_state
+            ]
+        return self._outputs[key]
+
+    def _output(self, prefix: str, output: Output, among: Sequence[int]) -> R:
+        """Its cost is that of the layers that it needs."""
+        nodes, needed = self.network.graph.nodes, {output.tensor.node}
+        for index in reversed(among):
+            if index in needed:
+                needed.update(source.node for source in nodes[index].sources)
+        own = [index for index in among if index in needed]
+        name, place = f"{prefix}outputs.{output.name}", nodes[output.tensor.node].place
+        return self.row_type(self, "output", name, "output", output.tensor, own, place)
+
+    @cached_property
+    def _named(self) -> dict[str, R]:
+        return {str(row.name): row for row in (*self.layers, *self.blocks)}
+
+    def find(self, name: str) -> R:
+        """A layer, a block, a state such as `gru.h`, or an output such as `outputs.1`."""
+        if name in self._named:
+            return self._named[name]
+        layer, _, state = name.rpartition(".")
+        if (row := self._named.get(layer)) and state in self.network.fitted[row.tensor.node].states:
+            tensor = TensorId(row.tensor.node, state)
+            return self.row_type(self, "state", name, row.type, tensor, row.nodes, row.place)
+        owner, marker, _ = f".{name}".rpartition(".outputs.")
+        if marker and (not owner or owner[1:] in self._named):
+            block = self._named.get(owner[1:])
+            returned = (
+                block.returned
+                if block
+                else ()
+                if self.network.rejection
+                else self.network.graph.outputs
+            )
+            prefix, nodes = (f"{block.name}.", block.nodes) if block else ("", self.fitting)
+            known = {f"{prefix}outputs.{one.name}": one for one in returned}
+            if name not in known:
+                raise unknown("output", name, known)
+            return self._output(prefix, known[name], nodes)
+        if endings := [known for known in self._named if known.endswith(f".{name}")]:
+            raise SpecError(f"unknown layer {name!r}", fix=f"use a full name, such as {endings[0]}")
+        raise unknown("layer", name, list(self._named)[:2000])
+
+    @cached_property
+    def all_findings(self) -> list[Finding]:
+        """The warnings and the notes."""
+        from convcalc.analysis.lint import findings
+
+        return [] if self.network.rejection else findings(self.network)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """At most a few of each kind."""
+        from convcalc.analysis.lint import few
+
+        return few(self.all_findings)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from convcalc.analysis.fields.figures import Field
-from convcalc.analysis.fields.strands import Jump
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.keys import KEYS
 from convcalc.layers import folded
-
-if TYPE_CHECKING:
-    from convcalc.report.rows import Row
+from convcalc.report.rows import Figures, plain
 
 UNPROVEN = "?"
 _BY_SPELLING = {folded(name): name for name in KEYS}
@@ -46,10 +43,6 @@ def bare(value: Any) -> str:
     return str(value)
 
 
-def plain(jump: Jump | None) -> float | None:
-    return jump if jump is None or isinstance(jump, int) else float(jump)
-
-
 def field_value(field: Field, key: str) -> Value:
     value = plain(getattr(field, key))
     if value is None and key not in ("jump", "start"):
@@ -57,7 +50,7 @@ def field_value(field: Field, key: str) -> Value:
     return Value(value, (KEYS[key].bound or UNPROVEN) if field.doubt else "")
 
 
-def value_at(row: Row, path: str) -> Value | list[Value]:
+def value_at(row: Figures, path: str) -> Value | list[Value]:
     """The value at a key such as `rf`, `output.1` or `state.h`."""
     head, _, rest = path.strip().partition(".")
     key = _BY_SPELLING.get(folded(head))
@@ -86,54 +79,62 @@ def _each(values: Iterable[Any]) -> list[Value]:
     return [Value(value) for value in values]
 
 
-def _whole(row: Row, key: str) -> Value | list[Value] | Mapping[str, Any]:
+def _whole(row: Figures, key: str) -> Value | list[Value] | Mapping[str, Any]:
     kind = KEYS[key].kind
-    _refuse_a_guess(row, key)
-    if key == "macs":
-        return Value(row.macs, "" if row.macs_exact else "≥")
+    if KEYS[key].topic == "field":
+        _refuse_a_guess(row, key)
     if kind in ("axes", "duration") or key == "causal":
         return _figure(row, key)
     if key == "global_from":
-        return Value(row.global_from, "" if row.exact else UNPROVEN)
+        return Value(row.global_from, UNPROVEN if any(f.doubt for f in row.fields) else "")
+    if key == "macs":
+        return Value(row.macs, "" if row.macs_exact else KEYS[key].bound)
     if key == "from":
-        return _each(map(row.report.name_of, row.sources))
+        return _each(map(row.network.graph.name_of, row.sources))
     if key == "warnings":
-        own = (one for one in row.report.all_findings if one.is_warning and one.node in row.nodes)
+        own = (one for one in row.rows.all_findings if one.is_warning and one.node in row.nodes)
         return _each(dict.fromkeys(warning.code for warning in own))
+    if key == "inputs":
+        return {one.name: one.shape for one in row.inputs}
+    if key == "outputs":
+        return {one.name: row.network.tensor(one.tensor).shape for one in row.returned}
     value = getattr(row, key)
     return _each(value) if kind == "shape" else value if kind == "shapes" else Value(value)
 
 
-def _refuse_a_guess(row: Row, key: str) -> None:
-    name, kind = key.removesuffix("_ms"), KEYS[key].kind
-
+def _refuse_a_guess(row: Figures, key: str) -> None:
     def figure(field: Field) -> Any:
         if key == "causal":
             return field.causal()
-        return field[:-1] if key == "exact" else (getattr(field, name), bool(field.doubt))
+        if key == "exact":
+            return field.numbers()
+        return getattr(field, key.removesuffix("_ms")), bool(field.doubt)
 
-    of_time = key == "causal" or kind == "duration"
-    of_field = of_time or kind == "axes" or key in ("exact", "global_from")
-    if of_field and row.network.disputed(row.source, figure, of_time):
-        raise row.network.needs_layout(key)
+    if key == "causal" and row.causal is False:
+        return  # one certain leak settles it
+    of_time = key == "causal" or KEYS[key].kind == "duration"
+    covered = row.covered if key == "causal" else [(row.network, row.tensor)]
+    for network, tensor in covered:
+        if network.disputed(tensor, figure, of_time):
+            raise network.needs_layout(key)
 
 
-def _figure(row: Row, key: str) -> Value | list[Value]:
+def _figure(row: Figures, key: str) -> Value | list[Value]:
     time = row.network.time
+    if key == "causal" and any(network.time is not None for network, _ in row.covered):
+        return Value(row.causal, UNPROVEN if row.causal is None else "")
     if time is None:
         raise SpecError(
             f"there is no {key}: the input, of layout {row.layout or 'none'}, has no position axis",
             fix="if one axis is a position, say so with a layout such as NL",
         )
-    if key == "causal":
-        return Value(row.causal, UNPROVEN if row.causal is None else "")
     if KEYS[key].kind == "axes":
         return [field_value(field, key) for field in row.fields]
     return in_milliseconds(row, field_value(row.fields[time], key.removesuffix("_ms")))
 
 
-def in_milliseconds(row: Row, positions: Value) -> Value:
-    rate = row.network.graph.rate
+def in_milliseconds(row: Figures, positions: Value) -> Value:
+    rate = row.network.rate
     if rate is None:
         raise SpecError("milliseconds need a rate", fix="add `rate: 16000` to the spec, or --rate")
     return (
@@ -143,7 +144,7 @@ def in_milliseconds(row: Row, positions: Value) -> Value:
     )
 
 
-def exact_value(row: Row, path: str) -> Any:
+def exact_value(row: Figures, path: str) -> Any:
     """The value for a script, which must never take a bound for the figure."""
     found = value_at(row, path)
     if isinstance(found, Value) and found.bound and folded(path) == "macs":

@@ -63,8 +63,8 @@ def frame_of(graph: Graph, shape: Shape) -> Frame:
 
     The positions are then the axes that get past that layer when they are made longer.
     """
-    frame, reached = Frame(shape, layout.layout_of(graph, shape)), _fitted(graph, shape)
-    if graph.layout or reached == len(graph.nodes) or len(shape) > _MOST_AXES:
+    frame, reached = Frame(shape, _layout(graph, shape)), _fitted(graph, shape)
+    if graph.input.layout or reached == len(graph.nodes) or len(shape) > _MOST_AXES:
         return frame
     start = graph._replace(nodes=graph.nodes[: reached + 1])
     free = [axis for axis, size in enumerate(shape) if size != N]
@@ -72,16 +72,20 @@ def frame_of(graph: Graph, shape: Shape) -> Frame:
         sizes = enumerate(zip(shape, per_sample(shape), strict=True))
         longer = tuple(n + _LONGER if axis in axes else size for axis, (size, n) in sizes)
         with suppress(SpecError):
-            other = Frame(shape, layout.layout_of(start, longer))
+            other = Frame(shape, _layout(start, longer))
             if other.axes == axes and _fitted(start, longer) > reached:
                 return frame if axes == frame.axes else other
     return frame
 
 
+def _layout(graph: Graph, shape: Shape) -> str:
+    return layout.layouts_of(graph.with_input(shape=shape))[graph.wrt]
+
+
 def _fitted(graph: Graph, shape: Shape, time: int | None = None) -> int:
     """How many layers fit before one is rejected."""
     try:
-        return sum(1 for _ in walk(graph, shape, time))
+        return sum(1 for _ in walk(graph.with_input(shape=shape), [None] * graph.wrt + [time]))
     except Rejection as rejection:
         return rejection.index
 

@@ -9,8 +9,7 @@ from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.errors import ShapeError
 from convcalc.graph import TensorId
-from convcalc.report.rows import Values
-from convcalc.report.values import plain
+from convcalc.report.rows import Values, plain
 from convcalc.shapes import shape_text
 from convcalc.solver import notation, regions
 from convcalc.solver.effort import Budget, Undecided

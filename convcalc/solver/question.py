@@ -45,7 +45,7 @@ class Question(NamedTuple):
         )
 
     def source(self, network: Network) -> TensorId:
-        return Report(network).row(self.layer).source
+        return Report(network).row(self.layer).tensor
 
     def wanted_axes(self, shape: Sequence[object], axes: Sequence[int | None]) -> dict[int, Dim]:
         """The wanted size of each output axis. `axes` continue the input's position axes."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import Place, SpecError
-from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import needs_batch
@@ -90,19 +90,20 @@ class ShapePass:
     ) -> None:
         self.graph, self.box, self.budget = graph, box, budget
         self.time = None if time is None else shape[time]
-        self.branches = [Branch([box], [box], {INPUT: Tensor(shape)})]
+        shapes = [
+            shape if i == graph.wrt else one.shape or () for i, one in enumerate(graph.inputs)
+        ]
+        held: dict[Any, Any] = {TensorId(i): Tensor(some) for i, some in enumerate(shapes)}
+        self.branches = [Branch([box], [box], held)]
         self.region: Region = [box]  # all that the branches hold
         self.narrowings: list[Narrowing] = []
         self.coupling: int | None = None  # the layer from which the axes depend on each other
         self.needs_batch = False  # sizes were left out that may fit some batch, but not a free one
         self._stuck: list[Branch] = []
-        self._last_use: dict[TensorId | int, int] = {}
-        for index, node in enumerate(graph.nodes):
-            self._last_use |= dict.fromkeys(node.sources, index)
-            if node.shares is not None:
-                self._last_use[node.shares] = index
+        self._last_use: dict[TensorId | int, int] = {**graph.last_uses()}  # type: ignore[dict-item]
+        self._last_use |= {n.shares: i for i, n in enumerate(graph.nodes) if n.shares is not None}
         self._last_use[kept or graph.output] = len(graph.nodes)
-        for index in range(len(graph.nodes)):
+        for index in graph.layers:
             self._visit(index)
             if not self.branches:
                 break

@@ -80,7 +80,7 @@ def _lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
     """The graph, and whether its input is the user's."""
     with suppress(NoInput):
         graph = lower(origin, overrides)
-        if graph.input is not None:
+        if graph.input.shape is not None:
             return graph, True
     return lower(origin, overrides._replace(size=_ANY_SIZE)), False
 
@@ -93,15 +93,15 @@ def _sizes(
     wanted: Shape | None,
     layer: str | None,
 ) -> Solution:
-    assert graph.input is not None
-    frame = frame_of(graph, graph.input)
+    assert graph.input.shape is not None
+    frame = frame_of(graph, graph.input.shape)
     if not frame.axes:
         raise SpecError(
             f"there is no size to solve for: layout {frame.layout or 'none'} has no position axis",
             fix="if one axis is a position, say so with a layout such as NL",
         )
     if given:
-        network = Network(graph, graph.input)
+        network = Network(graph)
         if not network.rejection and network.rests_on_a_guess(network.output):
             raise network.needs_layout("what there is to solve")
     trials = Trials(origin, overrides, graph, frame)

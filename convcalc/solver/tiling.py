@@ -17,7 +17,7 @@ from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Node, TensorId
+from convcalc.graph import Node, TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.maps import Border, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
@@ -63,7 +63,7 @@ def tilings(network: Network, source: TensorId, trials: Trials) -> Iterator[Tili
 
 def continued_axes(network: Network, source: TensorId) -> list[int | None]:
     """For each position axis of the input, the axis of the tensor that continues it."""
-    roles, origins = network.router.flows[source].roles, network.tensor(source).origins
+    roles, origins = network.reads.roles(source), network.tensor(source).origins[network.graph.wrt]
     return [
         roles.index(index) if index in roles else origins.index(axis) if axis in origins else None
         for index, axis in enumerate(network.position_axes)
@@ -153,10 +153,8 @@ def _layers_behind(network: Network, source: TensorId) -> dict[int, bool]:
             pairs = zip(node.sources, fit.routes, strict=True)
             behind[index] = [read.node for read, route in pairs if route is not None]
             wanted.update(behind[index])
-    reads_input: dict[int, bool] = {}
-    for index in reversed(behind):
-        reads_input[index] = any(n == INPUT.node or reads_input[n] for n in behind[index])
-    return reads_input
+    layers = (index for index in reversed(behind) if index in network.graph.layers)
+    return {index: network.reads.depends(TensorId(index)) for index in layers}
 
 
 def _is_same_constant(short: Network, long: Network, index: int) -> bool:
@@ -209,18 +207,15 @@ def _strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
     if field.doubt:
         name = nodes[field.doubt.node].name
         raise _NoHalo(f"the field is only a bound: at {name}, {field.doubt.reason}")
-    track = network.router.tracks[source][axis] if field.rf != 0 else None
+    end = network.reads.strand(source, axis) if field.rf != 0 else None
+    collapsed = network.reads.is_collapsed(source, axis)
     if field.global_from is not None:
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
-        reads = "all of its past" if track and track.full and not track.kept else "the whole axis"
+        reads = "the whole axis" if collapsed or field.lookahead is None else "all of its past"
         raise _NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
-    if track is None or track.local is None or track.kept:
+    if end is None or collapsed:
         raise _NoHalo("the output does not run along this axis")
-    wanted, strands = {track.local}, []
-    for strand in reversed(network.router.strands.made.values()):
-        if strand in wanted:
-            wanted.update(strand.sources)
-            strands.append(strand)
+    strands = list(network.reads.upstream([end]))
     for strand in reversed(strands):
         if isinstance(strand.map, Border) and strand.map.mode == "circular":
             raise _NoHalo(f"{nodes[strand.node].name} pads with the other end of the input")

@@ -33,7 +33,7 @@ class Trials:
 
     def graph(self, point: Point) -> Graph:
         if not self.first.frozen:
-            return self.first._replace(input=self.frame.at(point))
+            return self.first.with_input(shape=self.frame.at(point))
         if point not in self._recorded:
             overrides = self.overrides._replace(input=self.frame.at(point), size=None)
             self._recorded[point] = self.origin.graph(overrides)
@@ -45,8 +45,7 @@ class Trials:
         return self.tried[point]
 
     def network(self, point: Point) -> Network:
-        graph = self.graph(point)._replace(layout=self.frame.layout)
-        network = Network(graph, self.frame.at(point))
+        network = Network(self.graph(point).with_input(layout=self.frame.layout))
         self.tried[point] = network.rejection is None
         return network
 
@@ -54,7 +53,11 @@ class Trials:
         """The network at that size, if it is known to fit."""
         with suppress(SpecError):
             graph = self.for_all_sizes
-            network = Network(graph, self.frame.at(point)) if graph else self.network(point)
+            network = (
+                Network(graph.with_input(shape=self.frame.at(point)))
+                if graph
+                else self.network(point)
+            )
             return None if network.rejection else network
         return None
 
@@ -62,7 +65,7 @@ class Trials:
         """Ever larger inputs, which cost a recording no memory, until torch could not hold them."""
         for point in map(at_least, _HUGE_SIDES):
             with suppress(Rejection):
-                for fitted in walk(graph, self.frame.at(point)):
+                for fitted in walk(graph.with_input(shape=self.frame.at(point))):
                     if fitted.activations + fitted.fit.scratch > _MOST_ELEMENTS:
                         return
             yield point
@@ -110,8 +113,8 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
             problem = "the model's code computes with its input's size"
             raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
     # Constants were not compared, so tiling has to record a model that has some again.
-    if all(node.sources and node.checksum is None for node in graph.nodes):
-        trials.for_all_sizes = graph._replace(layout=trials.frame.layout)
+    if all(node.sources and node.checksum is None for node in graph.nodes[graph.layers.start :]):
+        trials.for_all_sizes = graph.with_input(layout=trials.frame.layout)
 
 
 def _probes(box: Box, anchor: Point) -> Iterator[Point]:

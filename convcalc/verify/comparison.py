@@ -9,7 +9,7 @@ from torch import Tensor
 
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.verify import memory
 from convcalc.verify.kit import Ran, RealLayer, Setup, Weights
@@ -20,7 +20,7 @@ from convcalc.verify.results import Compared, Figures, Progress, Sizes, Verifica
 def compare(network: Network, progress: Progress | None) -> Verification:
     run = _Run(network)
     layers = []
-    for index in range(len(network.fitted)):
+    for index in range(len(network.graph.inputs), len(network.fitted)):
         if progress:
             progress("running layers", index, len(network.fitted))
         layers.append(run.layer(index))
@@ -30,7 +30,7 @@ def compare(network: Network, progress: Progress | None) -> Verification:
         types = [run.tensors[source].dtype for source in node.sources]
         run.tensors.clear()
         refused = confirm(node, rejection, types, run.setup, run.shared.get(node.shares, {}))
-    pairs = zip(network.graph.nodes, layers, strict=False)
+    pairs = zip(network.graph.nodes[network.graph.layers.start :], layers, strict=False)
     predicted = sum(layer.predicted.params for node, layer in pairs if node.shares is None)
     counted = all(layer.real or not layer.predicted.params for layer in layers)
     return Verification(
@@ -54,7 +54,8 @@ class _Run:
         self.params = 0
         self.has_ids = any(node.layer.integers == "need" for node in nodes)
         self.tensors: dict[TensorId, Tensor] = {}
-        self._stand_in(INPUT)
+        for index in range(len(network.graph.inputs)):
+            self._stand_in(TensorId(index))
 
     def layer(self, index: int) -> Compared:
         node, fitted = self.network.graph.nodes[index], self.network.fitted[index]

@@ -18,7 +18,7 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.shapes import shape_text
 from convcalc.verify import memory
 from convcalc.verify.kit import Setup
@@ -109,8 +109,8 @@ class Axis:
         Behind a head or an axis-wide layer, some figures are those of an earlier tensor.
         """
         network, position, field = self.network, self.position, self.field
-        tensors = [TensorId(index) for index in reversed(range(len(network.fitted)))]
-        timed = network.last_with_axis(network.output, position)
+        tensors = [TensorId(index) for index in reversed(network.graph.layers)]
+        timed = network.reads.last_with_axis(network.output, position)
         watched: dict[TensorId, list[str]] = {}
         for key in self.claims:
             candidates = [network.output]
@@ -121,7 +121,7 @@ class Axis:
                     for tensor in tensors
                     if getattr(own := network.fields(tensor)[position], figure) == self.claims[key]
                     and own.lookahead is not None
-                    and network.has_axis(tensor, position)
+                    and network.reads.has_axis(tensor, position)
                 ]
             elif key != "rf" and timed and timed != network.output and not field.doubt:
                 alike = network.fields(timed)
@@ -185,7 +185,7 @@ class Axis:
         """The network and the tensor on an input that has room for the field, and little more."""
         network, position = self.network, self.position
         field, name = network.fields(source)[position], network.graph.nodes[source.node].name
-        periods = [network.period(axis) for axis in range(len(network.position_axes))]
+        periods = [network.reads.period(axis) for axis in range(len(network.position_axes))]
         reach = max(abs(field.start or 0), abs(field.lookahead or 0), field.local_rf or 0)
         room = (field.local_rf or 0) + reach + 4 * max(periods[position], ceil(field.jump or 1))
         for others in (0, 1, 2, 4, 8, 12, 16, 64, inf):
@@ -198,12 +198,13 @@ class Axis:
                 if axis == network.position_axes[position]:
                     shape[axis] = least + ceil(room / period) * period
             with suppress(SpecError):
-                captured = network.graph.captured
-                graph = captured.record(tuple(shape)) if captured else network.graph
-                other = Network(graph._replace(layout=network.layout), tuple(shape))
+                graph = network.graph.with_input(shape=tuple(shape), layout=network.layout)
+                if graph.captured:
+                    graph = graph.captured.record(graph.inputs).with_input(layout=network.layout)
+                other = Network(graph)
                 names = [node.name for node in graph.nodes[: len(other.fitted)]]
-                same = TensorId(names.index(name), source.state) if name in names else INPUT
-                if same != INPUT and _alike(other.fields(same)[position], field):
+                same = TensorId(names.index(name), source.state) if name in names else None
+                if same and _alike(other.fields(same)[position], field):
                     return other, same
             if len(periods) == 1:
                 break
@@ -258,8 +259,8 @@ class Watch:
     def __init__(self, network: Network, source: TensorId, position: int) -> None:
         self.network, self.source, self.position = network, source, position
         self.field, self.length = network.fields(source)[position], network.input_sizes[position]
-        self.size = network.length(source, position)
-        self.timed = network.has_axis(source, position)
+        self.size = network.reads.length(source, position)
+        self.timed = network.reads.has_axis(source, position)
         self.predicted: dict[int, Read | None] = {}
         self.reads: dict[int, Read] = {}  # each output reads at least this far
         self.certain: dict[int, Read] = {}  # and these no further
@@ -278,8 +279,8 @@ class Watch:
 
     def outputs_showing(self, claims: dict[str, Number]) -> list[int]:
         """Few outputs that would confirm the claims, if they read what is predicted."""
-        telling = self.network.telling_outputs(self.source, self.position)
-        steps = int(self.network.period(self.position) / (self.field.jump or 1))
+        telling = self.network.reads.telling_outputs(self.source, self.position)
+        steps = int(self.network.reads.period(self.position) / (self.field.jump or 1))
         chosen: list[int] = []
         for key, claim in claims.items():
             for output in (*chosen, *telling):
@@ -301,12 +302,12 @@ class Watch:
                 output = changes.index(CLEAR)
                 ahead[output] = cut - (self._frame_end(output) or 0)
         worst = sorted(ahead, key=ahead.__getitem__, reverse=True)[:1]
-        return [*worst, *self.network.telling_outputs(self.source, self.position)]
+        return [*worst, *self.network.reads.telling_outputs(self.source, self.position)]
 
     def _frame_end(self, output: int) -> int | None:
         if self.size == self.length > 1:
             return output
-        return self.network.frame_end(self.source, self.position, output)
+        return self.network.reads.frame_end(self.source, self.position, output)
 
     def measure(self, probe: Probe, output: int, hurried: bool) -> str | None:
         """Finds what the output reads, and says how that contradicts the prediction, if it does."""
@@ -327,7 +328,7 @@ class Watch:
         if (read := self.reads.get(output)) is None:
             return None
         reads = f"output {output} reads inputs {read.first} to {read.last}"
-        wraps = self.network.copies_borders
+        wraps = self.network.reads.copies_borders
         if field.rf is not None and read.last - read.first >= field.rf and not wraps:
             return f"{reads}, which is more than a field of {field.rf}"
         ahead = self._ahead(output, read)
@@ -348,7 +349,7 @@ class Watch:
         """The figure as far as these outputs show it."""
         field = self.field
         if key == "jump":
-            steps = int(self.network.period(self.position) / (field.jump or 1))
+            steps = int(self.network.reads.period(self.position) / (field.jump or 1))
             pairs = [(read, reads[t + steps]) for t, read in reads.items() if t + steps in reads]
             moves = [later.last - read.last for read, later in pairs if steps]
             return Fraction(max(moves), steps) if moves else None

@@ -8,7 +8,7 @@ from math import ceil
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, quoted
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.shapes import N, Shape, elements
 
 BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts nor squeezes
@@ -28,12 +28,10 @@ def allowance() -> float:
 
 def last_uses(network: Network) -> dict[int, list[TensorId]]:
     """For each node, the tensors that nothing reads after it."""
-    count = len(network.fitted) + (network.rejection is not None)
-    last = {INPUT: 0}
-    for index, node in enumerate(network.graph.nodes[:count]):
-        states = network.fitted[index].states if index < len(network.fitted) else ()
-        made = [TensorId(index, state) for state in ("", *states)]
-        last.update(dict.fromkeys([*made, *node.sources], index))
+    last = network.graph.last_uses()
+    for index, fitted in enumerate(network.fitted):
+        for state in ("", *fitted.states):
+            last.setdefault(TensorId(index, state), index)
     uses = defaultdict(list)
     for source, index in last.items():
         uses[index].append(source)
@@ -44,15 +42,16 @@ def peak(network: Network) -> tuple[int, str, int]:
     """The most bytes held at once, the layer where that is, and how many of them are weights."""
     nodes, uses = network.graph.nodes, last_uses(network)
     owners = {node.shares for node in nodes}
-    live, kept = _values(network.input), 0
-    most = (live, "input", 0)
+    live = kept = 0
+    most = (0, "input", 0)
     for index, (node, fitted) in enumerate(zip(nodes, network.fitted, strict=False)):
         made = sum(_values(tensor.shape) for tensor in (fitted.output, *fitted.states.values()))
         read = sum(_values(tensor.shape) for tensor in fitted.inputs)
         scratch = fitted.fit.scratch * (BATCH if N in fitted.output.shape else 1)
         # Kernels copy their inputs, outputs and weights into layouts of their own.
         weights = kept + 2 * fitted.params
-        most = max(most, (live + read + 3 * made + scratch + weights, node.name, weights))
+        copies = 3 if index in network.graph.layers else 1
+        most = max(most, (live + read + copies * made + scratch + weights, node.name, weights))
         kept += fitted.params * (index in owners)
         live += made - sum(_values(network.tensor(source).shape) for source in uses[index])
     return most[0] * FLOAT_BYTES, most[1], most[2] * FLOAT_BYTES

@@ -49,7 +49,7 @@ class Probe:
         """Raises whatever the network raises. `ran` is called after each run."""
         self.runner, self.source, self.ran = runner, source, ran
         self.axis, self.length = network.position_axes[position], network.input_sizes[position]
-        self.places, self.position = network.places(source), position
+        self.places, self.position = network.reads.places(source), position
         self.output_axis = self.places.axes[position]
         self.x, self.y = self._undisturbed(Setup(batch=memory.BATCH).sizes(network.input))
         if self.output_axis is None and network.fields(source)[position].doubt:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from convcalc.analysis.network import Network
-from convcalc.graph import INPUT, Captured, TensorId
+from convcalc.graph import Captured, TensorId
 from convcalc.readers.torch import usercode
 from convcalc.readers.torch.ghosts import tensors_in
 from convcalc.readers.torch.state import preserved
@@ -58,8 +58,8 @@ class LayerRunner:
         return True
 
     def run(self, x: Tensor, source: TensorId) -> Tensor:
-        tensors = {INPUT: x}
-        for index, layer in enumerate(self.layers[: source.node + 1]):
+        tensors = {TensorId(0): x}
+        for index, layer in enumerate(self.layers[1 : source.node + 1], 1):
             inputs = [tensors[read] for read in self.nodes[index].sources]
             if layer.setup.train:
                 if not layer.weights:
@@ -81,9 +81,13 @@ class ModuleRunner:
     """A model's own forward. Of its inner tensors it can show those that a module returns."""
 
     def __init__(self, network: Network, captured: Captured) -> None:
-        self.network, self.model, self.output = network, captured.module, captured.output
+        self.network, self.model, self.output = network, captured.module, captured.outputs[0].tensor
         graph, modules = network.graph, dict(self.model.named_modules())
-        rows = [(TensorId(index), node.name) for index, node in enumerate(graph.nodes)]
+        rows = [
+            (TensorId(index), node.name)
+            for index, node in enumerate(graph.nodes)
+            if index in graph.layers
+        ]
         rows += [(block.output, block.name) for block in graph.blocks]
         self.paths = {source: name for source, name in rows if _takes_hooks(modules.get(name))}
         own = chain(self.model.parameters(), self.model.buffers())

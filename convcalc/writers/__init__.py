@@ -45,5 +45,5 @@ def convert(
     from convcalc.writers.spec_text import spec_text
 
     # A spec may leave its input to the command line.
-    report = report_of(graph) if expect or graph.input is not None else None
+    report = report_of(graph) if expect or graph.input.shape is not None else None
     return spec_text(origin, overrides, graph, report, expect)

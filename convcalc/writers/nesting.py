@@ -16,7 +16,7 @@ class Group(NamedTuple):
 
 def nested(graph: Graph, dissolved: Collection[int] = ()) -> Group:
     """The whole network as a group. The members of a dissolved block go to the one around it."""
-    top = Group(Block("", graph.name or "", range(len(graph.nodes)), graph.output), [])
+    top = Group(Block("", graph.name or "", graph.layers, graph.output), [])
     groups: dict[int | None, Group] = {None: top}
 
     def group_of(index: int | None) -> Group:
@@ -28,8 +28,8 @@ def nested(graph: Graph, dissolved: Collection[int] = ()) -> Group:
                 outer.members.append(groups[index])
         return groups[index]
 
-    for index, node in enumerate(graph.nodes):
-        group_of(node.block).members.append(index)
+    for index in graph.layers:
+        group_of(graph.nodes[index].block).members.append(index)
     return top
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from convcalc.analysis.network import Network
-from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.graph import Graph, TensorId
 from convcalc.readers.spec.naming import stem_of
 from convcalc.shapes import N
 from convcalc.writers.calls import need_expressible
@@ -69,24 +69,23 @@ class Arranger:
             if owner is not None and network.fitted[index].fit.weights
             for node in (index, owner)
         }
-        self.layers = list(self._layer_steps())
+        self.layers = dict(zip(self.graph.layers, self._layer_steps(), strict=True))
         self.last_read = {
-            source: index for index, step in enumerate(self.layers) for source in step.reads()
+            source: index for index, step in self.layers.items() for source in step.reads()
         }
-        self.last_read[self.graph.output] = len(self.layers)
+        self.last_read[self.graph.output] = len(self.graph.nodes)
 
     def whole(self) -> Custom:
         top = nested(self.graph, _crossed_by_sharing(self.graph, self.layers))
-        return Custom(top, [INPUT], self._in_runs(self._steps(top)), [self.graph.output])
+        return Custom(top, [TensorId(0)], self._in_runs(self._steps(top)), [self.graph.output])
 
     def _layer_steps(self) -> Iterator[Step]:
         snippets: dict[Hashable, tuple[Snippet, bool, str]] = {}
         readers = Counter(source for node in self.graph.nodes for source in node.sources)
         readers[self.graph.output] += 1
-        batched = INPUT
-        for index, (node, fitted) in enumerate(
-            zip(self.graph.nodes, self.network.fitted, strict=True)
-        ):
+        batched = TensorId(0)
+        for index in self.graph.layers:
+            node, fitted = self.graph.nodes[index], self.network.fitted[index]
             if node.args.get("inplace") and not self._is_spare(node.sources[0], readers):
                 node = node._replace(args={**node.args, "inplace": False})
             key = id(fitted), index in self.sharing, node.args.get("inplace")
@@ -115,7 +114,7 @@ class Arranger:
 
     def _is_spare(self, source: TensorId, readers: Mapping[TensorId, int]) -> bool:
         """Whether a tensor is surely no view of another, and only one layer reads it."""
-        if source == INPUT or readers[source] > 1:
+        if source == TensorId(0) or readers[source] > 1:
             return False
         fitted = self.network.fitted[source.node]
         return bool(fitted.inputs and fitted.fit.weights) or fitted.layer.name == "add"
@@ -192,7 +191,7 @@ def _sequential(steps: Sequence[Step]) -> Sequential:
     return Sequential(parts)
 
 
-def _crossed_by_sharing(graph: Graph, layers: Sequence[Step]) -> set[int]:
+def _crossed_by_sharing(graph: Graph, layers: Mapping[int, Step]) -> set[int]:
     """The blocks that hold one of two layers with the same weights, which one class must hold."""
 
     def around(node: int) -> set[int]:
@@ -203,7 +202,7 @@ def _crossed_by_sharing(graph: Graph, layers: Sequence[Step]) -> set[int]:
         return found
 
     crossed: set[int] = set()
-    for index, step in enumerate(layers):
+    for index, step in layers.items():
         if step.shares is not None:
             crossed |= around(index) ^ around(step.shares)
     return crossed

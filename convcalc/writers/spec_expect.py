@@ -20,7 +20,7 @@ Pairs = list[tuple[str, Any]]
 def todays_figures(report: Report) -> list[Expectation]:
     """A bound is expected only as a bound, and what is unknown not at all."""
     found = {"output": _each("=", report.output)}
-    if report.fields and not report.network.rests_on_a_guess(report.source):
+    if report.fields and not report.network.rests_on_a_guess(report.tensor):
         local = ["local_rf"] if report.local_rf != report.rf else []
         for key in ("rf", *local, "jump", "lookahead"):
             operator = "=" if report.exact else _BOUNDS.get(KEYS[key].bound)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.graph import Graph, TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec import document
 from convcalc.readers.spec.naming import Names, numbered, stem_of
@@ -39,7 +39,7 @@ class Layers:
         self._calls: dict[Hashable, tuple[str, str]] = {}
         self._known_as: dict[int, list[tuple[str, Entry]]] = {}
         self._aliases: dict[str, list[Entry]] = {}  # waiting to enter the group of each prefix
-        self.entries = self._members(nested(graph), Names(INPUT))
+        self.entries = self._members(nested(graph), Names(TensorId(0)))
 
     def _members(self, group: Group, names: Names) -> list[Entry]:
         listed = []

@@ -77,14 +77,17 @@ def spec_text(
 def _first_guarded(graph: Graph) -> Node | None:
     """A layer whose source added a check on its input, which a spec cannot carry."""
     known = set(map(id, BY_NAME.values()))
-    return next((node for node in graph.nodes if id(node.layer) not in known), None)
+    return next(
+        (node for node in graph.nodes[graph.layers.start :] if id(node.layer) not in known), None
+    )
 
 
 def _settings(graph: Graph) -> dict[str, Any]:
-    rate = int(graph.rate) if graph.rate and graph.rate.is_integer() else graph.rate
+    given = graph.input
+    rate = int(given.rate) if given.rate and given.rate.is_integer() else given.rate
     return {
-        "input": graph.input,
-        "layout": graph.layout,
+        "input": given.shape,
+        "layout": given.layout,
         "rate": rate,
         "train": graph.train or None,
     }

@@ -13,8 +13,8 @@ CAUSAL = "conv:k3,causal"
 
 def leak_of(layers, shape=SERIES, allowed=0, **options):
     report = convcalc.analyze([layers] if isinstance(layers, str) else layers, shape, **options)
-    leak = find_leak(report.network, report.source, allowed)
-    return leak and (report.layers[leak.node].name, leak)
+    leak = find_leak(report.network, report.tensor, allowed)
+    return leak and (report.network.graph.nodes[leak.node].name, leak)
 
 
 @pytest.mark.parametrize(

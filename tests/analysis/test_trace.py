@@ -127,8 +127,16 @@ class Sorts(nn.Module):
 
 
 def test_an_unknown_rule_makes_a_bound(cli):
-    assert not convcalc.analyze(Sorts(), (1, 2, 9)).trace([3]).exact
-    arguments = ("trace", "--model", "tests.analysis.test_trace:Sorts", "-i", "1,2,9")
+    assert not convcalc.analyze(Sorts(), (1, 2, 9), layout="NCL").trace([3]).exact
+    arguments = (
+        "trace",
+        "--model",
+        "tests.analysis.test_trace:Sorts",
+        "-i",
+        "1,2,9",
+        "--layout",
+        "NCL",
+    )
     assert "at most 9 of 9" in cli(*arguments).stdout
     assert cli(*arguments, "--get", "positions").returncode == 2
 

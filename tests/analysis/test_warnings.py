@@ -20,8 +20,8 @@ def found(layers, shape=None, **spec):
     layers = [layers] if isinstance(layers, str) else layers
     report = convcalc.analyze({"layers": layers, **spec}, shape)
     return [
-        (one.code, report.layers[one.node].name, f"{one.message}; {one.fix}")
-        for one in findings(report.network)
+        (one.code, report.network.graph.nodes[one.node].name, f"{one.message}; {one.fix}")
+        for one in report.findings
     ]
 
 

@@ -50,7 +50,7 @@ def judged(network):
     assert verification.unchecked == []
     if rejection is None:
         return "accepted"
-    step = network.steps[rejection.index]
+    step = network.steps[rejection.index - 1]
     if step.error:
         return "rejected"
     if 0 in step.output:

@@ -11,7 +11,9 @@ from convcalc.verify import verify
 
 def recorded(*names):
     for name in names:
-        lines = (Path(__file__).parents[1] / "cases" / f"{name}.jsonl").read_text("utf-8").splitlines()
+        lines = (
+            (Path(__file__).parents[1] / "cases" / f"{name}.jsonl").read_text("utf-8").splitlines()
+        )
         for number, line in enumerate(lines, start=1):
             yield pytest.param(json.loads(line), id=f"{name}:{number}")
 

@@ -1,6 +1,7 @@
 """The rules on symbols against the same rules on numbers, for random graphs of every layer type."""
 
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,8 @@ from tests.solver.reading import computed, in_rule
 @pytest.mark.parametrize("seed", seeds(200))
 def test_symbols_agree_with_numbers(seed):
     spec, rng = RandomNetwork(seed).spec, random.Random(seed)
+    with suppress(convcalc.Error):
+        spec["layout"] = convcalc.analyze(spec).layout  # a guessed one would be refused
     try:
         solution = convcalc.solve(spec)
     except convcalc.SpecError as refusal:

@@ -3,7 +3,7 @@
 import pytest
 
 from convcalc import analyze
-from convcalc.analysis.fields.figures import Fields
+from convcalc.analysis.fields.figures import Figures
 from convcalc.indexing import maps
 from convcalc.layers import attention, conv, norm, pad
 from convcalc.verify.fields import measure
@@ -56,7 +56,7 @@ def test_a_power_pool_with_an_infinite_norm_is_measured():
     [
         ("InstanceNorm1d(1) conv:k3", (1, 1, 20), "an axis-wide layer hides it"),
         ("reshape:1,1,4 conv:k9,same", (1, 1, 4), "no output was seen to reach it"),
-        ("reshape:1,6,4 conv:k1", (1, 4, 6), "it is a bound"),
+        ("conv:k1 reshape:1,6,4 conv:k1", (1, 4, 6), "it is a bound"),
         ("conv:4096,k3 conv:k4001", (1, 1, 5000), "too large"),
     ],
 )
@@ -134,13 +134,13 @@ def test_a_read_that_only_nan_makes_is_not_confirmed(monkeypatch):
 @pytest.mark.parametrize("figure", ["widest", "lookahead"])
 @pytest.mark.parametrize("error", [-1, 1])
 def test_a_planted_figure_is_not_confirmed(monkeypatch, figure, error):
-    right = Fields._from_table
+    right = Figures._from_table
 
     def wrong(self, strand):
         spans = right(self, strand)
         return spans._replace(**{figure: getattr(spans, figure) + error}) if strand.map else spans
 
-    monkeypatch.setattr(Fields, "_from_table", wrong)
+    monkeypatch.setattr(Figures, "_from_table", wrong)
     verification = analyze(["conv:k3,s2 convtranspose:k3,s2"], input=(1, 2, 64)).verify()
     assert not verification.complete
     assert verification.agrees == (error > 0)  # an output that reads too little is no proof

@@ -50,7 +50,7 @@ def test_every_shipped_spec_passes(path):
 
 
 def test_a_wrong_shape_rule_fails_once(plant, capsys):
-    like_flatten = convcalc.analyze(["flatten"], input=(2, 3, 4)).network.fitted[0].fit
+    like_flatten = convcalc.analyze(["flatten"], input=(2, 3, 4)).network.fitted[1].fit
     plant("Tanh", lambda fit: like_flatten)
     verification = verified(["tanh linear:5"], (2, 3, 4))
     assert verification.disagreements == [("tanh1", "output: predicted 2×12, torch gives 2×3×4")]

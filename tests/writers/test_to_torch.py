@@ -43,6 +43,7 @@ def test_the_code_of_shipped_specs_is_clean_and_formatted(tmp_path):
 OTHERS = [
     ["pointwise(pow, 2)", "statistic(var, dim=1)", "cumsum(1)", "unused(5)"],
     ["frames(2, 3, 2)"],
+    ["Parameter(4, 6)", "precomputed(3)", {"type": "add", "from": ["input", "-1"]}],
     ["transpose(1, 2)", {"type": "matmul", "from": ["input", "-1"]}],
     [{"type": "sdpa(is_causal=True)", "from": ["input"] * 3}],
     ["Parameter(2, 4, 3)", {"type": "convolve(padding=1)", "from": ["input", "-1"]}],

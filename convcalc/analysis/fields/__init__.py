@@ -1,1 +1,129 @@
-"""The field engine: which inputs each tensor reads along the position axes of one input."""
+"""The field engine: what every tensor reads of one input. `Reads` is its whole interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import lcm
+
+from convcalc.analysis.fields.figures import READS_NOTHING, Field, Figures, Spans
+from convcalc.analysis.fields.flows import Role, positions_in
+from convcalc.analysis.fields.places import Places
+from convcalc.analysis.fields.routing import route
+from convcalc.analysis.fields.strands import Strand, frame_end
+from convcalc.analysis.shapes import Fitted
+from convcalc.graph import Graph, TensorId
+from convcalc.shapes import per_sample
+
+
+class Reads:
+    """Answers for `graph.input`. A `position` is the number of one of its position axes."""
+
+    def __init__(self, graph: Graph, layout: str, fitted: Sequence[Fitted]) -> None:
+        self._graph, self._fitted = graph, fitted
+        self._router = route(graph, layout, fitted)
+        self.lengths = self._router.lengths  # of the input's position axes
+        self._figures = Figures(self._router.strands, self.lengths)
+        self._figures.settle(track for tracks in self._router.tracks.values() for track in tracks)
+        self._fields: dict[int, tuple[Field, ...]] = {}
+
+    def fields(self, tensor: TensorId) -> tuple[Field, ...]:
+        """The tensor's figures along each position axis. Tensors that read alike share a tuple."""
+        tracks = self._router.tracks[tensor]
+        if id(tracks) not in self._fields:
+            fields = tuple([self._figures.field(track) for track in tracks])
+            if not tracks or any(field.local_rf == 0 and field.rf == 0 for field in fields):
+                fields = (READS_NOTHING,) * len(self.lengths)
+            self._fields[id(tracks)] = fields
+        return self._fields[id(tracks)]
+
+    def depends(self, tensor: TensorId) -> bool:
+        """Whether any path leads from the input to the tensor."""
+        return bool(self._router.flows[tensor].parts)
+
+    # Where the positions lie in a tensor.
+
+    def roles(self, tensor: TensorId) -> tuple[Role, ...]:
+        """What each axis of the tensor holds."""
+        return self._router.flows[tensor].roles
+
+    def axes_holding(self, tensor: TensorId, position: int) -> list[int]:
+        roles = self.roles(tensor)
+        return [axis for axis, role in enumerate(roles) if position in positions_in(role)]
+
+    def places(self, tensor: TensorId) -> Places:
+        fitted = self._fitted[tensor.node]
+        made = fitted.states[tensor.state] if tensor.state else fitted.output
+        return Places(self._router, tensor, per_sample(made.shape))
+
+    def length(self, tensor: TensorId, position: int) -> int:
+        """How many outputs the tensor has along the position axis."""
+        return self.places(tensor).sizes[position]
+
+    def has_axis(self, tensor: TensorId, position: int) -> bool:
+        """False once the position has collapsed, or has been flattened into features."""
+        axis = self.places(tensor).axes[position]
+        return axis is not None and not self._router.is_flattened(tensor, position)
+
+    def last_with_axis(self, tensor: TensorId, position: int) -> TensorId | None:
+        """The tensor itself, or else the last before it, in which the position has an axis."""
+        wanted = {tensor}
+        for earlier in reversed(self._router.flows):
+            if earlier in wanted and self.depends(earlier):
+                passing = earlier != tensor and position in self._router.stamped.get(earlier, ())
+                if self.has_axis(earlier, position) and not passing:
+                    return earlier
+                wanted.update(self._graph.nodes[earlier.node].sources)
+        return None
+
+    def frame_end(self, tensor: TensorId, position: int, output: int) -> int | None:
+        """The input at which an output is stamped, where that is known."""
+        if self.length(tensor, position) == self.lengths[position] > 1:
+            return output
+        jump = self.fields(tensor)[position].jump
+        return None if jump is None else frame_end(output, jump)
+
+    def telling_outputs(self, tensor: TensorId, position: int) -> list[int]:
+        """A few outputs, among which are one that reads furthest ahead and one of the widest."""
+        size, tracks = self.length(tensor, position), self._router.tracks[tensor]
+        outputs = []
+        for strand in (tracks[position].full, tracks[position].local) if tracks else ():
+            if strand and strand.table:
+                spans, period = self.spans(strand), len(strand.table.lasts)
+                for output in (spans.witness or 0, spans.widest_at):
+                    outputs += [size // 2 // period * period + output % period, output]
+        outputs += [size // 2, 0, size - 1]
+        return [output for output in dict.fromkeys(outputs) if output < size]
+
+    # The network as one position axis sees it: a graph of strands.
+
+    def strand(self, tensor: TensorId, position: int) -> Strand | None:
+        """The tensor's own, with axis-wide layers as pointwise. None where it is not known."""
+        tracks = self._router.tracks[tensor]
+        return tracks[position].local if tracks else None
+
+    def is_collapsed(self, tensor: TensorId, position: int) -> bool:
+        """Whether the tensor keeps the jump and the lookahead of an earlier one."""
+        tracks = self._router.tracks[tensor]
+        return bool(tracks and tracks[position].kept)
+
+    def upstream(self, ends: Sequence[Strand]) -> Iterator[Strand]:
+        """The strands that `ends` depend on, themselves included, each after all that read it."""
+        wanted = set(ends)
+        for strand in reversed(self._router.strands.made.values()):
+            if strand in wanted:
+                wanted.update(strand.sources)
+                yield strand
+
+    def spans(self, strand: Strand) -> Spans:
+        return self._figures.spans(strand)
+
+    def period(self, position: int) -> int:
+        """A shift of the input that moves every layer with a repeating pattern by whole steps."""
+        strands = self._router.strands.made.values()
+        tables = (strand.table for strand in strands if strand.length == self.lengths[position])
+        return lcm(*(table.advance or 1 for table in tables if table))
+
+    @property
+    def copies_borders(self) -> bool:
+        """Whether some padding copies inputs, so that reads near the ends may wrap around."""
+        return any(strand.copies for strand in self._router.strands.made.values())

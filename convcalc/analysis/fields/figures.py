@@ -25,6 +25,10 @@ class Field(NamedTuple):
     lookahead: int | None
     doubt: Doubt | None
 
+    def numbers(self) -> tuple[object, ...]:
+        """All but the reason for a bound."""
+        return self[:-1]
+
     def causal(self) -> bool | None:
         if self.rf == 0 or (self.lookahead is not None and self.lookahead <= 0):
             return True
@@ -44,7 +48,7 @@ class Spans(NamedTuple):
     widest_at: int = 0  # an output with the widest span
 
 
-class Fields:
+class Figures:
     """Reads figures off finished strands, each strand once."""
 
     def __init__(self, strands: Strands, input_sizes: Iterable[int]) -> None:

@@ -18,6 +18,10 @@ class Packed(NamedTuple):
 
     factors: tuple[tuple[int, int | str], ...]
 
+    @property
+    def has_features(self) -> bool:
+        return any(role in (PLAIN, BLURRED) for _, role in self.factors)
+
 
 class Scrambled(NamedTuple):
     """Positions that the layer at `node` left in an order that has no index map."""
@@ -65,6 +69,11 @@ class Flow(NamedTuple):
 
     def holds(self, position: int) -> bool:
         return any(position in positions_in(role) for role in self.roles)
+
+    def keeps_apart(self, position: int) -> bool:
+        """Whether the position lies on an axis without features: its own, or one of tokens."""
+        holders = (role for role in self.roles if position in positions_in(role))
+        return any(not (isinstance(role, Packed) and role.has_features) for role in holders)
 
     def varies_along(self, axis: int) -> bool:
         return self.roles[axis] == BLURRED or any(box[axis] for box, _ in self.parts)

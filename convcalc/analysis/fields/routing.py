@@ -23,7 +23,7 @@ from convcalc.analysis.fields.tracks import Track
 from convcalc.analysis.layout import position_axes
 from convcalc.analysis.shapes import Fitted, Origins, follow
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.graph import Graph, TensorId
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import (
     Blocks,
@@ -46,7 +46,7 @@ from convcalc.shapes import Shape, per_sample
 class Router(Joiner):
     """One pass over a graph. Afterwards `flows` and `tracks` hold every tensor's."""
 
-    def __init__(self, shape: Shape, layout: str, most_parts: int) -> None:
+    def __init__(self, root: TensorId, shape: Shape, layout: str, most_parts: int) -> None:
         super().__init__(most_parts)
         axes, sizes = position_axes(layout), per_sample(shape)
         roots = [self.strands.root(sizes[axis]) for axis in axes]
@@ -55,8 +55,8 @@ class Router(Joiner):
             for axis, letter in enumerate(layout)
         ]
         tracks = tuple(Track(root, root) for root in roots)
-        self.flows = {INPUT: Flow(tuple(roles), (Part((None,) * len(shape), tracks),))}
-        self.tracks: dict[TensorId, Tracks] = {INPUT: tracks}
+        self.flows = {root: Flow(tuple(roles), (Part((None,) * len(shape), tracks),))}
+        self.tracks: dict[TensorId, Tracks] = {root: tracks}
         self.lengths, self.input_axes = [sizes[axis] for axis in axes], axes
         # Axes that were made after a position collapsed, and that stand for it. A layer slides
         # along the `rebuilt` ones. The `stamped` ones only have the input's length.
@@ -81,7 +81,7 @@ class Router(Joiner):
     def _make(
         self, made: TensorId, shape: Shape, links: Sequence[tuple[TensorId, Route]], fitted: Fitted
     ) -> None:
-        self._regrown = {p for source, _ in links for p in self.stamped.get(source, ())}
+        self._regrown = set()
         read = [(self._sliding(source, route, made, fitted), route) for source, route in links]
         axis = _channels_joined(read)
         if axis is not None:
@@ -96,14 +96,18 @@ class Router(Joiner):
             alone = len(read) == 1
             flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
         self.flows[made] = flow
+        for source, _ in links:
+            for position in self.stamped.get(source, ()):
+                if flow.keeps_apart(position) == self.flows[source].keeps_apart(position):
+                    self._regrown.add(position)
         if self._regrown:
             flow = self._stamp(made, per_sample(shape), flow)
         self.tracks[made] = self.overall(flow)
 
     def is_flattened(self, source: TensorId, position: int) -> bool:
         """Whether the position lies among features, on an axis that does not stand for it."""
-        holders = (role for role in self.flows[source].roles if position in positions_in(role))
-        packed = any(isinstance(role, Packed) and _may_be_features(role) for role in holders)
+        flow = self.flows[source]
+        packed = flow.holds(position) and not flow.keeps_apart(position)
         return packed and position not in self.stamped.get(source, ())
 
     def _sliding(self, source: TensorId, route: Route, made: TensorId, fitted: Fitted) -> Flow:
@@ -145,7 +149,7 @@ class Router(Joiner):
             if length in _sizes_made(step) and length > 1 and after.parts:
                 old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
                 cut = type(step) is Split and old is not new
-                if cut or position not in after.roles:
+                if cut or not after.keeps_apart(position):
                     self._regrown.add(position)
 
     def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
@@ -351,9 +355,7 @@ def _sizes_made(step: Step) -> Sequence[int]:
 
 
 def _may_be_features(role: Role) -> bool:
-    if isinstance(role, Packed):
-        return any(inner in (PLAIN, BLURRED) for _, inner in role.factors)
-    return role != BATCH and type(role) is not int
+    return role in (PLAIN, BLURRED) or (isinstance(role, Packed) and role.has_features)
 
 
 def _channels_joined(read: Sequence[tuple[Flow, Route]]) -> int | None:
@@ -376,13 +378,14 @@ def _reads_all(index_map: IndexMap) -> bool:
     return index_map.pull(boxes.whole(index_map.size_out)) == boxes.whole(index_map.size_in)
 
 
-def route(graph: Graph, shape: Shape, layout: str, fitted: Sequence[Fitted]) -> Router:
+def route(graph: Graph, layout: str, fitted: Sequence[Fitted]) -> Router:
     """Follow every fitted layer. Channels are told apart only if a first pass shows the need."""
     for most_parts in (1, limits.CHANNEL_PARTS):
-        router = Router(shape, layout, most_parts)
+        router = Router(TensorId(graph.wrt), fitted[graph.wrt].output.shape, layout, most_parts)
         for index, (node, layer) in enumerate(zip(graph.nodes, fitted, strict=False)):
             try:
-                router.visit(index, node.sources, layer)
+                if index != graph.wrt:
+                    router.visit(index, node.sources, layer)
             except SpecError as error:
                 raise error.at(node.place, node.name) from None
         if not router.wants_parts:

@@ -71,7 +71,7 @@ class Strands:
 
     def __init__(self) -> None:
         self.made: dict[Hashable, Strand] = {}  # in an order where sources come first
-        self.node = -1
+        self.node = 0
         self.work = limits.TABLE_WORK
 
     def afford(self, entries: int, work: int) -> bool:
@@ -83,7 +83,7 @@ class Strands:
         return True
 
     def root(self, size: int) -> Strand:
-        strand = self.made.setdefault(size, Strand(-1, size, 1))
+        strand = self.made.setdefault(size, Strand(0, size, 1))
         strand.table = Table([0], [0], 1)
         return strand
 

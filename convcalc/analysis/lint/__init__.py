@@ -20,11 +20,12 @@ _MOST_OF_A_KIND = 5
 
 def findings(network: Network) -> list[Finding]:
     """The warnings, then the notes, each in the order of the layers, less those silenced."""
-    found = list(misused_axes(network))
+    found = [one for each in network.judged for one in misused_axes(each)]
     # The field of half a network says little: later layers may fill what it skips.
     if not network.rejection:
-        found += [*skipped_inputs(network), *series_findings(network)]
-    found = _unsilenced(network.graph, found)
+        for output in dict.fromkeys(one.tensor for one in network.outputs):
+            found += [*skipped_inputs(network, output), *series_findings(network, output)]
+    found = _unsilenced(network.graph, list(dict.fromkeys(found)))
     return sorted(found, key=lambda finding: (not finding.is_warning, finding.node))
 
 

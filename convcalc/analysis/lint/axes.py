@@ -21,7 +21,7 @@ def misused_axes(network: Network) -> Iterator[Finding]:
     suspects = {key for key, one in distinct.items() if "S" in one.fit.roles or _regroups(one)}
     for index, fitted in enumerate(network.fitted if suspects else ()):
         if id(fitted) in suspects:
-            roles = network.router.flows[network.graph.nodes[index].sources[0]].roles
+            roles = network.reads.roles(network.graph.nodes[index].sources[0])
             check = _along_batch if "S" in fitted.fit.roles else _mixed_axes
             if found := check(index, fitted, roles):
                 yield found

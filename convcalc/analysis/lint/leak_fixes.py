@@ -8,7 +8,7 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.flows import positions_in
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import links_into
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing.maps import Border, Dense, IndexMap, Resample, Spread, Whole, Window
 from convcalc.indexing.steps import Along
 
@@ -31,7 +31,7 @@ class Fixes:
         return f"pad {steps} at the start of its output, and drop as many at the end"
 
     def for_too_little_delay(self, tensor: TensorId) -> str:
-        steps = self._excess(tensor, INPUT)
+        steps = self._excess(tensor, self.network.input_id)
         return f"delay the input: pad {steps} at its start, and drop as many at its end"
 
     def of(self, culprit: TensorId) -> str:
@@ -47,7 +47,7 @@ class Fixes:
     def _maps_along_time(self, tensor: TensorId) -> Iterator[IndexMap]:
         """Those that come before any axis moves."""
         for read, _, route in links_into(self.network, tensor):
-            roles = self.network.router.flows[read].roles
+            roles = self.network.reads.roles(read)
             for step in route:
                 if not isinstance(step, Along):
                     break

@@ -12,7 +12,7 @@ from convcalc.analysis.lint.leak_fixes import Fixes
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace
 from convcalc.analysis.trace.sweep import links_into
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing.runs import TooScattered
 
 
@@ -26,7 +26,7 @@ class Leak(NamedTuple):
 
 def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | None:
     """None where the lookahead of `source` on the time axis is at most `allowed`."""
-    if network.time is None or source == INPUT:
+    if network.time is None or source == network.input_id:
         return None
     search = _Search(network, network.time, allowed)
     if search.lookahead(source) <= allowed:
@@ -53,14 +53,14 @@ class _Search:
         return field.lookahead if field.lookahead is not None else -inf if field.rf == 0 else inf
 
     def has_time(self, tensor: TensorId) -> bool:
-        return self.network.has_axis(tensor, self.time)
+        return self.network.reads.has_axis(tensor, self.time)
 
     def path_to(self, source: TensorId) -> list[TensorId]:
         """From `source` back to the layer at which the leak begins, along the worst inputs."""
         path, leaks = [source], 1  # the first `leaks` entries lead back to the cause
         while read := [link.read for link in links_into(self.network, path[-1])]:
             worst = max(read, key=self.lookahead)
-            if worst == INPUT:
+            if worst == self.network.input_id:
                 break
             if self.lookahead(worst) > self.allowed:
                 # A pad makes a leak good only if it is not there just for the next window to use.
@@ -73,7 +73,7 @@ class _Search:
 
     def _extent(self, tensor: TensorId) -> float:
         """How many input positions its outputs stand for."""
-        return float(self.network.length(tensor, self.time) * (self.field(tensor).jump or 1))
+        return float(self.network.reads.length(tensor, self.time) * (self.field(tensor).jump or 1))
 
     def fix(self, path: list[TensorId]) -> str:
         """That of the first layer, and what would be left after it."""
@@ -121,10 +121,10 @@ class _Search:
         if not self.has_time(tensor):
             return
         with suppress(TooScattered):
-            for output in self.network.telling_outputs(tensor, self.time):
+            for output in self.network.reads.telling_outputs(tensor, self.time):
                 at = tuple(output if axis == self.time else None for axis in axes)
                 trace = Trace(self.network, tensor, at, forward=False)
-                frame = self.network.frame_end(tensor, self.time, output)
+                frame = self.network.reads.frame_end(tensor, self.time, output)
                 if frame is not None and trace.exact and (read := trace.runs[self.time]):
                     ahead = read[-1][1] - 1 - frame
                     yield ahead, output, read[-1][1] - 1

@@ -5,34 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from convcalc.analysis.fields.figures import Field
-from convcalc.analysis.fields.flows import positions_in
 from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.lint.finding import Finding, finding
 from convcalc.analysis.lint.skipping import origin
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import links_to
+from convcalc.graph import TensorId
 
 
-def series_findings(network: Network) -> Iterator[Finding]:
+def series_findings(network: Network, output: TensorId) -> Iterator[Finding]:
     time = network.series_axis
     if time is None or network.input_sizes[time] == 1:
         return
-    field = network.fields(network.output)[time]
-    if field.doubt or not field.local_rf:
+    field, end = network.fields(output)[time], network.reads.strand(output, time)
+    if field.doubt or not field.local_rf or end is None:
         return
-    track = network.router.tracks[network.output][time]
-    assert track.local
     # A network that reads its whole input at every step has no history to fill.
     if field.lookahead is not None:
-        yield from _too_short(network, track.local, network.input_sizes[time])
+        yield from _too_short(network, end, network.input_sizes[time])
     if field.causal():
-        yield from _leaks_in_training(network, time)
-    elif not track.kept:
-        yield from _shifted(network, field, track.local, network.input_sizes[time])
+        yield from _leaks_in_training(network, output, time)
+    elif not network.reads.is_collapsed(output, time):
+        yield from _shifted(network, field, end, network.input_sizes[time])
 
 
 def _too_short(network: Network, end: Strand, size: int) -> Iterator[Finding]:
-    spans = network.figures.spans
+    spans = network.reads.spans
     if spans(end).narrowest > size:
         field = spans(end).widest
         yield finding(
@@ -44,15 +42,15 @@ def _too_short(network: Network, end: Strand, size: int) -> Iterator[Finding]:
         )
 
 
-def _leaks_in_training(network: Network, time: int) -> Iterator[Finding]:
+def _leaks_in_training(network: Network, output: TensorId, time: int) -> Iterator[Finding]:
     """Running statistics are what a layer uses in eval mode in place of those of its input."""
     if network.graph.train or not any(_has_running_stats(f.args) for f in network.fitted):
         return
     nodes = [
         made.node
-        for read, made, _ in links_to(network, network.output)
+        for read, made, _ in links_to(network, output)
         if _has_running_stats(network.fitted[made.node].args)
-        and any(time in positions_in(role) for role in network.router.flows[read].roles)
+        and network.reads.axes_holding(read, time)
     ]
     if nodes:
         yield finding(
@@ -82,7 +80,7 @@ def _shifted(network: Network, field: Field, end: Strand, size: int) -> Iterator
     last = "t" if jump == 1 else f"{jump}·t"
     yield finding(
         "shifted",
-        origin(end, lambda strand: network.figures.spans(strand).lookahead > 0).node,
+        origin(end, lambda strand: network.reads.spans(strand).lookahead > 0).node,
         f"nothing is padded, so the outputs are shifted by {shift:,}: output t reads up to input"
         f" {last} + {shift + jump - 1}",
         "align the targets with that input, or use padding=causal",

@@ -5,25 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from math import gcd, isfinite
 
+from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.strands import Jump, Strand
 from convcalc.analysis.lint.coverage import Coverage
 from convcalc.analysis.lint.finding import Finding, finding
 from convcalc.analysis.network import Network
-from convcalc.analysis.trace.sweep import upstream
 from convcalc.graph import TensorId
 from convcalc.indexing.maps import IndexMap, Pick, Window
 
 
-def skipped_inputs(network: Network) -> Iterator[Finding]:
+def skipped_inputs(network: Network, output: TensorId) -> Iterator[Finding]:
     """Each finding once, naming the axes that it holds for."""
     letters: dict[Finding, list[str]] = {}
     by_ends: dict[tuple[Strand, ...], list[Finding]] = {}
-    for axis, field in enumerate(network.fields(network.output)):
-        if field.doubt or not field.local_rf or network.input_sizes[axis] == 1:
+    for axis, field in enumerate(network.fields(output)):
+        doubted = any(network.fields(other.tensor)[axis].doubt for other in network.outputs)
+        if doubted or not field.local_rf or network.input_sizes[axis] == 1:
             continue
-        ends = _ends(network, axis)
+        ends = _ends(network, output, axis)
         if ends not in by_ends:
-            by_ends[ends] = list(_Axis(network, axis, ends).findings())
+            by_ends[ends] = list(_Axis(network, field, axis, ends).findings())
         for found in by_ends[ends]:
             letters.setdefault(found, []).append(network.layout[network.position_axes[axis]])
     for found, some in letters.items():
@@ -31,20 +32,16 @@ def skipped_inputs(network: Network) -> Iterator[Finding]:
         yield found._replace(message=along + found.message)
 
 
-def _ends(network: Network, axis: int) -> tuple[Strand, ...]:
-    """The output's strand, then those that an axis-wide layer may read in full."""
-    tracks = network.router.tracks
-    ends = {tracks[network.output][axis].local: None}
-    first = tracks[network.output][axis].global_from
-    for index in range(
-        network.output.node + 1 if first is None else first, network.output.node + 1
-    ):
-        made = tracks[TensorId(index)]
-        if made and made[axis].global_from is not None:
-            for source in network.graph.nodes[index].sources:
-                if tracks[source]:
-                    ends[tracks[source][axis].local] = None
-    return tuple(strand for strand in ends if strand)
+def _ends(network: Network, output: TensorId, axis: int) -> tuple[Strand, ...]:
+    """The output's strand, then the other outputs' and those that an axis-wide layer may read."""
+    tensors = [output, *(other.tensor for other in network.outputs)]
+    mixers = [network.fields(tensor)[axis].global_from for tensor in tensors]
+    stop = max(tensor.node for tensor in tensors) + 1
+    for index in range(min((node for node in mixers if node is not None), default=stop), stop):
+        if network.fields(TensorId(index))[axis].global_from is not None:
+            tensors += network.graph.nodes[index].sources
+    strands = (network.reads.strand(tensor, axis) for tensor in tensors)
+    return tuple(dict.fromkeys(strand for strand in strands if strand))
 
 
 def origin(strand: Strand, at_fault: Callable[[Strand], object]) -> Strand:
@@ -55,10 +52,10 @@ def origin(strand: Strand, at_fault: Callable[[Strand], object]) -> Strand:
 
 
 class _Axis:
-    def __init__(self, network: Network, axis: int, ends: Sequence[Strand]) -> None:
-        self.field, self.size = network.fields(network.output)[axis], network.input_sizes[axis]
-        self.ends, self.spans = ends, network.figures.spans
-        self.strands = list(upstream(network, ends))
+    def __init__(self, network: Network, field: Field, axis: int, ends: Sequence[Strand]) -> None:
+        self.field, self.size = field, network.input_sizes[axis]
+        self.ends, self.spans = ends, network.reads.spans
+        self.strands = list(network.reads.upstream(ends))
         self.coverage = Coverage(self.strands[::-1])
 
     def findings(self) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import Sweep, unending_field
 from convcalc.errors import LimitError, SpecError, quoted
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
 from convcalc.indexing.regions import Region, region_of, shadow, volume
@@ -35,8 +35,8 @@ class Trace:
     ) -> None:
         self.network, self.source, self.at, self.forward = network, source, at, forward
         self.axes = [network.layout[axis] for axis in network.position_axes]
-        self._far_end = source if forward else INPUT
-        self._near = network.places(INPUT if forward else source)
+        self._far_end = source if forward else network.input_id
+        self._near = network.reads.places(network.input_id if forward else source)
         self.start: Box = tuple(None if i is None else ((i, i + 1),) for i in at)
         self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
         self.sizes, self.region = self.passing(self._far_end)
@@ -48,7 +48,7 @@ class Trace:
 
     def passing(self, source: TensorId) -> tuple[list[int], Region]:
         """The sizes of a tensor on the way, and the positions in it that take part."""
-        places = self.network.places(source)
+        places = self.network.reads.places(source)
         located = places.located(self._sweep.held(source))
         return places.sizes, region_of(block for block, _ in located)
 
@@ -93,10 +93,10 @@ class Trace:
     def local_fields(self) -> list[Runs | None]:
         """The field with padding counted and axis-wide layers as pointwise, where it has one."""
         fields: list[Runs | None] = [None] * len(self.axes)
-        tracks = () if self.forward else self.network.router.tracks[self.source]
-        for axis, (track, index) in enumerate(zip(tracks, self.at, strict=False)):
-            strand = track.local
-            known = strand and strand.aligned and not track.doubt and index is not None
+        figures = () if self.forward else self.network.fields(self.source)
+        for axis, (figure, index) in enumerate(zip(figures, self.at, strict=False)):
+            strand = self.network.reads.strand(self.source, axis)
+            known = strand and strand.aligned and not figure.doubt
             if known and strand and index is not None and strand.size == self._near.sizes[axis]:
                 try:
                     fields[axis] = unending_field(self.network, strand, index)
@@ -166,7 +166,9 @@ def trace(
     if at is not None and input_at is not None:
         raise SpecError("give an output position or an input position, not both")
     if input_at is not None:
-        return Trace(network, source, _checked(network, INPUT, input_at, "input"), True, counts)
+        return Trace(
+            network, source, _checked(network, network.input_id, input_at, "input"), True, counts
+        )
     if at is not None:
         return Trace(network, source, _checked(network, source, at, "output"), False, counts)
     every: Index = (None,) * len(network.position_axes)
@@ -177,7 +179,7 @@ def trace(
 
 def typical_output(network: Network, source: TensorId) -> Index:
     """The middle output; in a causal series the last, which has the most history."""
-    sizes = network.places(source).sizes
+    sizes = network.reads.places(source).sizes
     at = [size // 2 for size in sizes]
     time = network.series_axis
     if time is not None and network.fields(source)[time].causal():
@@ -186,7 +188,7 @@ def typical_output(network: Network, source: TensorId) -> Index:
 
 
 def _checked(network: Network, source: TensorId, given: Any, what: str) -> Index:
-    places, indices = network.places(source), _indices(given)
+    places, indices = network.reads.places(source), _indices(given)
     letters = [network.layout[axis] for axis in network.position_axes]
     if len(indices) == len(letters) - places.axes.count(None):
         rest = iter(indices)

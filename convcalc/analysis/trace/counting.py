@@ -18,7 +18,7 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.trace.grids import POINT_COST, ROW_COST, Budget, Grid, Point
 from convcalc.analysis.trace.sweep import links_to, through
 from convcalc.errors import LimitError
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
 from convcalc.indexing.maps import IndexMap, Repeat
@@ -28,8 +28,8 @@ from convcalc.indexing.steps import Along, Merge, Permute, Route, Split, Step
 
 def count_paths(network: Network, source: TensorId, start: Box, forward: bool) -> Grid:
     """From the positions `start` of `source` back to the input, or from those of the input on."""
-    places, budget = cache(lambda tensor: network.places(tensor)), Budget()
-    first, last = (INPUT, source) if forward else (source, INPUT)
+    places, budget = cache(lambda tensor: network.reads.places(tensor)), Budget()
+    first, last = (network.input_id, source) if forward else (source, network.input_id)
     block = filled(start, places(first).sizes)
     budget.spend(volume((block,)) + ROW_COST * sum(map(runs.size, block)))
     ones = Grid(tuple(list(runs.members(some)) for some in block), [1] * volume((block,)))

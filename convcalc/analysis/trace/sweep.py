@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from operator import is_not
 from typing import NamedTuple
 
 from convcalc import limits
 from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.network import Network
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.boxes import Box
 from convcalc.indexing.maps import Shuffled, Uneven, Window
@@ -29,21 +29,19 @@ class Link(NamedTuple):
 
 def links_into(network: Network, made: TensorId) -> list[Link]:
     """Those from constants are left out: they lead to no input."""
-    if made == INPUT:
-        return []
     sources, fit = network.graph.nodes[made.node].sources, network.fitted[made.node].fit
     routes = [fit.states[made.state].route] if made.state else fit.routes
     return [
         Link(source, made, route)
         for source, route in zip(sources, routes, strict=False)
-        if route is not None and network.router.flows[source].parts
+        if route is not None and network.reads.depends(source)
     ]
 
 
-def links_to(network: Network, source: TensorId, since: TensorId = INPUT) -> list[Link]:
+def links_to(network: Network, source: TensorId, since: TensorId | None = None) -> list[Link]:
     """Every link after `since` that `source` depends on, from the last layer to the first."""
     wanted, links = {source}, []
-    for index in range(source.node, since.node, -1):
+    for index in range(source.node, (since or network.input_id).node, -1):
         for state in ("", *network.fitted[index].states):
             if (made := TensorId(index, state)) in wanted:
                 for link in links_into(network, made):
@@ -96,11 +94,11 @@ class Sweep:
         source: TensorId,
         start: Sequence[Box],
         forward: bool = False,
-        since: TensorId = INPUT,
+        since: TensorId | None = None,
     ) -> None:
         self.network, self.forward = network, forward
         self.unknown: int | None = None  # a layer on the way whose reads are only bounded
-        self._held = {INPUT if forward else source: start}
+        self._held = {network.input_id if forward else source: start}
         self._arriving: dict[TensorId, list[tuple[Route, Sequence[Box]]]] = {}
         links = links_to(network, source, since)
         self._budget = _Budget(len(links))
@@ -147,21 +145,12 @@ class Sweep:
         return moved
 
 
-def upstream(network: Network, ends: Sequence[Strand]) -> Iterator[Strand]:
-    """The strands that `ends` depend on, each after all that read it."""
-    wanted = set(ends)
-    for strand in reversed(network.router.strands.made.values()):
-        if strand in wanted:
-            wanted.update(strand.sources)
-            yield strand
-
-
 def unending_field(network: Network, end: Strand, output: int) -> Runs:
     """What one output would read along an axis if the input went on: padding counts."""
     held: dict[Strand, list[Run]] = {end: [(output, output + 1)]}
     some: Runs = ()
-    budget = _Budget(len(network.router.strands.made))
-    for strand in upstream(network, [end]):
+    budget = _Budget(len(network.fitted))
+    for strand in network.reads.upstream([end]):
         some = runs.joined(held.pop(strand))
         read = strand.map.pull_unending(some) if strand.map else some
         budget.spend(len(read) * len(strand.sources))

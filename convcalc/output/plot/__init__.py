@@ -38,4 +38,4 @@ def plot(
         raise SpecError("plots need matplotlib", fix=fix)
     from convcalc.output.plot.figure import picture
 
-    write_file(path, picture(report, report.row(layer).source, at, form), force)
+    write_file(path, picture(report, report.row(layer).tensor, at, form), force)

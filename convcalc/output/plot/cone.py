@@ -131,7 +131,7 @@ def _lines(network: Network, lower: _Level, upper: _Level) -> list[list[tuple[fl
     count, layers = runs.size(upper.held), upper.tensor.node - lower.tensor.node
     if count > _MOST_DOTS or count * layers > _MOST_LINES * 4:
         return []
-    below, above = network.places(lower.tensor), network.places(upper.tensor)
+    below, above = network.reads.places(lower.tensor), network.reads.places(upper.tensor)
     lines: list[list[tuple[float, float]]] = []
     for position in runs.members(upper.held):
         start = above.spread((((position, position + 1),),))

@@ -28,7 +28,9 @@ _NAME_LENGTH = 28
 def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
     stages = stages_to(report.network, source)
     # A summary reads everything alike; the last layer that has positions tells more.
-    spread = [stage for stage in stages[1:] if prod(report.network.places(stage.last).sizes) > 1]
+    spread = [
+        stage for stage in stages[1:] if prod(report.network.reads.places(stage.last).sizes) > 1
+    ]
     if at is None and spread and any(field.rf is None for field in stages[-1].fields):
         source = spread[-1].last
     found = trace(report.network, source, at)
@@ -51,7 +53,9 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
     figure = Figure((10, height), layout="constrained")
     growth, reads = figure.subplots(1, 2, width_ratios=(1, 2.4 if series else 1.25), sharey=series)
     draw_growth(growth, report.network, stages)
-    growth.set_yticks(range(len(stages)), [_short(report.name_of(s.first)) for s in stages])
+    growth.set_yticks(
+        range(len(stages)), [_short(report.network.graph.name_of(s.first)) for s in stages]
+    )
     growth.set_ylim(-0.5, len(stages) - 0.5)
     growth.tick_params(axis="y", length=0, labelcolor=style.INK, labelsize=8)
     if series:
@@ -60,8 +64,9 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
         reads.spines["left"].set_visible(False)
     else:
         draw_paths(reads, found)
+    name = _short(report.network.graph.name_of(found.source))
     reads.set_title(
-        f"output {position_text(found)} of {_short(report.name_of(found.source))} reads"
+        f"output {position_text(found)} of {name} reads"
         f" {'' if found.exact else 'at most '}{found.total:,} input{'s' * (found.total != 1)}"
     )
     title = f"{_short(report.name or 'network')} on {shape_text(report.input)}"

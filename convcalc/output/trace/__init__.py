@@ -59,7 +59,7 @@ def _headline(trace: Trace, name: str) -> str:
 
 
 def _duration(trace: Trace, axis: int) -> str:
-    rate, some = trace.network.graph.rate, trace.runs[axis]
+    rate, some = trace.network.rate, trace.runs[axis]
     if trace.forward or not rate or axis != trace.network.time:
         return ""
     from convcalc.output.figures import duration_text

@@ -34,7 +34,7 @@ class Pasted(Spec):
         settings = self.around(overrides, scope)._replace(assumptions=[ASSUMED] * printed)
         graph = lowered(top, settings)
         graph = extended(graph, overrides, scope) if overrides.layers else graph
-        if not graph.nodes:
+        if not graph.layers:
             raise SpecError("there are no layers in this Sequential", top.place)
         return graph
 

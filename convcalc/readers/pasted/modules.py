@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from convcalc import layers, limits
 from convcalc.errors import LimitError, Place, SpecError, nearest, quoted
-from convcalc.graph import Block, Graph, Node, TensorId
+from convcalc.graph import Block, Graph, Node, TensorId, input_nodes, only_output
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.spec.document import too_deep
@@ -76,7 +76,7 @@ def too_many(place: Place | None = None) -> SpecError:
 
 
 def lowered(top: Sequential, settings: Graph) -> Graph:
-    nodes: list[Node] = []
+    nodes = input_nodes(settings.inputs)
     blocks: list[Block] = []
     first_use: dict[Leaf, int] = {}
     taken, dtype = {"input"}, OneDtype()
@@ -96,13 +96,13 @@ def lowered(top: Sequential, settings: Graph) -> Graph:
                 raise too_many(top.place)
             if isinstance(child, Leaf):
                 dtype.add(child.layer, child.dtype, child.place)
-                layer = _as_called(child.layer, nodes[-1] if nodes else None)
+                layer = _as_called(child.layer, nodes[-1])
                 sources, shares = (TensorId(first - 1),), first_use.get(child)
                 nodes.append(Node(name, layer, child.args, sources, child.place, block, shares))
                 first_use.setdefault(child, first)
             else:
                 index = len(blocks)
-                blocks.append(Block(name, "Sequential", range(0), TensorId(-1), child.place, block))
+                blocks.append(Block(name, "Sequential", range(0), TensorId(0), child.place, block))
                 add(child, f"{name}.", index, depth + 1)
                 inside = range(first, len(nodes))
                 blocks[index] = blocks[index]._replace(
@@ -110,7 +110,9 @@ def lowered(top: Sequential, settings: Graph) -> Graph:
                 )
 
     add(top, "", None, 0)
-    return settings._replace(nodes=nodes, blocks=blocks, output=TensorId(len(nodes) - 1))
+    return settings._replace(
+        nodes=nodes, blocks=blocks, outputs=only_output(TensorId(len(nodes) - 1))
+    )
 
 
 def _as_called(layer: LayerType, before: Node | None) -> LayerType:

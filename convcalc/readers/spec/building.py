@@ -7,7 +7,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted
-from convcalc.graph import INPUT, Block, Node, TensorId
+from convcalc.graph import Block, Input, Node, TensorId, input_nodes
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec.naming import Names
 
@@ -19,10 +19,12 @@ def too_many() -> SpecError:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self.nodes: list[Node] = input_nodes(inputs)
         self.blocks: list[Block] = []
-        self.top = Names(INPUT)
+        self.top = Names(TensorId(0))
+        self.top.inputs.update({one.name: TensorId(index) for index, one in enumerate(inputs)})
+        self._most_nodes = len(inputs) + limits.LAYERS
         self._links = 0
 
     def add(
@@ -36,7 +38,7 @@ class Builder:
         shares: Any = None,
     ) -> str:
         """Returns the node's full name."""
-        if len(self.nodes) >= limits.LAYERS:
+        if len(self.nodes) >= self._most_nodes:
             raise too_many()
         owner = None if shares is None else self._owner(shares, layer, names)
         full = names.claim(name)
@@ -62,7 +64,7 @@ class Builder:
     def close(self, inner: Names) -> str:
         """End a block. Returns its full name."""
         assert inner.outer and inner.block is not None
-        name, label, nodes, _, place, outer = self.blocks[inner.block]
+        name, label, nodes, _, place, outer, _ = self.blocks[inner.block]
         nodes = range(nodes.start, len(self.nodes))
         self.blocks[inner.block] = Block(name, label, nodes, inner.last, place, outer)
         inner.outer.made(name, inner.last)
@@ -91,7 +93,7 @@ class Builder:
 
     def _owner(self, reference: Any, layer: LayerType, names: Names) -> int:
         index = names.resolve(reference).node
-        if index < 0 or self.nodes[index].layer.rule is not layer.rule:
+        if self.nodes[index].layer.rule is not layer.rule:
             raise SpecError(f"{quoted(reference)} is no {layer.name}, so it has no weights for one")
         shared = self.nodes[index].shares
         return index if shared is None else shared

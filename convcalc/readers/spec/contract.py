@@ -24,8 +24,10 @@ class Contract(NamedTuple):
                     "put expectations on named layers under `expect: layers:`",
                 )
         terms = self.spec.around(overrides, self.spec.variables(overrides))
-        shape = terms.input if overrides.size is None else None
-        request = Overrides(shape, overrides.size, terms.layout, {}, terms.train, terms.rate)
+        shape = terms.input.shape if overrides.size is None else None
+        request = Overrides(
+            shape, overrides.size, terms.input.layout, {}, terms.train, terms.input.rate
+        )
         graph = self.model.graph(request._replace(layers=overrides.layers))
         return graph._replace(
             name=terms.name or graph.name, expectations=terms.expectations, silences=terms.silences

@@ -8,7 +8,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError
-from convcalc.graph import Expectation, Silence, TensorId
+from convcalc.graph import Expectation, Input, Silence, TensorId
 from convcalc.readers.spec import document
 from convcalc.readers.spec.blocks import Definition
 from convcalc.readers.spec.building import Builder, too_many
@@ -27,8 +27,10 @@ References = Sequence[Any] | None
 class Expander(Builder):
     """`place` is that of the entry being expanded."""
 
-    def __init__(self, definitions: Mapping[str, Definition], variables: Scope) -> None:
-        super().__init__()
+    def __init__(
+        self, inputs: Sequence[Input], definitions: Mapping[str, Definition], variables: Scope
+    ) -> None:
+        super().__init__(inputs)
         self.definitions, self.variables = definitions, variables
         self.expectations: list[Expectation] = []
         self.silences: list[Silence] = []

@@ -62,7 +62,7 @@ class Names:
         layer, _, state = text.rpartition(".")
         if found := self._find(text):
             return found
-        if (found := self._find(layer)) and found.node >= 0 and not found.state:
+        if (found := self._find(layer)) and layer not in self.inputs and not found.state:
             return TensorId(found.node, state)
         if re.fullmatch(r"-?\d+", text):
             fix = "use a name, `input`, or -1 for the layer before"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
-from convcalc.graph import Expectation, Graph, TensorId
+from convcalc.graph import Expectation, Graph, Input, TensorId, only_output
 from convcalc.readers.origin import Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.blocks import definitions_of, identifier
@@ -73,11 +73,11 @@ class Spec:
         if overrides.layers:
             return True
         scope = self.variables(Overrides())
-        own = self.around(Overrides(), scope)
+        own, given = self.around(Overrides(), scope).input, graph.input
         return (
             scope != self.variables(overrides)
-            or own.layout != graph.layout
-            or (own.input is not None and graph.input not in (own.input, per_sample(own.input)))
+            or own.layout != given.layout
+            or (own.shape is not None and given.shape not in (own.shape, per_sample(own.shape)))
         )
 
     def variables(self, overrides: Overrides) -> dict[str, Any]:
@@ -95,15 +95,17 @@ class Spec:
 
     def graph(self, overrides: Overrides) -> Graph:
         scope = self.variables(overrides)
-        expander = Expander(self.definitions, scope)
+        graph = self.around(overrides, scope)
+        expander = Expander(graph.inputs, self.definitions, scope)
         expander.sequence(self.fields.get("layers"), expander.top, scope, self.place)
         expander.sequence(flagged(overrides.layers), expander.top, scope, None)
-        if not expander.nodes:
+        if len(expander.nodes) == len(graph.inputs):
             self.need_layers()
             raise SpecError("there are no layers: `if` and `repeat` leave none", self.place)
-        graph = self.around(overrides, scope)
         frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
-        if frozen and (overrides.size or graph.input != self.around(Overrides(), scope).input):
+        if frozen and (
+            overrides.size or graph.input.shape != self.around(Overrides(), scope).input.shape
+        ):
             raise SpecError(
                 "this spec is frozen: its sizes were recorded from a model, for its own input",
                 place_of(self.fields["frozen"]),
@@ -112,7 +114,7 @@ class Spec:
         return graph._replace(
             nodes=expander.nodes,
             blocks=expander.blocks,
-            output=expander.top.last,
+            outputs=only_output(expander.top.last),
             frozen=frozen,
             expectations=[*expander.expectations, *graph.expectations],
             silences=[*expander.silences, *graph.silences],
@@ -122,11 +124,14 @@ class Spec:
         """A graph with everything but the layers."""
         given = {key: value for key, value in self.fields.items() if not document.is_empty(value)}
         given |= {key: value for key, value in overrides._asdict().items() if value is not None}
-        return Graph(
-            name=document.text(given["name"], "name") if "name" in given else None,
-            input=settings.shape_of(given["input"], scope) if "input" in given else None,
+        only = Input(
+            shape=settings.shape_of(given["input"], scope) if "input" in given else None,
             layout=settings.layout_of(given["layout"]) if "layout" in given else None,
             rate=settings.rate_of(given["rate"], scope) if "rate" in given else None,
+        )
+        return Graph(
+            inputs=[only],
+            name=document.text(given["name"], "name") if "name" in given else None,
             train=settings.flag_of(given.get("train", False), scope, "train"),
             expectations=expectations_of(given.get("expect"), scope, None, self.place),
             silences=silences_of(given.get("ignore"), None, self.place),
@@ -162,12 +167,14 @@ def flagged(lines: Sequence[str]) -> list[Text]:
 
 def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
     """A graph that no spec made, with the request's one-line layers appended."""
-    expander = Expander({}, scope)
+    expander = Expander(graph.inputs, {}, scope)
     expander.nodes, expander.blocks = list(graph.nodes), list(graph.blocks)
     names = expander.top
-    for index, node in enumerate(graph.nodes):
-        names.made(node.name, TensorId(index))
+    for index in graph.layers:
+        names.made(graph.nodes[index].name, TensorId(index))
     names.everywhere.update({block.name: block.output for block in graph.blocks})
     names.last = graph.output
     expander.sequence(flagged(overrides.layers), names, scope, None)
-    return graph._replace(nodes=expander.nodes, blocks=expander.blocks, output=names.last)
+    return graph._replace(
+        nodes=expander.nodes, blocks=expander.blocks, outputs=only_output(names.last)
+    )

@@ -8,7 +8,7 @@ from typing import Any
 
 from convcalc import layers
 from convcalc.errors import Error, SpecError
-from convcalc.graph import INPUT, Graph, Node, TensorId
+from convcalc.graph import Graph, Node, TensorId
 from convcalc.layers import kinds
 from convcalc.layers.declare import needs_batch
 from convcalc.layers.kinds import Misfit
@@ -37,7 +37,7 @@ def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph
         runs = [(batch, run) for batch, run in runs if batch > 1 or not run.failed]
     for batch, run in runs:
         _compare(nodes, shapes, batch, run, first)
-    return first.graph._replace(nodes=nodes, input=shape)
+    return first.graph._replace(nodes=nodes).with_input(shape=shape)
 
 
 def _at(shape: Shape, batch: int) -> Shape:
@@ -69,8 +69,8 @@ def _freed(first: Node | None, second: Node | None) -> Node:
 
 def _shapes(nodes: Sequence[Node], shape: Shape, run: Recording) -> list[Shape]:
     """Each node's shape under N, by its own rule. One that failed must fail under N too."""
-    known = {INPUT: shape}
-    for index, node in enumerate(nodes):
+    known = {TensorId(0): shape}
+    for index, node in enumerate(nodes[1:], 1):
         try:
             fit = fitted(node.layer, node.args, [known[s] for s in node.sources], run.graph.train)
         except (Misfit, SpecError) as error:
@@ -103,7 +103,7 @@ def _steps(
     A constant and its `expand` are one step, since a batch of one needs no `expand`.
     """
     steps: list[tuple[Node, Any]] = []
-    numbers = {INPUT.node: INPUT.node}
+    numbers: dict[int, int] = {}
     for index, node in enumerate(nodes):
         sources = [(numbers[source.node], source.state) for source in node.sources]
         step = node.layer.name if node.layer is _CONSTANT else (_outline(node), sources)

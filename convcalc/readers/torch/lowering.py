@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.readers.torch import internals, recorded, variation
 from convcalc.readers.torch.ghosts import has_values, tensors_in
@@ -43,7 +43,9 @@ class Lowering:
         if self.escape is None or source in self.tape.unknown:
             return source
         if source not in self._escaped:
-            self._escaped[source] = self.tape.opaque(self.escape, tensor.shape, source, INPUT)
+            self._escaped[source] = self.tape.opaque(
+                self.escape, tensor.shape, source, *self.tape.inputs
+            )
             self.tape.unknown.add(self._escaped[source])
         return self._escaped[source]
 

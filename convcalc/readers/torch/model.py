@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from convcalc.errors import NoInput
-from convcalc.graph import Captured, Graph
+from convcalc.graph import Captured, Graph, Input
 from convcalc.readers.origin import Overrides
 from convcalc.readers.spec.reading import Spec, extended
 from convcalc.readers.spec.settings import shape_of
@@ -34,22 +35,22 @@ class Model:
         graph = nothing.around(overrides, scope)._replace(name=self.name, frozen=True)
         if overrides.size is not None:
             graph = self._for_size(graph, shape_of(overrides.size, scope, "size"))
-        elif graph.input is not None:
-            graph = self._for_input(graph, graph.input)
+        elif graph.input.shape is not None:
+            graph = self._for_input(graph, graph.input.shape)
         else:
             raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
         plain = overrides._replace(size=None, layers=())
         again = partial(self._on_input, plain)
-        graph = graph._replace(captured=Captured(self.module, graph.output, again))
+        graph = graph._replace(captured=Captured(self.module, graph.outputs, again))
         return extended(graph, overrides, scope) if overrides.layers else graph
 
-    def _on_input(self, overrides: Overrides, shape: Shape) -> Graph:
-        return Model(self.module, self.name).graph(overrides._replace(input=shape))
+    def _on_input(self, overrides: Overrides, inputs: Sequence[Input]) -> Graph:
+        return Model(self.module, self.name).graph(overrides._replace(input=inputs[0].shape))
 
     def _record(self, settings: Graph, shape: Shape) -> Recording:
         from convcalc.readers.torch.running import record
 
-        return record(self.module, settings._replace(input=shape), self.compute)
+        return record(self.module, settings.with_input(shape=shape), self.compute)
 
     def _for_input(self, settings: Graph, shape: Shape) -> Graph:
         if N in shape:
@@ -61,7 +62,7 @@ class Model:
         from convcalc.readers.torch.sizing import inputs_of_size
 
         failures = []
-        for shape in inputs_of_size(self.module, size, settings.layout):
+        for shape in inputs_of_size(self.module, size, settings.input.layout):
             recording = self._record(settings, shape)
             if not recording.failed:
                 return recording.graph

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from convcalc.graph import INPUT, Block, Graph, Node, TensorId
+from convcalc.graph import Block, Graph, Node, TensorId, input_nodes, only_output
 from convcalc.readers.torch.module_rows import join_rows
 from convcalc.readers.torch.tape import Entry, Frame, Tape
 from convcalc.shapes import Shape
@@ -34,8 +34,8 @@ class Outline:
         self.frames = list(_frames(tape.stack[0]))
         self.nodes: list[Node] = []
         self.blocks: list[Block] = []
-        self.shapes: list[Shape] = []
-        self.moved = {INPUT.node: INPUT.node}
+        self.shapes = [tape.shapes[one] for one in tape.inputs]
+        self.moved = {one.node: one.node for one in tape.inputs}
         self.taken = {"input"}
         self.counts: Counter[str] = Counter()
 
@@ -60,13 +60,16 @@ class Outline:
 
     def recording(self, settings: Graph, output: TensorId, computed: bool) -> Recording:
         join_rows(self.tape, self.frames, output)
-        root = Frame(self.model)
+        self.nodes, root = input_nodes(settings.inputs), Frame(self.model)
+        self.taken.update(node.name for node in self.nodes)
         for item in self.tape.stack[0].items:
             root.items += (
                 item.items if isinstance(item, Frame) and item.module is self.model else [item]
             )
         self._items(root.items, "", "", None)
-        graph = settings._replace(nodes=self.nodes, blocks=self.blocks, output=self._moved(output))
+        graph = settings._replace(
+            nodes=self.nodes, blocks=self.blocks, outputs=only_output(self._moved(output))
+        )
         return Recording(graph, self.shapes, computed)
 
     def _moved(self, source: TensorId) -> TensorId:
@@ -121,7 +124,7 @@ class Outline:
     def _block(self, frame: Frame, path: str, name: str, outer: int | None) -> None:
         index, first = len(self.blocks), len(self.nodes)
         self.blocks.append(
-            Block(name, _type_name(frame.module), range(0), INPUT, frame.place, outer)
+            Block(name, _type_name(frame.module), range(0), TensorId(0), frame.place, outer)
         )
         self._items(frame.items, path, f"{name}.", index)
         output = self._moved(frame.output) if frame.output else TensorId(len(self.nodes) - 1)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from convcalc.errors import SpecError
-from convcalc.graph import INPUT, Graph, TensorId
+from convcalc.graph import Graph, TensorId
 from convcalc.readers.torch import failures, internals, randomness, recorded, usercode
 from convcalc.readers.torch.escapes import Escapes
 from convcalc.readers.torch.ghosts import hollow, tensors_in
@@ -115,9 +115,9 @@ class Run:
         dtype: torch.dtype | None,
     ) -> None:
         self.model, self.settings, self.needs = model, settings, needs
-        self.shape = per_sample(settings.input or ())
+        self.shape = per_sample(settings.input.shape or ())
         self.tape = Tape(
-            self.shape,
+            [self.shape],
             settings.train,
             partial(usercode.place_of_call, sys._getframe(1), os.getcwd()),
         )
@@ -161,7 +161,7 @@ class Run:
 
     def _forward(self) -> TensorId:
         randomness.seed(int("other values" in self.needs))
-        x = self.results.live("input", INPUT, self._input())
+        x = self.results.live("input", self.tape.inputs[0], self._input())
         generators, recorder = randomness.Generators(self.model), Recorder(self.results)
         with (
             register_module_forward_pre_hook(self._enter),
@@ -198,7 +198,7 @@ class Run:
         if not output.numel():
             raise ValueError(f"forward returned an empty tensor, of shape {tuple(output.shape)}")
         source = self.low.source(output)
-        return self.tape.add("Identity", {}, source) if source == INPUT else source
+        return self.tape.add("Identity", {}, source) if source in self.tape.inputs else source
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == self.thread:

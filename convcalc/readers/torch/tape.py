@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from convcalc import layers, limits
 from convcalc.errors import LimitError, Place
-from convcalc.graph import INPUT, TensorId
+from convcalc.graph import INPUT_TYPE, TensorId
 from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
 from convcalc.readers.torch import recorded
@@ -63,11 +63,14 @@ def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], t
 
 
 class Tape:
-    def __init__(self, shape: Shape, train: bool, place: Callable[[], Place | None]) -> None:
+    def __init__(
+        self, shapes: Sequence[Shape], train: bool, place: Callable[[], Place | None]
+    ) -> None:
         self.train, self.place = train, place
-        self.entries: list[Entry] = []
-        self.shapes = {INPUT: shape}
-        self.raw = {INPUT}  # tensors that may still hold token ids
+        self.inputs = [TensorId(index) for index in range(len(shapes))]
+        self.entries = [Entry(INPUT_TYPE, {}, (), "input", None) for _ in shapes]
+        self.shapes = dict(zip(self.inputs, shapes, strict=True))
+        self.raw = set(self.inputs)  # tensors that may still hold token ids
         self.unknown: set[TensorId] = set()  # tensors that may read any input
         self.macs = 0
         self._aside: set[int] = set()

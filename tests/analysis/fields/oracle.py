@@ -132,7 +132,8 @@ def ends(reads):
 
 
 def lookahead(reads, jump):
-    pairs = enumerate(ends(reads))
+    """An output that is as long as the input is stamped by its index."""
+    pairs, jump = enumerate(ends(reads)), 1 if len(reads) == reads.shape[1] > 1 else jump
     return max((pair[1] - (ceil((t + 1) * jump) - 1) for t, pair in pairs if pair), default=None)
 
 

@@ -64,6 +64,13 @@ def test_a_head_stays_causal_and_says_up_to_where(cli, layers):
     assert "yes along input axis 2 (L) up to conv1" in result.stdout
 
 
+def test_a_width_that_equals_the_length_is_no_time_axis():
+    squeeze = "conv:64,k3,s2,causal,name=x gap conv:k1 sigmoid mul:from=x"
+    tokens = "conv:8,k4,s4 Flatten(2) transpose(1,2) linear:16"
+    assert convcalc.analyze([squeeze], (1, 1, 64)).exact
+    assert convcalc.analyze([tokens], (1, 3, 16, 16)).rf == (4, 4)
+
+
 def test_an_output_as_long_as_the_input_is_stamped_by_its_index(cli):
     model = nn.Sequential(nn.ZeroPad1d((15, 0)), nn.Conv1d(1, 4, 16, 8), nn.Upsample(size=65))
     assert last_read(model, (1, 1, 65), 2, 58, 2) == 64
@@ -204,8 +211,8 @@ def test_nearest_resizes_read_what_floats_pick(mode):
 def test_a_pad_that_the_next_window_uses_does_not_make_a_leak_good():
     padded = "ZeroPad1d((4,0)) conv:k5 ZeroPad1d((4,0)) conv:k5"
     report = convcalc.analyze([f"avgpool:5,s1,p2 {padded}"], (1, 1, 32))
-    leak = find_leak(report.network, report.source)
-    assert report.layers[leak.node].name == "avgpool1"
+    leak = find_leak(report.network, report.tensor)
+    assert report.network.graph.nodes[leak.node].name == "avgpool1"
     assert "pad 4 at the start only" in leak.fix
     assert convcalc.analyze([f"pad(4,0) avgpool:5,s1 {padded}"], (1, 1, 32)).causal
 

@@ -12,7 +12,7 @@ from tests.readers.torch.models import Net
 
 
 def constants(model, shape=(1, 2, 5, 7), compute=False):
-    nodes = analyze(Model(model, compute=compute), shape).network.graph.nodes
+    nodes = analyze(Model(model, compute=compute), shape).network.graph.nodes[1:]
     return [node for node in nodes if node.layer.name in ("constant", "expand")]
 
 

@@ -16,7 +16,7 @@ SHAPE = (1, 4, 16)
 
 
 def rows(model, shape, **options):
-    nodes = analyze(model, shape, **options).network.graph.nodes
+    nodes = analyze(model, shape, **options).network.graph.nodes[1:]
     return [(node.name, node.layer.name, dict(node.args)) for node in nodes]
 
 
