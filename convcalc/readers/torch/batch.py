@@ -8,7 +8,7 @@ from typing import Any
 
 from convcalc import layers
 from convcalc.errors import Error, SpecError
-from convcalc.graph import Graph, Node, TensorId
+from convcalc.graph import Graph, Input, Node, Output, TensorId
 from convcalc.layers import kinds
 from convcalc.layers.declare import needs_batch
 from convcalc.layers.kinds import Misfit
@@ -21,23 +21,37 @@ _FIRST, _SECOND, _LARGE = 2, 3, 257
 _CONSTANT, _EXPAND = layers.find("constant"), layers.find("expand")
 
 
-def with_free_batch(record: Callable[[Shape], Recording], shape: Shape) -> Graph:
-    first, second = (record(_at(shape, batch)) for batch in (_FIRST, _SECOND))
+def with_free_batch(
+    record: Callable[[Sequence[Input]], Recording], inputs: Sequence[Input]
+) -> Graph:
+    """The graph for `inputs`, in whose shapes every N is the same free batch.
+
+    `record` runs the model on inputs whose sizes are all numbers.
+    """
+    shapes_in = [one.shape or () for one in inputs]
+
+    def at(batch: int) -> Recording:
+        return record([one._replace(shape=_at(one.shape or (), batch)) for one in inputs])
+
+    first, second = at(_FIRST), at(_SECOND)
     nodes = [_freed(*pair) for pair in zip_longest(first.graph.nodes, second.graph.nodes)]
-    shapes = _shapes(nodes, shape, first)
+    shapes = _shapes(nodes, shapes_in, first)
     runs = [(_FIRST, first), (_SECOND, second)]
     if first.failed or second.failed:
         # A model written for a batch of one is not wrong: it only cannot take N.
-        if not record(_at(shape, 1)).failed:
+        if not at(1).failed:
             raise _refusal((first if first.failed else second).graph.nodes[-1])
     else:
         # Real values make a large batch dear, and batch statistics may reject a batch of one.
         others = [1] + [_LARGE] * (not first.computed)
-        runs += [(batch, record(_at(shape, batch))) for batch in others]
+        runs += [(batch, at(batch)) for batch in others]
         runs = [(batch, run) for batch, run in runs if batch > 1 or not run.failed]
     for batch, run in runs:
         _compare(nodes, shapes, batch, run, first)
-    return first.graph._replace(nodes=nodes).with_input(shape=shape)
+    freed = zip(first.graph.inputs, shapes_in, strict=True)
+    return first.graph._replace(
+        nodes=nodes, inputs=[one._replace(shape=shape) for one, shape in freed]
+    )
 
 
 def _at(shape: Shape, batch: int) -> Shape:
@@ -67,10 +81,10 @@ def _freed(first: Node | None, second: Node | None) -> Node:
     return first._replace(args=args)
 
 
-def _shapes(nodes: Sequence[Node], shape: Shape, run: Recording) -> list[Shape]:
+def _shapes(nodes: Sequence[Node], inputs: Sequence[Shape], run: Recording) -> list[Shape]:
     """Each node's shape under N, by its own rule. One that failed must fail under N too."""
-    known = {TensorId(0): shape}
-    for index, node in enumerate(nodes[1:], 1):
+    known = {TensorId(index): shape for index, shape in enumerate(inputs)}
+    for index, node in enumerate(nodes[len(inputs) :], len(inputs)):
         try:
             fit = fitted(node.layer, node.args, [known[s] for s in node.sources], run.graph.train)
         except (Misfit, SpecError) as error:
@@ -88,15 +102,15 @@ def _compare(
     nodes: Sequence[Node], shapes: Sequence[Shape], batch: int, run: Recording, first: Recording
 ) -> None:
     """The nodes with `batch` in place of N must be what that batch really gave."""
-    freed = _steps(nodes, [_at(shape, batch) for shape in shapes], first.graph.output)
-    really = _steps(run.graph.nodes, run.shapes, run.graph.output)
+    freed = _steps(nodes, [_at(shape, batch) for shape in shapes], first.graph.outputs)
+    really = _steps(run.graph.nodes, run.shapes, run.graph.outputs)
     for (node, step), (other, same) in zip_longest(freed, really, fillvalue=(None, None)):
         if step != same:
             raise _refusal(node or other or nodes[-1])
 
 
 def _steps(
-    nodes: Sequence[Node], shapes: Sequence[Shape], output: TensorId
+    nodes: Sequence[Node], shapes: Sequence[Shape], outputs: Sequence[Output]
 ) -> list[tuple[Node, Any]]:
     """Each node with what must be equal at every batch size.
 
@@ -110,6 +124,6 @@ def _steps(
         if node.layer is _EXPAND and node.sources == (TensorId(index - 1),) and steps:
             step = steps.pop()[1][0] if steps[-1][1][0] == _CONSTANT.name else step
         numbers[index] = len(steps)
-        is_output = output.state if index == output.node else None
-        steps.append((node, (step, shapes[index : index + 1], is_output)))
+        returned = [(one.name, one.tensor.state) for one in outputs if one.tensor.node == index]
+        steps.append((node, (step, shapes[index : index + 1], returned)))
     return steps

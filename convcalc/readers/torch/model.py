@@ -54,7 +54,9 @@ class Model:
 
     def _for_input(self, settings: Graph, shape: Shape) -> Graph:
         if N in shape:
-            return with_free_batch(partial(self._record, settings), shape)
+            return with_free_batch(
+                lambda inputs: self._record(settings, inputs[0].shape or ()), settings.inputs
+            )
         return self._record(settings, shape).graph
 
     def _for_size(self, settings: Graph, size: Shape) -> Graph:
