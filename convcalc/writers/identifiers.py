@@ -6,6 +6,8 @@ import keyword
 import re
 from collections.abc import Iterable
 
+from convcalc.readers.spec.naming import numbered
+
 # What an nn.Module has already: a submodule of such a name would be refused, or would break it.
 MODULE_ATTRIBUTES = frozenset(
     """
@@ -53,3 +55,11 @@ class Namespace:
             name = f"{wanted}{'_' * wanted[-1].isdigit()}{count}"
         self._taken.add(name)
         return name
+
+
+def automatic_number(name: str, stem: str) -> int | None:
+    """2 for conv2, the name that a spec gives its second unnamed conv."""
+    digits = name.removeprefix(stem).lstrip("_")
+    if stem and digits.isdecimal() and len(digits) < 10 and numbered(stem, int(digits)) == name:
+        return int(digits)
+    return None

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from convcalc.analysis.network import Network
 from convcalc.graph import Graph, TensorId
+from convcalc.graph.tree import Tree, tree_of
 from convcalc.readers.spec.naming import stem_of
 from convcalc.shapes import N
 from convcalc.writers.calls import need_expressible
-from convcalc.writers.nesting import Group, automatic_number, name_within, nested
+from convcalc.writers.identifiers import automatic_number
 from convcalc.writers.recorder import Layer, Snippet, Weight, snippet_of
 
 
@@ -23,7 +24,7 @@ class Sequential(NamedTuple):
 class Custom(NamedTuple):
     """One instance of a class that has to be written."""
 
-    group: Group
+    group: Tree
     inputs: Sequence[TensorId]
     steps: Sequence[Step]
     outputs: Sequence[TensorId]
@@ -76,7 +77,7 @@ class Arranger:
         self.last_read[self.graph.output] = len(self.graph.nodes)
 
     def whole(self) -> Custom:
-        top = nested(self.graph, _crossed_by_sharing(self.graph, self.layers))
+        top = tree_of(self.graph, _crossed_by_sharing(self.graph, self.layers))
         return Custom(top, [TensorId(0)], self._in_runs(self._steps(top)), [self.graph.output])
 
     def _layer_steps(self) -> Iterator[Step]:
@@ -124,16 +125,16 @@ class Arranger:
         # In a captured model, somebody did choose the name conv1.
         return own.isdecimal() or not (self.graph.frozen or automatic_number(own, stem) is None)
 
-    def _steps(self, group: Group) -> list[Step]:
+    def _steps(self, group: Tree) -> list[Step]:
         steps = [
-            self._block(member) if isinstance(member, Group) else self.layers[member]
+            self._block(member) if isinstance(member, Tree) else self.layers[member]
             for member in group.members
         ]
         for step in steps:
-            step.name = name_within(group, step.name)
+            step.name = group.local_name(step.name)
         return steps
 
-    def _block(self, group: Group) -> Step:
+    def _block(self, group: Tree) -> Step:
         block, steps = group.block, self._steps(group)
         first, end = steps[0].nodes.start, steps[-1].nodes.stop
         read = (source for step in steps for source in step.reads())

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from convcalc.graph import Graph, TensorId
+from convcalc.graph.tree import Tree, tree_of
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec import document
 from convcalc.readers.spec.naming import Names, numbered, stem_of
@@ -17,8 +18,7 @@ from convcalc.shapes import N
 from convcalc.words import visible
 from convcalc.writers.calls import Code, argument_text, arguments_of, need_expressible
 from convcalc.writers.flow import flow
-from convcalc.writers.identifiers import Namespace
-from convcalc.writers.nesting import Group, automatic_number, name_within, nested
+from convcalc.writers.identifiers import Namespace, automatic_number
 
 
 @dataclass
@@ -39,12 +39,12 @@ class Layers:
         self._calls: dict[Hashable, tuple[str, str]] = {}
         self._known_as: dict[int, list[tuple[str, Entry]]] = {}
         self._aliases: dict[str, list[Entry]] = {}  # waiting to enter the group of each prefix
-        self.entries = self._members(nested(graph), Names(TensorId(0)))
+        self.entries = self._members(tree_of(graph), Names(TensorId(0)))
 
-    def _members(self, group: Group, names: Names) -> list[Entry]:
+    def _members(self, group: Tree, names: Names) -> list[Entry]:
         listed = []
         for member in group.members:
-            if isinstance(member, Group):
+            if isinstance(member, Tree):
                 entry = self._group(member, group, names)
             else:
                 entry = self._layer(member, group, names)
@@ -55,14 +55,14 @@ class Layers:
             listed.append(self._alias("output", group.block.output, reference, names))
         return listed
 
-    def _entry(self, name: str, group: Group, names: Names) -> tuple[str, Entry]:
-        own = name_within(group, name).strip()
+    def _entry(self, name: str, group: Tree, names: Names) -> tuple[str, Entry]:
+        own = group.local_name(name).strip()
         while own == "input" or names.prefix + own in names.everywhere:
             own += "_"
         self.by_name[name] = names.claim(own), Entry(own)
         return self.by_name[name]
 
-    def _layer(self, index: int, group: Group, names: Names) -> Entry:
+    def _layer(self, index: int, group: Tree, names: Names) -> Entry:
         node, layer = self.graph.nodes[index], self.types[index]
         full, entry = self._entry(node.name, group, names)
         key = (id(layer), id(node.args))
@@ -83,7 +83,7 @@ class Layers:
         self._known_as[index] = [(full, entry)]
         return entry
 
-    def _group(self, group: Group, outer: Group, names: Names) -> Entry:
+    def _group(self, group: Tree, outer: Tree, names: Names) -> Entry:
         block = group.block
         full, entry = self._entry(block.name, outer, names)
         read = (source for index in block.nodes for source in self.graph.nodes[index].sources)
