@@ -1,5 +1,25 @@
 """Every limit on input and on work. docs/limits.md states them for users."""
 
+from collections.abc import Callable
+
+
+class Budget:
+    """A cap on work, counted in steps so that no answer depends on the machine."""
+
+    def __init__(self, steps: int, exhausted: Callable[[], Exception]) -> None:
+        self.left, self.exhausted = steps, exhausted
+
+    def spend(self, steps: int = 1) -> None:
+        """Raises what `exhausted` gives if that much is not left. Smaller work may still fit."""
+        if steps > self.left:
+            raise self.exhausted()
+        self.left -= steps
+
+
+class Exhausted(Exception):
+    """A budget ran out in work that has a cheaper answer to fall back on."""
+
+
 FILE_BYTES = 16 * 2**20
 YAML_SEPARATORS = 2_000_000
 NESTING = 64

@@ -35,10 +35,6 @@ class Ahead(NamedTuple):
     witness: int | None  # an output that reads that far ahead; None where this is only a bound
 
 
-class _TooDear(Exception):
-    pass
-
-
 def interior(strand: Strand, sources: Sequence[range]) -> range:
     """The outputs that touch no padding, given those of the strand's sources.
 
@@ -58,7 +54,7 @@ class Borders:
 
     def __init__(self, strands: Strands) -> None:
         self.ends: dict[Strand, Ends] = {}
-        self.work = limits.BORDER_WORK
+        self._spend = limits.Budget(limits.BORDER_WORK, limits.Exhausted).spend
         self._lasts: dict[Output, Read] = {}
         for strand in strands.made.values():
             sources = [self.ends[source] for source in strand.sources if source in self.ends]
@@ -75,7 +71,7 @@ class Borders:
                 break
             try:
                 ahead = self._real_last((strand, output)) - frame
-            except _TooDear:
+            except limits.Exhausted:
                 return Ahead(ends.copied - frame, None)
             if ahead > lookahead:
                 lookahead, found = ahead, Ahead(ahead, output)
@@ -118,11 +114,6 @@ class Borders:
                 if last == most:
                     return last
         return last
-
-    def _spend(self) -> None:
-        self.work -= 1
-        if self.work < 0:
-            raise _TooDear
 
 
 def _ends(strand: Strand, table: Table, sources: Sequence[Ends]) -> Ends:

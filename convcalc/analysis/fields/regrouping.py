@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 
 from convcalc import limits
@@ -18,6 +19,7 @@ from convcalc.analysis.fields.flows import (
     positions_in,
 )
 from convcalc.analysis.fields.joining import Joiner
+from convcalc.analysis.fields.tracks import Track
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import Interleave, Window
 from convcalc.indexing.steps import Merge, Split, Step
@@ -127,6 +129,12 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     for position, frames in cuts:
         flow = _slid(joiner, flow, position, frames)
     flow = moved(flow, step).with_roles(axis, 1, *map(_role_of, groups)).settled()
+    for position, _ in cuts:
+        # As when `view` stands in for `transpose`: what looks like time now runs over channels.
+        holder = next(role for role in flow.roles if position in positions_in(role))
+        if isinstance(holder, Packed) and holder.has_features and not finer(holder):
+            doubt = joiner.doubt("its reshape mixes positions with features")
+            flow = flow.changed([position], partial(Track.lost, doubt=doubt))
     for new in range(axis, axis + len(sizes)):
         if finer(flow.roles[new]) and flow.has_features(outside=range(new, new + 1)):
             flow = fused(joiner, flow, new)

@@ -21,29 +21,21 @@ _BITS_PER_UNIT = 2048
 Piece = tuple[int, int, int]
 
 
-class OutOfBudget(Exception):
-    pass
-
-
 class Coverage:
     """`bits` holds a strand's bit sets: none if it has no holes. Unknown strands are left out."""
 
     def __init__(self, strands: Sequence[Strand]) -> None:
         self.bits: dict[Strand, list[int]] = {}
         self.gave_up: Strand | None = None
-        self._work = limits.HOLE_WORK + limits.HOLE_WORK_PER_LAYER * len(strands)
+        work = limits.HOLE_WORK + limits.HOLE_WORK_PER_LAYER * len(strands)
+        self._spend = limits.Budget(work, limits.Exhausted).spend
         self._tiled: set[Strand] = set()  # no holes, and no input between neighbouring outputs
         for strand in strands:
             if all(source in self.bits for source in strand.sources):
                 try:
                     self._visit(strand)
-                except OutOfBudget:
+                except limits.Exhausted:
                     self.gave_up = self.gave_up or strand
-
-    def _spend(self, work: int) -> None:
-        if work > self._work:
-            raise OutOfBudget
-        self._work -= work
 
     def _visit(self, strand: Strand) -> None:
         index_map, table = strand.map, strand.table
@@ -126,7 +118,7 @@ class Coverage:
                 self._spend(period // advance * phases)
                 if pieces := self.pieces(strand, range(period // advance * phases)):
                     read |= self._painted(pieces, min(pieces)[0] // period * period)
-        except OutOfBudget:
+        except limits.Exhausted:
             self.gave_up = self.gave_up or periodic[-1][0]
             return None
         while (periods := -(read.bit_length() // -period)) > 1:

@@ -15,7 +15,7 @@ from math import prod
 from convcalc import limits
 from convcalc.analysis.fields.places import Places
 from convcalc.analysis.network import Network
-from convcalc.analysis.trace.grids import POINT_COST, ROW_COST, Budget, Grid, Point
+from convcalc.analysis.trace.grids import POINT_COST, ROW_COST, Grid, Point
 from convcalc.analysis.trace.sweep import links_to, through
 from convcalc.errors import LimitError
 from convcalc.graph import TensorId
@@ -24,11 +24,12 @@ from convcalc.indexing.boxes import Box
 from convcalc.indexing.maps import IndexMap, Repeat
 from convcalc.indexing.regions import Block, filled, volume
 from convcalc.indexing.steps import Along, Merge, Permute, Route, Split, Step
+from convcalc.limits import Budget
 
 
 def count_paths(network: Network, source: TensorId, start: Box, forward: bool) -> Grid:
     """From the positions `start` of `source` back to the input, or from those of the input on."""
-    places, budget = cache(lambda tensor: network.reads.places(tensor)), Budget()
+    places, budget = cache(network.reads.places), Budget(limits.COUNT_WORK, _too_much_work)
     first, last = (network.input_id, source) if forward else (source, network.input_id)
     block = filled(start, places(first).sizes)
     budget.spend(volume((block,)) + ROW_COST * sum(map(runs.size, block)))
@@ -54,6 +55,13 @@ def count_paths(network: Network, source: TensorId, start: Box, forward: bool) -
             fix="use an earlier layer",
         )
     return total
+
+
+def _too_much_work() -> LimitError:
+    return LimitError(
+        f"counting these paths is past the limit of {limits.COUNT_WORK:,} additions",
+        fix="count for one output with --at, or use a smaller input or an earlier layer",
+    )
 
 
 class _Crossing:

@@ -8,9 +8,8 @@ from math import prod
 from operator import add, sub
 from typing import Any, NamedTuple
 
-from convcalc import limits
-from convcalc.errors import LimitError
 from convcalc.indexing.maps import IndexMap
+from convcalc.limits import Budget
 
 Rows = dict[int, list[int]]
 Point = tuple[int, ...]
@@ -20,19 +19,6 @@ ROW_COST = 16
 POINT_COST = 800
 # From this length on, a stretch is cheaper as a step up and a step down than tap by tap.
 _LONG = 8
-
-
-class Budget:
-    def __init__(self) -> None:
-        self.left = limits.COUNT_WORK
-
-    def spend(self, work: int) -> None:
-        self.left -= work
-        if self.left < 0:
-            raise LimitError(
-                f"counting these paths is past the limit of {limits.COUNT_WORK:,} additions",
-                fix="count for one output with --at, or use a smaller input or an earlier layer",
-            )
 
 
 class Grid(NamedTuple):

@@ -75,14 +75,8 @@ def _gapless(step: Step) -> Step:
     return Along(step.axis, Window(old.size_in, kernel, old.stride, 1, old.left, right, old.ceil))
 
 
-class _Budget:
-    def __init__(self, layers: int) -> None:
-        self.left = limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * layers
-
-    def spend(self, stretches: int) -> None:
-        self.left -= stretches
-        if self.left < 0:
-            raise TooScattered
+def _budget(layers: int) -> limits.Budget:
+    return limits.Budget(limits.TRACE_WORK + limits.TRACE_WORK_PER_LAYER * layers, TooScattered)
 
 
 class Sweep:
@@ -101,7 +95,7 @@ class Sweep:
         self._held = {network.input_id if forward else source: start}
         self._arriving: dict[TensorId, list[tuple[Route, Sequence[Box]]]] = {}
         links = links_to(network, source, since)
-        self._budget = _Budget(len(links))
+        self._budget = _budget(len(links))
         in_doubt = any(field.doubt for field in network.fields(source))
         for read, made, route in reversed(links) if forward else links:
             old, new = (read, made) if forward else (made, read)
@@ -149,7 +143,7 @@ def unending_field(network: Network, end: Strand, output: int) -> Runs:
     """What one output would read along an axis if the input went on: padding counts."""
     held: dict[Strand, list[Run]] = {end: [(output, output + 1)]}
     some: Runs = ()
-    budget = _Budget(len(network.fitted))
+    budget = _budget(len(network.fitted))
     for strand in network.reads.upstream([end]):
         some = runs.joined(held.pop(strand))
         read = strand.map.pull_unending(some) if strand.map else some

@@ -107,6 +107,17 @@ def test_a_view_that_scrambles_time_is_not_causal_and_has_a_witness(model, shape
     assert f"output {output} reads input 63" in verification.measurement.witnesses[0]
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        "conv:8,k4,s2,causal reshape(1,32,8) linear:8",
+        "conv:4,k3,causal reshape(1,64,4) conv:2,k3,causal",
+    ],
+)
+def test_a_view_for_a_transpose_is_not_causal_at_any_length(cli, layers):
+    assert cli("-i", "1,1,64", "-l", layers, "--expect", "causal").returncode == 1
+
+
 MIXER = ("-i", "1,48,7", "-l", "transpose(1,2) linear:48 transpose(1,2)")
 
 
