@@ -29,12 +29,6 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     return graph.with_input(shape=input_of_size(graph, shape_of(overrides.size, {}, "size")))
 
 
-def with_real_values(origin: Origin | None) -> None:
-    """Have a model run on real tensors, so that torch confirms the shape of each operation."""
-    if origin is not None and hasattr(origin, "compute"):
-        origin.compute = True
-
-
 def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
     if any(one.shape is None for one in graph.inputs):
@@ -57,16 +51,18 @@ def analyze(
     input: Any = None,
     *,
     size: Any = None,
-    layout: str | None = None,
+    layout: Any = None,
     vars: Mapping[str, Any] | None = None,
     train: bool | None = None,
-    rate: float | str | None = None,
+    rate: Any = None,
     layers: Sequence[str] = (),
+    forward: Mapping[str, Any] | None = None,
+    wrt: str | int | None = None,
 ) -> Report:
     """Compute every layer's shape and field.
 
     `source` is a path, a spec as a mapping, a list of layers or a `torch.nn.Module`. The other
     arguments override the spec's own, and `layers` are appended to it.
     """
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
     return report_of(lower(open_source(source), overrides))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from convcalc.api import lower, report_of, with_real_values
+from convcalc.api import lower, report_of
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
 from convcalc.readers.opening import STDIN, open_file, open_source
@@ -81,8 +81,6 @@ class Checker(NamedTuple):
 
     def run(self, paths: Sequence[str]) -> Result:
         """With no paths, the network is the model or the appended layers."""
-        if self.verify:
-            with_real_values(self.model)
         networks = [checked for path in _files(paths) for checked in self._file(path)]
         if not paths:
             networks += self._spec(Spec({}), _NO_FILE)
@@ -106,10 +104,11 @@ class Checker(NamedTuple):
         own = [None] if spec.has_input or given_input or not cases else []
         stated = {_identity(e): e for e in self.expectations}
         at_own_input: set[Identity] = set()
+        request = self.overrides._replace(real_values=self.verify is not None)
         checked = []
         for case in (*own, *cases):
             try:
-                graph = lower(origin, _merged(self.overrides, case))
+                graph = lower(origin, _merged(request, case))
                 stated |= {_identity(e): e for e in graph.expectations}
                 if case is None and spec.has_input:
                     at_own_input = set(map(_identity, graph.expectations))
@@ -185,8 +184,9 @@ def _merged(run: Overrides, case: Case | None) -> Overrides:
     own = case.overrides
     if own.input is not None or own.size is not None:
         run = run._replace(input=None, size=None)
-    given = {key: value for key, value in own._asdict().items() if value is not None}
-    return run._replace(**{**given, "vars": {**run.vars, **own.vars}, "layers": run.layers})
+    given = {key: value for key, value in own.keywords().items() if value is not None}
+    given |= {"vars": {**run.vars, **own.vars}, "forward": {**run.forward, **own.forward}}
+    return run._replace(**{**given, "layers": run.layers})
 
 
 def _located(file: str, case: Case | None, verdict: Verdict) -> Checked:

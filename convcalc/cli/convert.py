@@ -31,7 +31,7 @@ def convert(
     from convcalc.output.files import write_file
 
     target = to.lower() if to is not None else "torch" if output.endswith(".py") else "yaml"
-    settings = request.overrides._asdict()
+    settings = request.overrides.keywords()
     # Both kinds of file are UTF-8, whatever the terminal's encoding.
     data = writers.convert(request.origin, target, **settings, expect=with_expect).encode()
     if output == "-":

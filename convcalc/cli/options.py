@@ -1,6 +1,7 @@
 """The options that every command with a network shares."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
@@ -73,6 +74,29 @@ def pairs(option: str, items: Iterable[str] | None) -> dict[str, str]:
     return found
 
 
+def _by_input(option: str, items: list[str] | None) -> dict[str | int, str]:
+    """The values of a repeated option, each under its NAME= or else under its position."""
+    from convcalc.readers.spec.document import placed
+
+    found: dict[str | int, str] = {}
+    for position, item in enumerate(items or ()):
+        named = re.fullmatch(r"\s*([\w.-]*)\s*=(?!=)(.*)", item, re.DOTALL)
+        key, value = (placed(named[1], Place(option)), named[2]) if named else (position, item)
+        if key in found or not value.strip():
+            raise SpecError(f"{option} takes one value for each input, not {quoted(item)}")
+        if not named and position and position - 1 not in found:
+            problem = f"{option} {quoted(item)} has no name, but follows one that has"
+            raise SpecError(problem, fix="give those that go by position first")
+        found[key] = value
+    return found
+
+
+def _one_or_by_input(option: str, items: list[str] | None) -> Any:
+    """A lone value with no name is for the input of --wrt."""
+    found = _by_input(option, items)
+    return found[0] if list(found) == [0] else found or None
+
+
 class Settings(NamedTuple):
     model: Origin | None
     overrides: Overrides
@@ -102,29 +126,58 @@ def _settings(
     ] = None,
     model: Model = None,
     model_args: ModelArgs = None,
-    input_shape: Annotated[
-        str | None,
-        typer.Option("-i", "--input", metavar="SHAPE", help="The input, such as N,3,224,224."),
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "-i",
+            "--input",
+            metavar="[NAME=]SHAPE",
+            help="An input, such as N,3,224,224 or ids=N,128:long. Repeat it for several.",
+        ),
     ] = None,
     size: Annotated[
-        str | None,
-        typer.Option("--size", metavar="SIZE", help="The position axes alone, such as 224x224."),
+        list[str] | None,
+        typer.Option(
+            "--size", metavar="[NAME=]SIZE", help="The position axes alone, such as 224x224."
+        ),
     ] = None,
     layout: Annotated[
+        list[str] | None,
+        typer.Option("--layout", metavar="[NAME=]LETTERS", help="An input's axes, such as NLC."),
+    ] = None,
+    forward: Annotated[
+        list[str] | None,
+        typer.Option("--forward", metavar="KEY=VALUE", help="A plain argument of forward."),
+    ] = None,
+    wrt: Annotated[
         str | None,
-        typer.Option("--layout", metavar="LETTERS", help="The input's axes, such as NLC."),
+        typer.Option("--wrt", metavar="NAME", help="The input of the fields. Default: the first."),
     ] = None,
     variables: Annotated[
         list[str] | None, typer.Option("--set", metavar="VAR=VALUE", help="Set a variable.")
     ] = None,
     train: Annotated[bool, typer.Option("--train", help="Take the layers in train mode.")] = False,
     rate: Annotated[
-        str | None,
-        typer.Option("--rate", metavar="HZ", help="Time steps per second, to show milliseconds."),
+        list[str] | None,
+        typer.Option(
+            "--rate", metavar="[NAME=]HZ", help="Time steps per second, to show milliseconds."
+        ),
     ] = None,
 ) -> Settings:
-    changes = pairs("--set", variables)
-    overrides = Overrides(input_shape, size, layout, changes, train or None, rate, lines or ())
+    from convcalc.readers.spec.document import placed
+
+    arguments = pairs("--forward", forward)
+    overrides = Overrides(
+        input=_by_input("-i", inputs) or None,
+        size=_one_or_by_input("--size", size),
+        layout=_one_or_by_input("--layout", layout),
+        vars=pairs("--set", variables),
+        train=train or None,
+        rate=_one_or_by_input("--rate", rate),
+        layers=lines or (),
+        forward={key: placed(text, Place("--forward")) for key, text in arguments.items()},
+        wrt=None if wrt is None else placed(wrt, Place("--wrt")),
+    )
     return Settings(open_model(model, model_args), overrides)
 
 

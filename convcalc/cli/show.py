@@ -40,7 +40,7 @@ def show(
       convcalc -i 1x3x224x224 -l 'conv:64,k7,s2,p3 relu maxpool:3,s2,p1'
       convcalc --size 47 -l conv:k3,d1/2/4,causal --expect causal --get rf
     """
-    from convcalc.api import lower, report_of, with_real_values
+    from convcalc.api import lower, report_of
     from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
     from convcalc.readers.spec.reading import Spec
@@ -51,9 +51,7 @@ def show(
     if explain and (get or form != "table"):
         raise SpecError("--explain goes with the table")
     expectations = options.expectations(expect, layer)
-    if verify:
-        with_real_values(request.origin)
-    graph = lower(request.origin, request.overrides)
+    graph = lower(request.origin, request.overrides._replace(real_values=verify))
     spec = request.origin if isinstance(request.origin, Spec) and graph.expectations else None
     skipped = spec and spec.is_changed_by(request.overrides, graph)
     expectations += [] if skipped else graph.expectations

@@ -43,7 +43,7 @@ def solve(
     options.refuse_format_with_get(get, form)
     solution = solver.solve(
         request.origin,
-        **request.overrides._asdict(),
+        **request.overrides.keywords(),
         output=output,
         variable=variable,
         expect=expect,

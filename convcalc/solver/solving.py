@@ -38,11 +38,13 @@ def solve(
     input: Any = None,
     *,
     size: Any = None,
-    layout: str | None = None,
+    layout: Any = None,
     vars: Mapping[str, Any] | None = None,
     train: bool | None = None,
-    rate: float | str | None = None,
+    rate: Any = None,
     layers: Sequence[str] = (),
+    forward: Mapping[str, Any] | None = None,
+    wrt: str | int | None = None,
     output: Any = None,
     variable: str | None = None,
     expect: Any = None,
@@ -57,7 +59,7 @@ def solve(
     the result is falsy and its `error` says why.
     """
     origin = open_source(source)
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
     wanted = None if output is None else shape_of(output, {}, "output")
     expectations = expectations_of(expect, {}, layer, Place("--expect"))
     if variable is None:

@@ -19,11 +19,13 @@ def convert(
     input: Any = None,
     *,
     size: Any = None,
-    layout: str | None = None,
+    layout: Any = None,
     vars: Mapping[str, Any] | None = None,
     train: bool | None = None,
-    rate: float | str | None = None,
+    rate: Any = None,
     layers: Sequence[str] = (),
+    forward: Mapping[str, Any] | None = None,
+    wrt: str | int | None = None,
     expect: bool = False,
 ) -> str:
     """The text of a spec (`to="yaml"`) or of a `torch.nn.Module` (`to="torch"`).
@@ -36,7 +38,7 @@ def convert(
     if expect and to == "torch":
         raise SpecError("only a spec holds expectations", fix="convert to yaml, or leave them out")
     origin = open_source(source)
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers)
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
     graph = lower(origin, overrides)
     if to == "torch":
         from convcalc.writers.torch_code import torch_code

@@ -16,19 +16,19 @@ class Contract(NamedTuple):
     model: Origin
 
     def graph(self, overrides: Overrides) -> Graph:
-        for key in ("layers", "blocks"):
+        for key in ("layers", "blocks", "outputs"):
             if key in self.spec.fields:
                 raise SpecError(
                     f"a contract for --model has no {key} of its own",
                     place_of(self.spec.fields[key], self.spec.place),
                     "put expectations on named layers under `expect: layers:`",
                 )
-        terms = self.spec.around(overrides, self.spec.variables(overrides))
-        shape = terms.input.shape if overrides.size is None else None
-        request = Overrides(
-            shape, overrides.size, terms.input.layout, {}, terms.train, terms.input.rate
+        # Names of inputs can only be resolved by the model, so they are left out here.
+        own = {key: self.spec.fields.get(key) for key in ("name", "expect", "ignore")}
+        terms = Spec(own, self.spec.place and self.spec.place.file).around(
+            Overrides(), self.spec.variables(overrides)
         )
-        graph = self.model.graph(request._replace(layers=overrides.layers))
+        graph = self.model.graph(overrides._replace(contract=self.spec.fields))
         return graph._replace(
             name=terms.name or graph.name, expectations=terms.expectations, silences=terms.silences
         )

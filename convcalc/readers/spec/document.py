@@ -34,6 +34,13 @@ class Fields(dict[Any, Any]):
     place: Place
 
 
+def placed(text: str, place: Place) -> Text:
+    """Text from the command line, with the option that it came from for its place."""
+    made = Text(text)
+    made.place = place
+    return made
+
+
 def place_of(value: object, otherwise: Place | None = None) -> Place | None:
     """Values from Python, not from a file, have none."""
     return getattr(value, "place", otherwise)

@@ -8,23 +8,25 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
-from convcalc.graph import Expectation, Graph, Input, TensorId, only_output
+from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
 from convcalc.readers.origin import Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.blocks import definitions_of, identifier
-from convcalc.readers.spec.document import Text, place_of
-from convcalc.readers.spec.entries import silences_of
+from convcalc.readers.spec.document import Text, place_of, placed
+from convcalc.readers.spec.entries import name_of, silences_of
 from convcalc.readers.spec.expansion import Expander
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import UNKNOWN, Scope, value_of
+from convcalc.readers.spec.inputs import declared, inputs_of
+from convcalc.readers.spec.naming import Names
 from convcalc.shapes import per_sample
 
 VERSION = 1
-SETTINGS = ("input", "layout", "rate", "train", "vars")
+SETTINGS = ("input", "inputs", "layout", "rate", "train", "vars", "forward", "wrt")
 SPEC_KEYS = (
     *("version", "$schema", "name", "description", "frozen"),
     *SETTINGS,
-    *("blocks", "layers", "expect", "ignore", "cases"),
+    *("blocks", "layers", "outputs", "expect", "ignore", "cases"),
 )
 CASE_KEYS = ("name", *SETTINGS, "size", "expect", "rejected")
 
@@ -56,7 +58,7 @@ class Spec:
 
     @property
     def has_input(self) -> bool:
-        return not document.is_empty(self.fields.get("input"))
+        return not all(document.is_empty(self.fields.get(key)) for key in ("input", "inputs"))
 
     def need_layers(self) -> None:
         if not document.listed(self.fields.get("layers")):
@@ -73,22 +75,26 @@ class Spec:
         if overrides.layers:
             return True
         scope = self.variables(Overrides())
-        own, given = self.around(Overrides(), scope).input, graph.input
+        own = self.around(Overrides(), scope)
         return (
             scope != self.variables(overrides)
-            or own.layout != given.layout
-            or (own.shape is not None and given.shape not in (own.shape, per_sample(own.shape)))
+            or own.wrt != graph.wrt
+            or any(
+                mine.layout != given.layout
+                or (mine.shape and given.shape not in (mine.shape, per_sample(mine.shape)))
+                for mine, given in zip(own.inputs, graph.inputs, strict=False)
+            )
         )
 
     def variables(self, overrides: Overrides) -> dict[str, Any]:
         """Each may use those above it, so an override carries on into them."""
-        declared = document.mapping(self.fields.get("vars"), "vars")
+        own = document.mapping(self.fields.get("vars"), "vars")
         scope: dict[str, Any] = {}
-        for key, value in {**declared, **overrides.vars}.items():
+        for key, value in {**own, **overrides.vars}.items():
             name = identifier(key, "a variable")
             appended = name == UNKNOWN or re.search(rf"\b{name}\b", " ".join(overrides.layers))
-            if name not in declared and not appended:
-                raise unknown("variable", name, map(str, declared), place_of(key))
+            if name not in own and not appended:
+                raise unknown("variable", name, map(str, own), place_of(key))
             with settings.at(place_of(value), name):
                 scope[name] = value_of(value, scope)
         return scope
@@ -98,13 +104,17 @@ class Spec:
         graph = self.around(overrides, scope)
         expander = Expander(graph.inputs, self.definitions, scope)
         expander.sequence(self.fields.get("layers"), expander.top, scope, self.place)
-        expander.sequence(flagged(overrides.layers), expander.top, scope, None)
+        outputs = _outputs(self.fields.get("outputs"), expander.top)
+        if overrides.layers:
+            expander.top.last = outputs[0].tensor
+            expander.sequence(flagged(overrides.layers), expander.top, scope, None)
+            outputs[0] = outputs[0]._replace(tensor=expander.top.last)
         if len(expander.nodes) == len(graph.inputs):
             self.need_layers()
             raise SpecError("there are no layers: `if` and `repeat` leave none", self.place)
         frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
         if frozen and (
-            overrides.size or graph.input.shape != self.around(Overrides(), scope).input.shape
+            overrides.size or _shapes(graph) != _shapes(self.around(Overrides(), scope))
         ):
             raise SpecError(
                 "this spec is frozen: its sizes were recorded from a model, for its own input",
@@ -114,25 +124,34 @@ class Spec:
         return graph._replace(
             nodes=expander.nodes,
             blocks=expander.blocks,
-            outputs=only_output(expander.top.last),
+            outputs=outputs,
             frozen=frozen,
             expectations=[*expander.expectations, *graph.expectations],
             silences=[*expander.silences, *graph.silences],
         )
 
-    def around(self, overrides: Overrides, scope: Scope) -> Graph:
-        """A graph with everything but the layers."""
+    def around(
+        self, overrides: Overrides, scope: Scope, parameters: Sequence[str] | None = None
+    ) -> Graph:
+        """A graph with everything but the layers. Only a model has `parameters`."""
         given = {key: value for key, value in self.fields.items() if not document.is_empty(value)}
-        given |= {key: value for key, value in overrides._asdict().items() if value is not None}
-        only = Input(
-            shape=settings.shape_of(given["input"], scope) if "input" in given else None,
-            layout=settings.layout_of(given["layout"]) if "layout" in given else None,
-            rate=settings.rate_of(given["rate"], scope) if "rate" in given else None,
-        )
+        inputs, wrt = inputs_of(given, overrides, scope, parameters)
+        forward = {**document.mapping(given.get("forward"), "forward"), **overrides.forward}
+        if forward and parameters is None:
+            fix = "a spec's variables are `vars`, which --set changes"
+            place = place_of(next(iter(forward.values())))
+            raise SpecError("only a model's forward takes arguments", place, fix)
+        for one in inputs:
+            if one.name in forward:
+                problem = f"{one.name} is given both as an input and as an argument of forward"
+                raise SpecError(problem, place_of(forward[one.name]))
+        train = given.get("train", False) if overrides.train is None else overrides.train
         return Graph(
-            inputs=[only],
+            inputs=inputs,
+            wrt=wrt,
+            forward=settings.forward_of(forward),
             name=document.text(given["name"], "name") if "name" in given else None,
-            train=settings.flag_of(given.get("train", False), scope, "train"),
+            train=settings.flag_of(train, scope, "train"),
             expectations=expectations_of(given.get("expect"), scope, None, self.place),
             silences=silences_of(given.get("ignore"), None, self.place),
         )
@@ -152,17 +171,53 @@ class Spec:
         expect = [*document.listed(fields.pop("expect", None))]
         if "rejected" in fields:
             expect.append({"rejected": fields.pop("rejected")})
-        overrides = Overrides(vars=document.mapping(fields.pop("vars", None), "vars"), **fields)
+        fields |= {key: document.mapping(fields.get(key), key) for key in ("vars", "forward")}
+        fields["input"] = declared(fields)
+        fields.pop("inputs", None)
+        overrides = Overrides(**fields)
         return Case(
             name, overrides, expectations_of(expect, self.variables(overrides), None, place), place
         )
 
 
+def model_settings(overrides: Overrides, parameters: Sequence[str]) -> tuple[Graph, Scope]:
+    """A model's graph with everything but the layers, and the request's variables.
+
+    `parameters` are the names of the positional parameters of its `forward`. Inputs that are given
+    by position take those names, except that a lone one is called `input`.
+    """
+    spec = Spec(overrides.contract)
+    scope = spec.variables(overrides)
+    return spec.around(overrides, scope, parameters), scope
+
+
+def _shapes(graph: Graph) -> list[Any]:
+    return [one.shape for one in graph.inputs]
+
+
+def _outputs(value: Any, names: Names) -> list[Output]:
+    """From `{audio: mix}`, or from a list, whose outputs are numbered."""
+    if document.is_empty(value):
+        return only_output(names.last)
+    if not isinstance(value, Mapping):
+        with settings.at(place_of(value)):
+            listed = settings.entries(value)
+        named = dict(enumerate(document.listed(value) if listed is None else listed))
+    else:
+        named = dict(value)
+    if not 0 < len(named) <= limits.OUTPUTS:
+        problem = f"outputs must name 1 to {limits.OUTPUTS:,} layers"
+        raise SpecError(problem, place_of(value), "leave it out for the last layer")
+    outputs = []
+    for name, reference in named.items():
+        with settings.at(place_of(reference, place_of(value))):
+            tensor = names.resolve(document.text(reference, "an output"))
+            outputs.append(Output(name_of(name), tensor))
+    return outputs
+
+
 def flagged(lines: Sequence[str]) -> list[Text]:
-    texts = [Text(line) for line in lines]
-    for number, text in enumerate(texts, 1):
-        text.place = Place(f"-l #{number}")
-    return texts
+    return [placed(line, Place(f"-l #{number}")) for number, line in enumerate(lines, 1)]
 
 
 def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
@@ -175,6 +230,5 @@ def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
     names.everywhere.update({block.name: block.output for block in graph.blocks})
     names.last = graph.output
     expander.sequence(flagged(overrides.layers), names, scope, None)
-    return graph._replace(
-        nodes=expander.nodes, blocks=expander.blocks, outputs=only_output(names.last)
-    )
+    outputs = [graph.outputs[0]._replace(tensor=names.last), *graph.outputs[1:]]
+    return graph._replace(nodes=expander.nodes, blocks=expander.blocks, outputs=outputs)

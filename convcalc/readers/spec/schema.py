@@ -16,6 +16,7 @@ from convcalc.keys import KEYS
 from convcalc.layers import FAMILIES, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.readers.spec.entries import BODIES, OPTIONS
+from convcalc.readers.spec.inputs import INPUT_KEYS
 from convcalc.readers.spec.reading import CASE_KEYS, SPEC_KEYS, VERSION
 
 Schema = dict[str, Any]
@@ -39,7 +40,12 @@ _DESCRIPTIONS = {
     "cases": "Other inputs or variables, each with its own expectations.",
     "rejected": "True, or the layer, where torch must reject the network.",
     "args": "The block's arguments, such as [width, stride=1].",
-    "inputs": "Names for the tensors that the block reads, if there are several.",
+    "inputs": "Several inputs: a spec maps each name to a shape, and a block lists the names.",
+    "shape": "The input's shape, such as [N, 3, 224, 224].",
+    "dtype": "The input's dtype, such as long or bool. Default: floats.",
+    "outputs": "The layers that the network returns, by name or in a list. Default: the last.",
+    "forward": "In a contract, the arguments of the model's forward that are no tensors.",
+    "wrt": "The input that field figures are with respect to. Default: the first.",
     "type": "A layer type, a block, or one-line layers.",
     "from": "What it reads: names, input, or -1 for the layer before.",
     "repeat": "How many times to repeat it.",
@@ -232,7 +238,15 @@ def _spec(entry: Schema) -> Schema:
     entries = _one_or_many(entry)
     block = _object(("args", "inputs", "layers"), {"layers": entries})
     body = {"if": {"type": "object"}, "then": {"allOf": [block, _has_key("layers")]}}
-    common = {"expect": _ref("expect"), "vars": _or_empty({"type": "object"})}
+    one_input = {"if": {"type": "object"}, "then": _object(INPUT_KEYS, {})}
+    listed_input = {"allOf": [one_input, {"type": ["object", "array", "string"]}]}
+    inputs = {"type": ["object", "array"], "additionalProperties": one_input, "items": listed_input}
+    common = {
+        "expect": _ref("expect"),
+        "input": one_input,
+        "inputs": _or_empty(inputs),
+        **dict.fromkeys(("vars", "forward"), _or_empty({"type": "object"})),
+    }
     case = _or_empty(_object(CASE_KEYS, common))
     values = {
         **common,

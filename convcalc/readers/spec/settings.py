@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted
-from convcalc.readers.spec.document import place_of
+from convcalc.readers.spec.document import Fields, Items, Text, place_of
 from convcalc.readers.spec.expression import Scope, refuse_thousands, value_of
 from convcalc.shapes import Dim, N, Shape
 
 _FREE_BATCH = ("n", "b", "none", "null", "-1", "batch", "batch_size", "~")
 _PLAIN_SIZE = r"(?:-?\d+|[NnBb_]|None|\.\.\.)"
 _CROSSED = re.compile(rf"{_PLAIN_SIZE}(?:(?:\s*[xX]\s*|\s+){_PLAIN_SIZE})+")
+DTYPE_MARK = re.compile(r"([^:]*):\s*([\w.]*)\s*")  # as in N,128:long
 
 
 @contextmanager
@@ -64,16 +66,20 @@ def is_free_batch(entry: Any, scope: Scope) -> bool:
 
 def shape_of(value: Any, scope: Scope, what: str = "input") -> Shape:
     with at(place_of(value), what):
-        listed = entries(value)
-        if listed is None:
-            single = value if is_free_batch(value, scope) else value_of(value, scope)
-            listed = list(single) if isinstance(single, tuple) else [single]
-        if len(listed) > limits.RANK:
-            raise LimitError(f"past the limit of {limits.RANK} axes")
-        shape = tuple(_size(entry, scope) for entry in listed)
-        if shape.count(N) > 1:
-            raise SpecError("only the batch size can be left free", fix="give the others numbers")
-        return shape
+        return sizes_of(value, scope)
+
+
+def sizes_of(value: Any, scope: Scope) -> Shape:
+    listed = entries(value)
+    if listed is None:
+        single = value if is_free_batch(value, scope) else value_of(value, scope)
+        listed = list(single) if isinstance(single, tuple) else [single]
+    if len(listed) > limits.RANK:
+        raise LimitError(f"past the limit of {limits.RANK} axes")
+    shape = tuple(_size(entry, scope) for entry in listed)
+    if shape.count(N) > 1:
+        raise SpecError("only the batch size can be left free", fix="give the others numbers")
+    return shape
 
 
 def _size(entry: Any, scope: Scope) -> Dim:
@@ -109,6 +115,27 @@ def rate_of(value: Any, scope: Scope) -> float:
         if type(rate) not in (int, float) or not 1e-18 < rate < float("inf"):
             raise SpecError(f"must be positions per second, such as 16000, not {quoted(value)}")
         return float(rate * (1000 if spelled and spelled[2] else 1))
+
+
+def literal(text: str) -> Any:
+    """A Python literal, or else the text itself. Nothing is evaluated."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False", "null": "None"}.get(text, text))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return str(text)
+
+
+def forward_of(given: Mapping[Any, Any]) -> dict[str, Any]:
+    """Text from a file or the command line is read as a literal; a value from Python is kept."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, Fields):
+            return forward_of(value)
+        if isinstance(value, Items):
+            return [read(item) for item in value]
+        return literal(value) if isinstance(value, Text) else value
+
+    return {str(key): read(value) for key, value in given.items()}
 
 
 def flag_of(value: Any, scope: Scope, what: str) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from convcalc.errors import NoInput
 from convcalc.graph import Captured, Graph, Input
 from convcalc.readers.origin import Overrides
-from convcalc.readers.spec.reading import Spec, extended
+from convcalc.readers.spec.reading import extended, model_settings
 from convcalc.readers.spec.settings import shape_of
 from convcalc.readers.torch.batch import with_free_batch
 from convcalc.readers.torch.outline import Recording
@@ -30,16 +30,16 @@ class Model:
 
     def graph(self, overrides: Overrides) -> Graph:
         """Records anew each time, because the sizes that `forward` computes hold for one input."""
-        nothing = Spec({})
-        scope = nothing.variables(overrides)
-        graph = nothing.around(overrides, scope)._replace(name=self.name, frozen=True)
+        graph, scope = model_settings(overrides, ())
+        graph = graph._replace(name=self.name, frozen=True)
+        self.compute |= overrides.real_values
         if overrides.size is not None:
             graph = self._for_size(graph, shape_of(overrides.size, scope, "size"))
         elif graph.input.shape is not None:
             graph = self._for_input(graph, graph.input.shape)
         else:
             raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
-        plain = overrides._replace(size=None, layers=())
+        plain = overrides._replace(size=None, layers=(), real_values=False)
         again = partial(self._on_input, plain)
         graph = graph._replace(captured=Captured(self.module, graph.outputs, again))
         return extended(graph, overrides, scope) if overrides.layers else graph
