@@ -28,7 +28,7 @@ def across(texts: Sequence[str], shorten: bool = True) -> str:
 def _number(field: Field, key: str) -> str:
     value, bound = field_value(field, key)
     if bound and value == inf:
-        return "≤global"
+        return "maybe global" if key == "rf" else "unknown"
     return bound + bare(value)
 
 
@@ -51,7 +51,7 @@ def local_text(fields: Sequence[Field], shorten: bool = True) -> str:
 
 def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
     local = local_text(fields, shorten)
-    return spans_text(fields, shorten) + (local and f" (local {local})")
+    return spans_text(fields, shorten) + (local and f" (local {local.replace('≤', 'at most ')})")
 
 
 def jump_text(fields: Sequence[Field], shorten: bool = True) -> str:
@@ -66,12 +66,8 @@ def lookahead_text(field: Field) -> str:
     return _number(field, "lookahead") + (" causal" if field.causal() else "")
 
 
-def duration_text(positions: float | Fraction | None, rate: float) -> str:
-    return (
-        ""
-        if positions is None
-        else f"{float(positions * 1000 / rate):,.4f}".rstrip("0").rstrip(".") + " ms"
-    )
+def duration_text(positions: float | Fraction, rate: float) -> str:
+    return f"{float(positions * 1000 / rate):,.4f}".rstrip("0").rstrip(".") + " ms"
 
 
 def settings_text(fitted: Fitted, brief: bool = False) -> str:

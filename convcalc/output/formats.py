@@ -7,12 +7,14 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from convcalc.keys import KEYS
 from convcalc.output.figures import settings_text
-from convcalc.output.text import printable, with_ascii_signs
-from convcalc.report.report import Report
+from convcalc.output.summary import layout_note
+from convcalc.output.text import printable, say, with_ascii_signs
+from convcalc.report.report import Report, Row
 from convcalc.report.values import bare, field_value
 
 _FIELD_KEYS = [name for name, key in KEYS.items() if key.kind == "axes"]
@@ -43,32 +45,57 @@ def print_json(content: Mapping[str, Any]) -> None:
 
 
 def _records(report: Report) -> Iterator[dict[str, str]]:
+    """A row for each layer, and for each output if there are several."""
+    network, blanked = report.network, False
+    several = len(network.graph.outputs) > 1 and not network.rejection
     settings: dict[int, str] = {}
     figures: dict[int, dict[str, str]] = {}
-    for row in report.layers:
-        fields, fitted = row.fields, report.network.fitted[row.tensor.node]
-        if id(fitted) not in settings:
-            settings[id(fitted)] = with_ascii_signs(settings_text(fitted))
+    for row in [*report.layers, *(report.outputs if several else ())]:
+        fields, fitted = row.fields, network.fitted[row.tensor.node]
         if id(fields) not in figures:
             figures[id(fields)] = {
-                **{
-                    key: with_ascii_signs(bare([field_value(f, key) for f in fields]))
-                    for key in _FIELD_KEYS
-                },
-                "exact": bare(row.exact),
-            }
-        yield {
+                key: with_ascii_signs(bare([field_value(f, key) for f in fields]))
+                for key in _FIELD_KEYS
+            } | {"exact": bare(row.exact)}
+        record = {
             "name": str(row.name),
-            "type": fitted.layer.name,
-            "from": ",".join(map(report.network.graph.name_of, row.sources)),
-            "settings": settings[id(fitted)],
-            "output": ",".join(map(str, fitted.output.shape)),
+            "type": str(row.type),
+            "from": ",".join(map(network.graph.name_of, row.sources)),
+            "output": bare(row.output),
             **figures[id(fields)],
             "causal": "" if row.causal is None else bare(row.causal),
-            "params": str(row.params),
-            "macs": ("" if row.macs_exact else ">=") + str(row.macs),
-            "activations": str(row.activations),
         }
+        # An output has no cost of its own, so that the columns add up.
+        if row.kind == "layer":
+            if id(fitted) not in settings:
+                settings[id(fitted)] = with_ascii_signs(settings_text(fitted))
+            record["settings"] = settings[id(fitted)]
+            record["params"], record["activations"] = str(row.params), str(row.activations)
+            record["macs"] = ("" if row.macs_exact else ">=") + str(row.macs)
+        if network.readings and network.rests_on_a_guess(row.tensor):
+            record |= dict.fromkeys(_guessed_keys(row), "")
+            blanked = True
+        yield dict.fromkeys(_COLUMNS, "") | record
+    for name, tensor, is_state in network.graph.outputs if several else ():
+        if is_state:
+            yield dict.fromkeys(_COLUMNS, "") | {
+                "name": f"outputs.{name}",
+                "type": "state",
+                "from": network.graph.name_of(tensor),
+                "output": bare(network.tensor(tensor).shape),
+            }
+    if blanked:
+        sys.stdout.flush()
+        say(f"some cells are empty: the layout {layout_note(network)}", sys.stderr, "note")
+
+
+def _guessed_keys(row: Row) -> Iterator[str]:
+    """The columns in which another possible layout would give another figure."""
+    for key in _FIELD_KEYS:
+        if row.network.disputed(row.tensor, partial(field_value, key=key)):
+            yield key
+    if row.network.disputed(row.tensor, lambda field: bool(field.doubt)):
+        yield "exact"
 
 
 def print_csv(report: Report) -> None:

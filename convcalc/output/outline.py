@@ -1,4 +1,4 @@
-"""Which layers and blocks the table shows, at what depth, and where each one reads from."""
+"""The lines of the table: inputs, layers, blocks and outputs, and where each one reads from."""
 
 from __future__ import annotations
 
@@ -8,17 +8,20 @@ from typing import NamedTuple
 from convcalc.graph import Block, TensorId
 from convcalc.graph.tree import Tree, tree_of
 from convcalc.report.report import Report, Row
+from convcalc.shapes import Shape
 from convcalc.words import counted
 
 SCREEN_ROWS = 30
+LISTED_STATES = 4  # a language model returns two for each of its layers
 
 
 class Line(NamedTuple):
     depth: int
     name: str
-    row: Row | None  # None for the heading of an open block
-    label: str = ""  # of a block
+    row: Row | None  # None for an input, a state, and the heading of an open block
+    label: str = ""  # what it is, unless it is a layer
     origin: str = ""  # where it reads from, unless that is the line above
+    shape: Shape | None = None  # of an input or a state
 
 
 class Outline:
@@ -40,7 +43,31 @@ class Outline:
 
     def lines(self, depth: int, focus: Row | None = None) -> list[Line]:
         """Blocks open down to `depth`, and also around `focus` and around a layer that failed."""
-        return list(self._within(self.tree, 0, depth, focus))
+        lines = [*self._inputs(), *self._within(self.tree, 0, depth, focus)]
+        several = len(self.graph.inputs) > 1 or len(self.graph.outputs) > 1
+        if several and not self.report.network.rejection:
+            lines += self._outputs(self.report, self.tree, 0)
+        return lines
+
+    def _inputs(self) -> Iterator[Line]:
+        for index, one in enumerate(inputs := self.report.inputs):
+            mark = " (--wrt)" if len(inputs) > 1 and index == self.graph.wrt else ""
+            yield Line(0, one.name, None, f"{one.layout}{mark}", shape=one.shape)
+
+    def _outputs(self, owner: Row, tree: Tree, level: int) -> Iterator[Line]:
+        """What the network or a block returns, with the states last."""
+
+        def origin(tensor: TensorId) -> str:
+            return "← " + tree.local_name(self._name(tensor, tree.block.nodes.stop, tree))
+
+        for row in owner.outputs:
+            yield Line(level, tree.local_name(str(row.name)), row, "", origin(row.tensor))
+        states = [one for one in owner.returned if one.is_state]
+        for name, tensor, _ in states[:LISTED_STATES]:
+            shape = self.report.network.tensor(tensor).shape
+            yield Line(level, f"outputs.{name}", None, "state", origin(tensor), shape)
+        if more := states[LISTED_STATES:]:
+            yield Line(level, "outputs", None, counted(len(more), "more state"))
 
     def _within(self, tree: Tree, level: int, depth: int, focus: Row | None) -> Iterator[Line]:
         stop = self.report.rows.fitting.stop
@@ -61,6 +88,8 @@ class Outline:
                 self.folded += 1
                 row = self.report[block.name]
                 yield Line(level, name, row, self._label(member, True), self._origin(row, tree))
+            if len(block.outputs) > 1 and block.nodes.stop <= stop:
+                yield from self._outputs(self.report[block.name], member, level + 1)
 
     def _label(self, tree: Tree, folded: bool) -> str:
         block, inner = tree.block, tree.subtrees
@@ -76,10 +105,12 @@ class Outline:
         sources = row.sources
         if sources == [TensorId(row.nodes[0] - 1)] or not sources:
             return ""
-        return "← " + ", ".join(tree.local_name(self._name(source, row)) for source in sources)
+        names = (self._name(source, row.nodes[0], tree) for source in sources)
+        return "← " + ", ".join(map(tree.local_name, names))
 
-    def _name(self, source: TensorId, reader: Row) -> str:
-        """The outermost finished block that ends in `source`, or else its layer."""
-        blocks = self.ending_in.get(source, ())
-        ended = (block.name for block in blocks if block.nodes.stop <= reader.nodes[0])
+    def _name(self, source: TensorId, reader: int, tree: Tree) -> str:
+        """The outermost block that has ended in `source` before the node `reader`, or its layer."""
+        blocks = (b for b in self.ending_in.get(source, ()) if b.nodes.stop <= reader)
+        around = f"{tree.block.name}."
+        ended = (block.name for block in blocks if not around.startswith(f"{block.name}."))
         return next(ended, self.graph.name_of(source))

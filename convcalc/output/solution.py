@@ -37,11 +37,8 @@ def print_solution(solution: Solution) -> None:
         text.say()
         print_report(solution.report, layer=solution.layer)
         return
-    previous = None
-    for part in (_sizes, _given, _formulas, _rounding, _tiles, _caveats):
-        for label, line in part(solution):
-            shown, previous = label if label != previous else "", label
-            text.say(f"{shown:<{_LABEL_WIDTH}}{line}", hanging=_LABEL_WIDTH)
+    parts = (_sizes, _given, _formulas, _rounding, _tiles, _caveats)
+    text.say_labelled((line for part in parts for line in part(solution)), _LABEL_WIDTH)
 
 
 def _by_axis(solution: Solution, label: str, lines: Sequence[str | None]) -> Lines:

@@ -1,4 +1,4 @@
-"""The table of a report, and its summary."""
+"""The table of a report, with the columns that the terminal has room for."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.output import figures, text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline
+from convcalc.output.summary import ignores_input, shows_time, summary
 from convcalc.report.report import Report, Row
-from convcalc.report.values import field_value
-from convcalc.shapes import N, shape_text
+from convcalc.shapes import shape_text
 from convcalc.words import counted, in_words
 
 
@@ -28,27 +28,21 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
     print_grid(columns)
     if report.network.rejection is None:
         text.say()
-        for label, line in _summary(row):
-            text.say(f"{label:<11}{line}", hanging=11)
+        text.say_labelled(summary(row))
         if outline.folded and depth is None:
             folded = counted(outline.folded, "block")
-            text.say(f"{'Folded':<11}{folded}; --depth {level + 1} opens the next level")
+            text.say_labelled([("Folded", f"{folded}; --depth {level + 1} opens the next level")])
         if hidden:
-            text.say(f"{'Hidden':<11}{in_words(hidden[::-1])} by layer, for lack of width")
-
-
-def shows_time(report: Row) -> bool:
-    """Images have a first axis too, but nobody asks whether they are causal along it."""
-    axes, rate = len(report.network.position_axes), report.network.rate
-    return axes == 1 or "T" in report.layout or bool(axes and rate)
+            text.say_labelled([("Hidden", f"{in_words(hidden[::-1])} by layer, for lack of width")])
 
 
 def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
     network = report.network
     rate, time = None if brief else network.rate, network.time or 0
 
-    def cells(first: str, cell: Callable[[Row], str]) -> list[str]:
-        return [first, *(cell(line.row) if line.row else "" for line in lines)]
+    def cost_cells(cell: Callable[[Row], str]) -> list[str]:
+        """An output's cost is that of layers above it, so the column would count it twice."""
+        return [cell(line.row) if line.row and line.row.kind != "output" else "" for line in lines]
 
     def field_cells(key: str, cell: Callable[[Sequence[Field]], str]) -> list[str]:
         known: dict[int, str] = {}
@@ -59,26 +53,21 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
                 positions = None if fields[time].doubt else getattr(fields[time], key)
                 duration = figures.duration_text(positions, rate) if rate and positions else ""
                 known[id(fields)] = cell(fields) + (duration and f" = {duration}")
-            return known[id(fields)]
+            return "" if ignores_input(row) else known[id(fields)]
 
-        return cells("", remembered)
+        return [remembered(line.row) if line.row else "" for line in lines]
 
-    names = ["input", *("  " * line.depth + line.name for line in lines)]
-    blocks = {
-        index: "bold"
-        for index, line in enumerate(lines, 1)
+    names = ["  " * line.depth + line.name for line in lines]
+    styles = {
+        index: "dim" if index < len(network.graph.inputs) else "bold"
+        for index, line in enumerate(lines)
         if not (line.row and line.row.kind == "layer")
     }
+    shapes = (line.row.output if line.row else line.shape for line in lines)
     columns = [
-        Column("Layer", names, styles={0: "dim", **blocks}, least=16),
-        Column(
-            "Settings", [report.layout, *_settings(report, lines, brief)], style="dim", least=13
-        ),
-        Column(
-            "Output",
-            cells(shape_text(report.input), lambda row: shape_text(row.output)),
-            style="cyan",
-        ),
+        Column("Layer", names, styles=styles, least=16),
+        Column("Settings", list(_settings(report, lines, brief)), style="dim", least=13),
+        Column("Output", ["" if s is None else shape_text(s) for s in shapes], style="cyan"),
     ]
     if network.position_axes:
         spans = field_cells("local_rf", figures.spans_text if brief else figures.rf_text)
@@ -86,15 +75,15 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
         if brief and any(local := field_cells("local_rf", figures.local_text)):
             columns.append(Column("Local", local, True, "magenta"))
         columns.append(Column("Jump", field_cells("jump", figures.jump_text), True))
-    if shows_time(report):
+    if shows_time(network):
         ahead = field_cells("lookahead", lambda fields: figures.lookahead_text(fields[time]))
-        for index, line in enumerate(lines if network.readings else (), 1):
+        for index, line in enumerate(lines if network.readings else ()):
             if line.row and not line.row.causal:
                 ahead[index] = ahead[index].replace(" causal", "")
         causal = {index: "green" for index, cell in enumerate(ahead) if "causal" in cell}
         columns.append(Column("Lookahead", ahead, True, styles=causal))
-    columns.append(Column("Params", cells("", lambda row: _count(row.params)), True))
-    columns.append(Column("MACs", cells("", _macs), True))
+    columns.append(Column("Params", cost_cells(lambda row: _count(row.params)), True))
+    columns.append(Column("MACs", cost_cells(_macs), True))
     return columns
 
 
@@ -117,48 +106,3 @@ def _settings(report: Report, lines: Sequence[Line], brief: bool) -> Iterator[st
             named_after_type = (line.name.rstrip("0123456789_") or "?") in fitted.layer.name.lower()
             words = ["" if brief and named_after_type else fitted.layer.name, known[id(fitted)]]
         yield " ".join(filter(None, [*words, line.origin]))
-
-
-def _summary(row: Row) -> Iterator[tuple[str, str]]:
-    network = row.network
-    yield "Output", shape_text(row.output) + (f" at {row.name}" if row.kind != "network" else "")
-    if fields := row.fields:
-        mixed = f" from {row.global_from}" if row.global_from else ""
-        field = figures.rf_text(fields, shorten=False) + mixed
-        yield "Field", f"{field}, jump {figures.jump_text(fields, shorten=False)}"
-    if shows_time(row):
-        yield from _timing(row)
-    guessed = shows_time(row) or network.rests_on_a_guess(row.tensor)
-    if guessed and (choices := row.layout_choices):
-        options = " or ".join(f"--layout {choice}" for choice in choices)
-        yield "Layout", f"{row.layout} is a guess, and these figures depend on it: give {options}"
-    if doubt := row.doubt:
-        yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
-    each = " a sample" if N in network.input else ""
-    macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
-    yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
-
-
-def _timing(row: Row) -> Iterator[tuple[str, str]]:
-    network, time = row.network, row.network.time or 0
-    field, rate, axis = row.fields[time], network.rate, network.position_axes[time]
-    answer = {True: "yes", False: "no", None: "not proven"}[row.causal]
-    along = f"along input axis {axis} ({row.layout[axis]})"
-    if row.causal and (last := network.reads.last_with_axis(row.tensor, time)) not in (
-        None,
-        row.tensor,
-    ):
-        along += f" up to {row.network.graph.name_of(last or row.tensor)}"
-    ahead = str(field_value(field, "lookahead")).replace("global", "unbounded")
-    by_frame = (field.jump or 0) > 1 and network.reads.length(row.tensor, time) != network.input[
-        axis
-    ]
-    stamped = "; an output is stamped at its frame's last input" if by_frame else ""
-    yield "Causal", f"{answer} {along}, lookahead {ahead}{stamped}"
-    if rate and not field.doubt:
-        span = "field" if field.rf is not None else "local field"
-        named = {span: field.local_rf, "jump": field.jump, "lookahead": field.lookahead}
-        known = [
-            f"{name} {figures.duration_text(n, rate)}" for name, n in named.items() if n is not None
-        ]
-        yield "Time", f"{', '.join(known)} at {rate:,.10g} Hz"

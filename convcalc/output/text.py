@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import TextIO
 
 from convcalc.errors import Error
@@ -91,6 +92,14 @@ def say(
     if label in _COLOURS and coloured(stream):
         text = text.replace(f"{label}:", f"\x1b[1;{_COLOURS[label]}m{label}:\x1b[0m", 1)
     print(text, file=stream)
+
+
+def say_labelled(lines: Iterable[tuple[str, str]], width: int = 11) -> None:
+    """Print each line beside its label, leaving out a label that repeats the one above."""
+    previous = None
+    for label, line in lines:
+        say(f"{label if label != previous else '':<{width}}{line}", hanging=width)
+        previous = label
 
 
 def print_error(error: Error) -> None:

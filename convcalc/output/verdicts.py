@@ -7,7 +7,7 @@ from typing import Any
 
 from convcalc.errors import ShapeError
 from convcalc.output.problems import problem_dict
-from convcalc.output.text import printable, say
+from convcalc.output.text import printable, say, say_labelled
 from convcalc.report.problems import problem_of
 from convcalc.report.values import bare, exact_value
 from convcalc.verdict import Verdict
@@ -44,7 +44,7 @@ def print_verdict(
     print_report(report, depth, layer)
     if verdict.outcomes:
         passed = sum(outcome.passed for outcome in verdict.outcomes)
-        say(f"{'Expected':<11}{passed:,} of {len(verdict.outcomes):,} met")
+        say_labelled([("Expected", f"{passed:,} of {len(verdict.outcomes):,} met")])
     if explain:
         from convcalc.output.explanation import print_explanation
 

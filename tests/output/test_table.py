@@ -1,5 +1,6 @@
 """The table, as people see it."""
 
+import csv
 import re
 
 import pytest
@@ -55,7 +56,7 @@ def test_lookahead_shows_for_a_time_axis_only(cli):
 
 def test_a_bound_is_marked(cli):
     printed = cli("-i", "2,6,4", "--layout", "NLC", "-l", "reshape:2,8,3 Conv1d(8,4,3)").stdout
-    assert "≤" in row(printed, "conv1")
+    assert re.search(r"maybe global +\? +unknown", row(printed, "conv1"))
     assert "~1" in row(printed, "reshape1")
     assert "not exact from reshape1" in printed
 
@@ -94,3 +95,20 @@ def test_layers_lists_the_types_and_their_arguments(cli):
 def test_examples_are_listed_and_printed(cli):
     assert "resnet50" in cli("examples").stdout
     assert cli("-", "--get", "rf", stdin=cli("examples", "tcn").stdout).stdout == "61\n"
+
+
+@pytest.mark.parametrize("form", ["csv", "markdown"])
+def test_figures_that_rest_on_a_guessed_layout_are_left_empty(cli, form):
+    def linear_cells(*options):
+        layers = "transpose(1,2) linear:48 transpose(1,2)"
+        result = cli("-i", "1,48,7", "-l", layers, "--format", form, *options)
+        lines = result.stdout.splitlines()
+        rows = csv.DictReader(lines, delimiter="," if form == "csv" else "|")
+        rows = [{key.strip(): cell.strip() for key, cell in each.items()} for each in rows]
+        (cells,) = (each for each in rows if each["name"] == "linear1")
+        return cells["rf"], cells["lookahead"], cells["params"], result.stderr
+
+    *cells, note = linear_cells()
+    assert cells == ["", "", "2352"]
+    assert "--layout NCT or --layout NTC" in note
+    assert linear_cells("--layout", "NCT") == ("1", "0", "2352", "")

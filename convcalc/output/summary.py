@@ -1,0 +1,170 @@
+"""The lines under the table, which sum up the whole network or the row that was asked about."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from convcalc.analysis.network import Network
+from convcalc.output import figures
+from convcalc.output.outline import LISTED_STATES
+from convcalc.report.report import Row
+from convcalc.report.values import field_value
+from convcalc.shapes import N, shape_text
+from convcalc.words import counted, in_words
+
+_LISTED_LEAKS = 3
+
+
+def shows_time(network: Network) -> bool:
+    """Images have a first axis too, but nobody asks whether they are causal along it."""
+    return network.series_axis is not None or bool(network.position_axes and network.rate)
+
+
+def ignores_input(row: Row) -> bool:
+    """Whether, of several inputs, the row does not read the one that its figures refer to."""
+    return len(row.network.graph.inputs) > 1 and not row.network.reads.depends(row.tensor)
+
+
+def layout_note(network: Network) -> str:
+    of = f" for {network.graph.input.name}" if len(network.graph.inputs) > 1 else ""
+    options = " or ".join(f"--layout {option}" for option in network.layout_options)
+    return f"{network.layout}{of} is a guess, and these figures depend on it: give {options}"
+
+
+def summary(row: Row) -> Iterator[tuple[str, str]]:
+    """Each line with its label."""
+    network = row.network
+    several_inputs = len(network.graph.inputs) > 1
+    if several_inputs:
+        yield from (("Inputs", _input(each, each is network)) for each in network.by_input)
+    if row.kind == "network" and (several_inputs or len(network.outputs) > 1):
+        yield from _several(row)
+    else:
+        yield from _single(row)
+    guessing = row.guessing
+    if guessing and (
+        shows_time(guessing) or any(guessing.rests_on_a_guess(one) for _, one in row.covered)
+    ):
+        yield "Layout", layout_note(guessing)
+    if doubt := row.doubt:
+        yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
+    each = " a sample" if any(N in (one.shape or ()) for one in row.inputs) else ""
+    macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
+    yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
+
+
+def _input(network: Network, chosen: bool) -> str:
+    time = f"time is {_time_axis(network)}" if shows_time(network) else "no time axis"
+    mark = "; the fields are with respect to it" if chosen else ""
+    return f"{network.graph.input.name} {shape_text(network.input)}, {time}{mark}"
+
+
+def _single(row: Row) -> Iterator[tuple[str, str]]:
+    yield "Output", shape_text(row.output) + (f" at {row.name}" if row.kind != "network" else "")
+    yield from _states(row)
+    if row.fields:
+        yield "Field", _field(row)
+    if shows_time(row.network) and not ignores_input(row):
+        answer = {True: "yes", False: "no", None: "not proven"}[row.causal]
+        along = f"along input {_time_axis(row.network)}{_causal_up_to(row)}"
+        yield "Causal", f"{answer} {along}, {_lookahead(row)}{_stamping([row])}"
+        yield from (("Time", line) for line in _durations(row))
+
+
+def _several(report: Row) -> Iterator[tuple[str, str]]:
+    timed = shows_time(report.network)
+    for row in report.outputs:
+        line = f"{str(row.name).removeprefix('outputs.')}: {shape_text(row.output)}"
+        if row.fields:
+            line += f", {'' if ignores_input(row) else 'field '}{_field(row)}"
+        if timed and not ignores_input(row):
+            line += f", {_lookahead(row)}" + ((last := _causal_up_to(row)) and f", causal{last}")
+        yield "Outputs", line
+    yield from _states(report)
+    reading = [row for row in report.outputs if timed and not ignores_input(row)]
+    if series := [network for network in report.network.judged if shows_time(network)]:
+        yield "Causal", _causality(series) + _stamping(reading)
+    for row in reading:
+        yield from (("Time", f"{row.name}: {line}") for line in _durations(row))
+
+
+def _states(row: Row) -> Iterator[tuple[str, str]]:
+    states = [
+        f"{one.name}: {shape_text(row.network.tensor(one.tensor).shape)}"
+        for one in row.returned
+        if one.is_state
+    ]
+    if more := len(states[LISTED_STATES:]):
+        states[LISTED_STATES:] = [f"{more:,} more, which --format json lists"]
+    if states:
+        yield "States", in_words(states)
+
+
+def _field(row: Row) -> str:
+    if ignores_input(row):
+        return f"does not read {row.network.graph.input.name}"
+    field = figures.rf_text(row.fields, shorten=False)
+    mixed = f" from {row.global_from}" if row.global_from else ""
+    return f"{field}{mixed}, jump {figures.jump_text(row.fields, shorten=False)}"
+
+
+def _causality(series: Sequence[Network]) -> str:
+    """The verdict on every output along every series, with those that leak or may leak."""
+    leaks, unproven = [], []
+    for network in series:
+        name = network.graph.input.name
+        for output in network.outputs:
+            causal = network.causal(output.tensor)
+            if causal is None:
+                unproven.append(f"outputs.{output.name} along {name}")
+            elif not causal:
+                ahead = network.fields(output.tensor)[network.time or 0].lookahead
+                reach = f"{counted(ahead, 'step')} ahead" if ahead else "ahead without limit"
+                leaks.append(f"outputs.{output.name} reads {name} {reach}")
+    names = [network.graph.input.name for network in series]
+    single = len(series[0].graph.inputs) == 1
+    along = f"along input {_time_axis(series[0])}" if single else f"along {in_words(names)}"
+    if not (found := leaks or unproven):
+        return f"yes for every output, {along}"
+    if more := len(found[_LISTED_LEAKS:]):
+        found[_LISTED_LEAKS:] = [f"{more:,} more"]
+    verdict = "no" if leaks else "not proven"
+    return f"{verdict}{f' {along}' if single else ''}: {in_words(found)}"
+
+
+def _time_axis(network: Network) -> str:
+    axis = network.position_axes[network.time or 0]
+    return f"axis {axis} ({network.layout[axis]})"
+
+
+def _causal_up_to(row: Row) -> str:
+    """For a head on a causal body, the last layer that still runs along time."""
+    network = row.network
+    last = network.reads.last_with_axis(row.tensor, network.time or 0) if row.causal else None
+    return f" up to {network.graph.name_of(last)}" if last and last != row.tensor else ""
+
+
+def _lookahead(row: Row) -> str:
+    ahead = field_value(row.fields[row.network.time or 0], "lookahead")
+    return f"lookahead {str(ahead).replace('global', 'unbounded')}"
+
+
+def _stamping(rows: Sequence[Row]) -> str:
+    """What lookahead is counted from, if some output is shorter than the input."""
+    for row in rows:
+        network, time = row.network, row.network.time or 0
+        length = network.reads.length(row.tensor, time)
+        if (row.fields[time].jump or 0) > 1 and length != network.input_sizes[time]:
+            return "; an output is stamped at its frame's last input"
+    return ""
+
+
+def _durations(row: Row) -> Iterator[str]:
+    field, rate = row.fields[row.network.time or 0], row.network.rate
+    if rate and not field.doubt:
+        span = "field" if field.rf is not None else "local field"
+        named = {span: field.local_rf, "jump": field.jump, "lookahead": field.lookahead}
+        known = [
+            f"{name} {figures.duration_text(n, rate)}" for name, n in named.items() if n is not None
+        ]
+        yield f"{', '.join(known)} at {rate:,.10g} Hz"
