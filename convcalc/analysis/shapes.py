@@ -148,7 +148,7 @@ def _fit(
     }
     params = sum(map(prod, fit.weights.values()))
     order = first.order if layer.pointwise else ()
-    if layer.view:
+    if layer.view and not graph.frozen:  # a recording omits `.contiguous()`, and torch has run it
         order = order_after(fit.routes[0] or (), first.order, per_sample(first.shape))
     output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order)
     return Fitted(

@@ -46,8 +46,9 @@ class Node(NamedTuple):
     place: Place | None = None
     block: int | None = None  # index into Graph.blocks
     shares: int | None = None  # the earlier node whose weights this one uses
-    # Of a recorded constant's values, where they are known. It is never written to a spec.
+    # Of a recorded layer's values or numbers that `args` leaves out. It is never written to a spec.
     checksum: int | None = None
+    misfit: bool = True  # false where a model failed by a bug, and not for a size or a dtype
 
 
 class Block(NamedTuple):
@@ -90,8 +91,12 @@ class Captured(NamedTuple):
     """The torch module that a graph was recorded from."""
 
     module: Any
-    outputs: Sequence[Output]  # what its forward returned; appended layers come after
+    # What its forward returned; appended layers come after. Empty if the graph ends sooner.
+    outputs: Sequence[Output]
     record: Callable[[Sequence[Input]], Graph]  # the same module on other inputs
+    # Runs a module (this one or a copy) on a tensor for each input, and names what it returns.
+    call: Callable[[Any, Sequence[Any]], Mapping[str, Any]]
+    dtypes: Sequence[Any]  # the torch.dtype that each input was recorded with
 
 
 class Graph(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from math import isfinite
 from typing import Any
 
@@ -12,7 +13,7 @@ from convcalc import layers
 from convcalc.graph import TensorId
 from convcalc.layers import activation, captured
 from convcalc.readers.torch import recorded
-from convcalc.readers.torch.ghosts import tensors_in
+from convcalc.readers.torch.ghosts import mapped, tensors_in
 from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.signatures import Named, Signature
 
@@ -69,11 +70,19 @@ def pointwise(
         args = dict(zip(("function", "number", "second_number"), (name, *numbers), strict=False))
         source = low.add("pointwise", args, *tensors, stem=name)
     else:
-        source = low.add(recorded.elementwise(name), {}, *tensors)
+        source = _elementwise(name, low, call)
     dims = {dim for tensor in tensors if _is_mask(name, low, tensor) for dim in varying(tensor)}
     if name == "mul" and numbers == [0]:
         dims = set(range(len(low.tape.shapes[source])))
     return low.tape.masked(source, list(dims))
+
+
+def _elementwise(name: str, low: Lowering, call: Named) -> TensorId:
+    """Its row has no arguments, so a checksum tells whether two recordings had the same numbers."""
+    sources = map(low.source, tensors_in(vars(call)))
+    entry, fit = low.tape.draft(recorded.elementwise(name), {}, *sources)
+    numbers = repr(mapped(lambda tensor: None, vars(call)))
+    return low.tape.keep(entry._replace(checksum=zlib.crc32(numbers.encode())), fit)
 
 
 def _is_mask(name: str, low: Lowering, tensor: Tensor) -> bool:
@@ -91,7 +100,7 @@ def reduction(name: str, low: Lowering, call: Named) -> TensorId | None:
     if len(list(tensors_in(vars(call)))) > 1:
         return None
     if name in ("any", "all") and getattr(call, "dim", None) == []:  # others then take every axis
-        return low.add(recorded.elementwise(name), {}, call.self)
+        return _elementwise(name, low, call)
     args: dict[str, Any] = vars(call) | {
         "dim": getattr(call, "dim", None) if call.self.dim() else None
     }

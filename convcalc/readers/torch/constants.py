@@ -78,7 +78,7 @@ def _result(results: Results, call: Call) -> Any:
     if results.compute or not (hollow or prod(shape) > most):
         return call.op(*mapped(_real, call.args), **mapped(_real, call.kwargs))
     if not all(isinstance(target, Ghost) for target in call.targets):
-        raise results.retry("values")
+        raise results.retry(values=True)
     device = {"device": None} if "device" in call.sig.arguments else {}
     return mapped(results.ghost, results.by_torch(call.op, call.args, call.kwargs | device))
 

@@ -15,6 +15,10 @@ from convcalc.readers.torch.miniature import cast_to
 from convcalc.readers.torch.module_rows import layer_of
 from convcalc.readers.torch.tape import Entry, Frame, Rejected
 
+# What torch, and a model's own checks and arithmetic, raise for an input of the wrong size.
+_MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisionError)
+_NEVER_MISFITS = (NotImplementedError, RecursionError)
+
 
 def entry_at_fault(error: BaseException) -> Entry:
     """Raises SpecError if it is the recording that failed, and not the model."""
@@ -29,7 +33,9 @@ def entry_at_fault(error: BaseException) -> Entry:
         raise SpecError(problem, place, fix) from error
     if isinstance(error, Unrecorded):
         raise SpecError(f"cannot record this model: {message}", place) from error
-    return Entry(recorded.failing(type(error).__name__, message), {}, (), "error", place)
+    layer = recorded.failing(type(error).__name__, message)
+    misfit = isinstance(error, _MISFITS) and not isinstance(error, _NEVER_MISFITS)
+    return Entry(layer, {}, (), "error", place, misfit=misfit)
 
 
 def explained(low: Lowering, frame: Frame, x: Any, error: BaseException) -> Rejected | None:

@@ -36,6 +36,7 @@ class Value:
         self.parameter: Tensor | None = None  # the one that it is, or is a copy of
         # The rest is kept on roots.
         self.live: bool = False  # it depends on the input
+        self.optional = False  # a side result, which has a row only once something reads it
         self.learned: Learned = {}  # the parameters that a constant was made from
         self.free = False  # like a parameter or noise, it might have held any values
         self.random = False  # a constant that was made from random numbers

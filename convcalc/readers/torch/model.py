@@ -20,52 +20,51 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """With `compute`, every operation also runs on real values, and its shape is compared."""
-
-    def __init__(
-        self, module: torch.nn.Module, name: str | None = None, compute: bool = False
-    ) -> None:
-        self.module, self.compute = module, compute
-        self.name = name or type(module).__name__
+    def __init__(self, module: torch.nn.Module, name: str | None = None) -> None:
+        self.module, self.name = module, name or type(module).__name__
 
     def graph(self, overrides: Overrides) -> Graph:
         """Records anew each time, because the sizes that `forward` computes hold for one input."""
-        graph, scope = model_settings(overrides, ())
-        graph = graph._replace(name=self.name, frozen=True)
-        self.compute |= overrides.real_values
+        from convcalc.readers.torch.forward import positional_names
+
+        names = [name for name in positional_names(self.module) if name not in overrides.forward]
+        settings, scope = model_settings(overrides, names)
+        settings = settings._replace(name=self.name, frozen=True)
         if overrides.size is not None:
-            graph = self._for_size(graph, shape_of(overrides.size, scope, "size"))
-        elif graph.input.shape is not None:
-            graph = self._for_input(graph, graph.input.shape)
+            size = shape_of(overrides.size, scope, "size")
+            graph = self._for_size(settings, size, overrides.real_values)
         else:
-            raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
-        plain = overrides._replace(size=None, layers=(), real_values=False)
-        again = partial(self._on_input, plain)
-        graph = graph._replace(captured=Captured(self.module, graph.outputs, again))
+            graph = self._for_inputs(settings, settings.inputs, overrides.real_values)
         return extended(graph, overrides, scope) if overrides.layers else graph
 
-    def _on_input(self, overrides: Overrides, inputs: Sequence[Input]) -> Graph:
-        return Model(self.module, self.name).graph(overrides._replace(input=inputs[0].shape))
-
-    def _record(self, settings: Graph, shape: Shape) -> Recording:
+    def _record(self, settings: Graph, compute: bool, inputs: Sequence[Input]) -> Recording:
+        from convcalc.readers.torch import forward
         from convcalc.readers.torch.running import record
 
-        return record(self.module, settings.with_input(shape=shape), self.compute)
+        recording = record(self.module, settings._replace(inputs=inputs), compute)
+        captured = Captured(
+            self.module,
+            recording.graph.outputs if recording.whole else (),
+            partial(self._for_inputs, settings),
+            partial(forward.call, settings),
+            recording.dtypes,
+        )
+        return recording._replace(graph=recording.graph._replace(captured=captured))
 
-    def _for_input(self, settings: Graph, shape: Shape) -> Graph:
-        if N in shape:
-            return with_free_batch(
-                lambda inputs: self._record(settings, inputs[0].shape or ()), settings.inputs
-            )
-        return self._record(settings, shape).graph
+    def _for_inputs(self, settings: Graph, inputs: Sequence[Input], compute: bool = False) -> Graph:
+        if any(one.shape is None for one in inputs):
+            raise NoInput("there is no input shape", fix="give -i 1,3,224,224, or --size")
+        record = partial(self._record, settings, compute)
+        free = any(N in (one.shape or ()) for one in inputs)
+        return with_free_batch(record, inputs) if free else record(inputs).graph
 
-    def _for_size(self, settings: Graph, size: Shape) -> Graph:
+    def _for_size(self, settings: Graph, size: Shape, compute: bool) -> Graph:
         """The first likely input that the model accepts, or else the likeliest."""
         from convcalc.readers.torch.sizing import inputs_of_size
 
         failures = []
         for shape in inputs_of_size(self.module, size, settings.input.layout):
-            recording = self._record(settings, shape)
+            recording = self._record(settings, compute, settings.with_input(shape=shape).inputs)
             if not recording.failed:
                 return recording.graph
             failures.append(recording.graph)

@@ -6,14 +6,14 @@ Every argument comes from the operations that ran, so a patched or edited module
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from torch import nn
 
 from convcalc import layers
-from convcalc.graph import TensorId
+from convcalc.graph import Output, TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.readers.torch.tape import Entry, Frame, Tape, plainest
 
@@ -41,10 +41,11 @@ def layer_of(kind: type) -> LayerType | None:
     return layer if layer and layer.name == name else None
 
 
-def join_rows(tape: Tape, frames: Iterable[Frame], output: TensorId) -> None:
+def join_rows(tape: Tape, frames: Sequence[Frame], outputs: Sequence[Output]) -> None:
     """Rewrites the tape, so that each of these calls has one entry of its own type if it can."""
     readers = Counter(source.node for entry in tape.entries for source in entry.sources)
-    readers[output.node] += 1
+    readers.update(one.tensor.node for one in outputs)
+    readers.update(one.tensor.node for frame in frames for one in frame.outputs)
     moved: dict[int, int] = {}
     for frame in frames:
         kind: type = type(frame.module)

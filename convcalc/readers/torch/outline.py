@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from convcalc.graph import Block, Graph, Node, TensorId, input_nodes, only_output
+from convcalc.graph import Block, Graph, Node, Output, TensorId, input_nodes
 from convcalc.readers.torch.module_rows import join_rows
 from convcalc.readers.torch.tape import Entry, Frame, Tape
 from convcalc.shapes import Shape
@@ -18,6 +18,8 @@ class Recording(NamedTuple):
     graph: Graph  # if the model failed, it ends with the layer at fault
     shapes: list[Shape]  # of the nodes that fit
     computed: bool  # whether the run needed real values
+    dtypes: Sequence[Any]  # of the inputs
+    whole: bool = True  # false if it ends before forward does, at a selection by values
 
     @property
     def failed(self) -> bool:
@@ -36,7 +38,7 @@ class Outline:
         self.blocks: list[Block] = []
         self.shapes = [tape.shapes[one] for one in tape.inputs]
         self.moved = {one.node: one.node for one in tape.inputs}
-        self.taken = {"input"}
+        self.taken: set[str] = set()
         self.counts: Counter[str] = Counter()
 
     def add_unused(self, sizes: Mapping[str, int]) -> None:
@@ -58,8 +60,8 @@ class Outline:
             source = self.tape.keep(entry._replace(name=name, place=frame.place), fit)
             frame.items.insert(0, source.node)
 
-    def recording(self, settings: Graph, output: TensorId, computed: bool) -> Recording:
-        join_rows(self.tape, self.frames, output)
+    def graph(self, settings: Graph, outputs: Sequence[Output]) -> Graph:
+        join_rows(self.tape, self.frames, outputs)
         self.nodes, root = input_nodes(settings.inputs), Frame(self.model)
         self.taken.update(node.name for node in self.nodes)
         for item in self.tape.stack[0].items:
@@ -67,10 +69,12 @@ class Outline:
                 item.items if isinstance(item, Frame) and item.module is self.model else [item]
             )
         self._items(root.items, "", "", None)
-        graph = settings._replace(
-            nodes=self.nodes, blocks=self.blocks, outputs=only_output(self._moved(output))
+        return settings._replace(
+            nodes=self.nodes, blocks=self.blocks, outputs=self._moved_outputs(outputs)
         )
-        return Recording(graph, self.shapes, computed)
+
+    def _moved_outputs(self, outputs: Sequence[Output]) -> list[Output]:
+        return [one._replace(tensor=self._moved(one.tensor)) for one in outputs]
 
     def _moved(self, source: TensorId) -> TensorId:
         return TensorId(self.moved[source.node], source.state)
@@ -95,7 +99,7 @@ class Outline:
                 frames = [item for item, _ in run]
                 last = frames[-1]
                 assert isinstance(last, Frame)
-                whole = Frame(self.modules[inner], last.place, frames, last.output)
+                whole = Frame(self.modules[inner], last.place, frames, last.outputs)
                 self._block(whole, inner, self._unique(prefix + key), block)
                 continue
             for item, name in run:
@@ -104,13 +108,16 @@ class Outline:
                 else:
                     self._node(item, self._own_name(self.tape.entries[item], path, prefix), block)
 
+    def path_of(self, module: Any) -> str:
+        return self.paths.get(id(module), [""])[0] or _type_name(module).lower()
+
     def _local(self, frame: Frame, path: str) -> str:
         """A module's name as seen from its caller."""
         paths, inside = self.paths.get(id(frame.module), []), f"{path}." if path else ""
         below = [some.removeprefix(inside) for some in paths if some.startswith(inside) and some]
         if below:
             return min(below, key=lambda name: name.count("."))
-        return (paths[0].rpartition(".")[2] if paths else "") or _type_name(frame.module).lower()
+        return self.path_of(frame.module).rpartition(".")[2]
 
     def _call(self, frame: Frame, path: str, name: str, block: int | None) -> None:
         if self.modules.get(path) is not frame.module:
@@ -127,9 +134,11 @@ class Outline:
             Block(name, _type_name(frame.module), range(0), TensorId(0), frame.place, outer)
         )
         self._items(frame.items, path, f"{name}.", index)
-        output = self._moved(frame.output) if frame.output else TensorId(len(self.nodes) - 1)
+        outputs = self._moved_outputs(frame.outputs)
         self.blocks[index] = self.blocks[index]._replace(
-            nodes=range(first, len(self.nodes)), output=output
+            nodes=range(first, len(self.nodes)),
+            output=outputs[0].tensor if outputs else TensorId(len(self.nodes) - 1),
+            outputs=outputs if outputs[1:] else (),
         )
 
     def _node(self, index: int, name: str, block: int | None) -> None:
@@ -137,9 +146,8 @@ class Outline:
         self.moved[index] = len(self.nodes)
         owner = None if entry.shares is None else self.moved[entry.shares]
         sources = tuple(map(self._moved, entry.sources))
-        self.nodes.append(
-            Node(name, entry.layer, entry.args, sources, entry.place, block, owner, entry.checksum)
-        )
+        node = Node(name, entry.layer, entry.args, sources, entry.place, block, owner)
+        self.nodes.append(node._replace(checksum=entry.checksum, misfit=entry.misfit))
         if TensorId(index) in self.tape.shapes:
             self.shapes.append(self.tape.shapes[TensorId(index)])
 

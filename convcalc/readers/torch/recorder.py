@@ -64,6 +64,7 @@ class Recorder(internals.DispatchMode):
     def __init__(self, results: Results) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.results, self.low, self.memory = results, results.low, results.memory
+        self.selects_boxes = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.without_function_modes():
@@ -235,7 +236,10 @@ class Recorder(internals.DispatchMode):
             if target.numel():
                 self.low.source(target)  # before the operation overwrites it
         results.in_miniature(call)
-        if _shape_follows_values(call, lambda index: isinstance(index, Ghost)):
+        self.selects_boxes |= name.endswith("::nms")
+        if name.endswith("::nms") or _shape_follows_values(
+            call, lambda index: isinstance(index, Ghost)
+        ):
             twins = results.escaped(name, call.op, call.args, call.kwargs)
         else:
             twins = results.by_trial(call)

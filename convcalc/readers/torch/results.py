@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from fractions import Fraction
 from functools import cache, partial
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError
-from convcalc.graph import TensorId
+from convcalc.graph import Output, TensorId
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.ghosts import Ghost, Unrecorded, hollow, mapped, tensors_in
@@ -27,33 +27,44 @@ from convcalc.readers.torch.views import SAME, View
 from convcalc.shapes import shape_text
 
 RANDOM = "random"
+SELECTION = "selection"
 _TO_OTHER_LIBRARIES = ("numpy", "dlpack", "data_ptr", "storage")
 _TRIAL_ELEMENTS = 2**18
 
 
 class Retry(BaseException):
-    """The run must start again: with real values, with token ids, or marked as random."""
+    """Ends a run early, so that it starts again with other `Needs`."""
+
+
+class Needs(NamedTuple):
+    """What earlier runs have shown that a run of this model needs."""
+
+    values: bool = False  # real tensors, because it reads them
+    ids: frozenset[int] = frozenset()  # the inputs that it looks up
+    floats: torch.dtype | None = None  # for the other inputs, if not that of its first weight
+    random: bool = False  # it draws numbers outside torch
+    other_values: bool = False  # this is the second run, which shows what depends on the values
+    stop: bool = False  # the run ends where values first decide something
 
 
 class Results:
-    def __init__(
-        self, low: Lowering, undo: ExitStack, device: torch.device, needs: Collection[str]
-    ) -> None:
+    def __init__(self, low: Lowering, undo: ExitStack, device: torch.device, needs: Needs) -> None:
         self.low, self.memory, self.undo = low, low.memory, undo
-        self.device, self.compute, self.ids = device, "values" in needs, "ids" in needs
+        self.device, self.needs, self.compute = device, needs, needs.values
         # These are kept as well as raised, since TorchScript or the model may swallow them.
-        self.wanted: str | None = None  # what the next run needs, such as "values" or "ids"
+        self.wanted: Needs | None = None  # for the next run
+        self.stopped_at: Output | None = None  # the step that `needs.stop` asks for
         self.refusal: SpecError | None = None
         self.miniatures = Miniatures(device)
         self.order_guessed = False  # whether some result's axes may lie otherwise in memory
 
-    def retry(self, wanted: str) -> Retry:
-        self.wanted = self.wanted or wanted
+    def retry(self, **changed: Any) -> Retry:
+        self.wanted = self.wanted or self.needs._replace(**changed)
         return Retry()
 
     def need_values(self) -> None:
         if not self.compute:
-            raise self.retry("values")
+            raise self.retry(values=True)
 
     def need_true_strides(self) -> None:
         """For an operation whose outcome depends on how its operand lies in memory."""
@@ -68,8 +79,9 @@ class Results:
 
     def need_ids(self, indices: Tensor) -> None:
         if indices.is_floating_point() and self.low.is_live(indices):
-            if not self.ids:
-                raise self.retry("ids")
+            ids = self.needs.ids.union(self.low.tape.inputs_behind(self.low.source(indices)))
+            if ids != self.needs.ids:
+                raise self.retry(ids=ids)
             raise TypeError(f"indices must be integers, not {indices.dtype}")
 
     def afford(self, shape: Sequence[Any]) -> None:
@@ -105,7 +117,7 @@ class Results:
         except Exception:
             if self.compute:
                 raise
-            raise self.retry("values") from None
+            raise self.retry(values=True) from None
 
     def in_miniature(self, call: Call) -> Any:
         """The results of the call's miniature, or None. Raises WrongTypes."""
@@ -131,7 +143,7 @@ class Results:
             # It is the zeros that are at fault.
             return self._by_meta_device(call)
         except Exception:
-            raise self.retry("values") from None
+            raise self.retry(values=True) from None
 
     def _by_meta_device(self, call: Call) -> Any:
         """It is trusted for types only if they are all one, and for strides only if plain."""
@@ -160,6 +172,12 @@ class Results:
         self.low.hidden_work |= how in _TO_OTHER_LIBRARIES
 
     def escaped(self, how: str, op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.needs.stop:
+            read = [tensor for tensor in tensors_in([args, kwargs]) if self.low.is_live(tensor)]
+            sources = map(self.low.source, read)
+            row = self.low.tape.opaque(SELECTION, read[-1].shape, *sources, macs_each=None)
+            self.stopped_at = self.stopped_at or Output(SELECTION, row)
+            raise Retry
         self.escape(how)
         return self.by_torch(op, args, kwargs)
 
@@ -231,6 +249,8 @@ class Results:
             self.memory.made(ghost, cache(row))
             if index < shown:
                 self.low.source(ghost)
+            else:
+                self.memory.value(ghost).optional = True
         return ghosts
 
     def rebind(self, tensor: Tensor, new: Tensor) -> None:

@@ -82,7 +82,7 @@ class _Snapshot:
             inside = thing
         elif isinstance(thing, tuple):
             inside = thing
-        elif _is_helper(thing):
+        elif is_helper(thing):
             self.take(vars(thing), depth)
         if inside and depth < _DEPTH:
             for item in inside:
@@ -101,7 +101,8 @@ class _Snapshot:
             if type(module) is not kind:
                 module.__class__ = kind
         for parameter, wanted in self.gradients:
-            parameter.requires_grad = wanted
+            if parameter.requires_grad != wanted:  # an inference tensor refuses even its own value
+                parameter.requires_grad = wanted
 
 
 def _contents(container: Any) -> list[Any]:
@@ -110,7 +111,7 @@ def _contents(container: Any) -> list[Any]:
     return list(container)
 
 
-def _is_helper(thing: Any) -> bool:
+def is_helper(thing: Any) -> bool:
     """An object of the model's own, such as a cache, and not a function, logger or thread."""
     own = type(thing).__module__.partition(".")[0] not in sys.stdlib_module_names
     plain = hasattr(thing, "__dict__") and not isinstance(thing, torch.Tensor | type)

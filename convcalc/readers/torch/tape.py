@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -9,12 +10,15 @@ from typing import Any, NamedTuple
 
 from convcalc import layers, limits
 from convcalc.errors import LimitError, Place
-from convcalc.graph import INPUT_TYPE, TensorId
+from convcalc.graph import INPUT_TYPE, Output, TensorId
 from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
 from convcalc.readers.torch import recorded
 from convcalc.readers.torch.ghosts import ATOMS
 from convcalc.shapes import Shape
+
+# The keys under which libraries return a cache, whatever was done to its tensors.
+_CACHE = re.compile(r"(^|[._])(past_key_values?|caches?|cache_params)(\.|$)")
 
 
 class Entry(NamedTuple):
@@ -28,6 +32,7 @@ class Entry(NamedTuple):
     shares: int | None = None
     name: str | None = None  # a parameter's own
     checksum: int | None = None
+    misfit: bool = True
 
 
 @dataclass
@@ -37,7 +42,7 @@ class Frame:
     module: Any
     place: Place | None = None
     items: list[Frame | int] = field(default_factory=list)
-    output: TensorId | None = None
+    outputs: Sequence[Output] = ()  # those that depend on an input
 
 
 class Rejected(RuntimeError):
@@ -74,6 +79,8 @@ class Tape:
         self.unknown: set[TensorId] = set()  # tensors that may read any input
         self.macs = 0
         self._aside: set[int] = set()
+        self._states: set[TensorId] = set()  # of recurrent layers, and views of them
+        self._keys_and_values: list[tuple[TensorId, ...]] = []  # of each attention
         self._drafts: dict[Hashable, tuple[dict[str, Any], Fit]] = {}  # most layers repeat
         self.stack = [Frame(None)]
 
@@ -101,8 +108,13 @@ class Tape:
         self.macs += fit.macs
         for name, state in fit.states.items():
             self.shapes[TensorId(source.node, name)] = state.shape
+            self._states.add(TensorId(source.node, name))
         if entry.layer.integers == "pass" and self.raw.issuperset(entry.sources):
             self.raw.add(source)
+        if entry.layer.view and self._states.issuperset(entry.sources):
+            self._states.add(source)
+        if entry.layer.name == "sdpa" and len(set(entry.sources)) == 3:
+            self._keys_and_values.append(entry.sources[1:])
         return source
 
     def append(self, entry: Entry) -> TensorId:
@@ -144,16 +156,36 @@ class Tape:
         axes = sorted(dim % rank for dim in dims)
         return self.add(recorded.MASKED, {"dims": axes}, source) if axes else source
 
+    def inputs_behind(self, source: TensorId) -> list[int]:
+        """The numbers of the inputs that a tensor was computed from."""
+        wanted = {source.node}
+        for index in reversed(range(source.node + 1)):
+            if index in wanted:
+                wanted.update(read.node for read in self.entries[index].sources)
+        return [one.node for one in self.inputs if one.node in wanted]
+
+    def outputs(self, named: Mapping[str, TensorId]) -> list[Output]:
+        """What a module returned, with its states and caches marked, unless there is no other."""
+        returned = set(named.values())
+        cached = {t for pair in self._keys_and_values if returned.issuperset(pair) for t in pair}
+        states = [
+            name
+            for name, tensor in named.items()
+            if tensor in cached or tensor in self._states or _CACHE.search(name)
+        ]
+        beside = len(states) < len(named)
+        return [Output(name, tensor, beside and name in states) for name, tensor in named.items()]
+
     def enter(self, module: Any) -> None:
         frame = Frame(module, self.place())
         self.stack[-1].items.append(frame)
         self.stack.append(frame)
 
-    def leave(self, output: TensorId | None) -> None:
+    def leave(self, outputs: Sequence[Output]) -> None:
         frame = self.stack.pop()
-        frame.output = output
+        frame.outputs = outputs
         # A module that gives a constant has no row for its output, so its cost goes to its caller.
-        if output is None:
+        if not outputs:
             moved = [item for item in frame.items if isinstance(item, int) and item in self._aside]
             frame.items = [item for item in frame.items if item not in moved]
             self.stack[-1].items += moved

@@ -5,14 +5,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convcalc import analyze
+from convcalc.readers.origin import Overrides
 from convcalc.readers.torch import Model, load_model
 from convcalc.writers import convert
 from tests.readers.torch.models import Net
 
 
 def constants(model, shape=(1, 2, 5, 7), compute=False):
-    nodes = analyze(Model(model, compute=compute), shape).network.graph.nodes[1:]
+    nodes = Model(model).graph(Overrides(shape, real_values=compute)).nodes[1:]
     return [node for node in nodes if node.layer.name in ("constant", "expand")]
 
 

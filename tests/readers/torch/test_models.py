@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from convcalc import ShapeError, SpecError, analyze
 from convcalc.layers import pad
+from convcalc.readers.origin import Overrides
 from convcalc.readers.torch import Model
 from tests.readers.torch.models import Net, conv, measured_reads, weight
 
@@ -243,7 +244,7 @@ def in_a_thread(m, x):
     ("model", "message"),
     [
         (nn.ModuleList([conv()]), "has no forward"),
-        (nn.Bilinear(2, 2, 2), "gives a model one input"),
+        (nn.Bilinear(2, 2, 2), "add -i input2=SHAPE"),
         (Net(lambda m, x: None), "holds no tensor"),
         (Net(lambda m, x: x[x > 0]), "depends on the input's values"),
         (Net(lambda m, x: torch.autograd.grad(x.sum(), x)), "takes gradients"),
@@ -275,7 +276,7 @@ def test_a_long_causal_mask_is_still_read():
 def test_a_rule_that_differs_from_torch_is_reported(monkeypatch):
     monkeypatch.setattr(pad, "padding_map", lambda size, *_: pad.Window(size))
     with pytest.raises(SpecError, match="gives 1×4×12, but torch gives 1×4×14"):
-        analyze(Model(nn.ZeroPad1d(1), compute=True), (1, 4, 12))
+        Model(nn.ZeroPad1d(1)).graph(Overrides((1, 4, 12), real_values=True))
 
 
 class Restless(nn.Module):

@@ -326,7 +326,7 @@ def test_no_row_inside_a_masked_layer_is_exact(name):
 def checked_report(model):
     """Its shape and parameters are torch's, and real values give the same graph."""
     report = convcalc.analyze(model, input=SHAPE, layout="NCL")
-    real = Model(model, compute=True).graph(Overrides(input=SHAPE))
+    real = Model(model).graph(Overrides(input=SHAPE, real_values=True))
     assert [node[:4] for node in real.nodes] == [node[:4] for node in report.network.graph.nodes]
     with torch.no_grad():
         used = copy.deepcopy(model).eval()

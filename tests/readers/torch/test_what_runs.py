@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from convcalc import ShapeError, SpecError, analyze
+from convcalc.readers.origin import Overrides
 from convcalc.readers.torch import Model, internals
 from tests.readers.torch.models import Net, conv, measured_reads
 
@@ -274,7 +275,7 @@ def test_a_view_of_a_large_result_without_a_rule():
 
 def test_a_run_on_real_values_leaves_running_statistics_alone():
     norm = nn.BatchNorm1d(4)
-    analyze(Model(norm, compute=True), SHAPE, train=True)
+    Model(norm).graph(Overrides(SHAPE, train=True, real_values=True))
     assert not norm.running_mean.any() and not norm.num_batches_tracked
 
 

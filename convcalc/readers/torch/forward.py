@@ -1,0 +1,103 @@
+"""How a model's `forward` is called: where each input goes, and what each output is named."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from torch import Tensor, nn
+
+from convcalc.errors import SpecError, unknown
+from convcalc.graph import Graph
+from convcalc.readers.torch.state import is_helper
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+def _signature(model: nn.Module) -> inspect.Signature:
+    """TorchScript's `forward` shows none, and checks its arguments itself."""
+    known = inspect.ismethod(model.forward) or inspect.isfunction(model.forward)
+    return inspect.signature(model.forward) if known else _ANYTHING
+
+
+def positional_names(model: nn.Module) -> list[str]:
+    return [p.name for p in _signature(model).parameters.values() if p.kind in _POSITIONAL]
+
+
+def arguments(
+    model: nn.Module, settings: Graph, tensors: Sequence[Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """Inputs without a name fill, in order, the parameters that nothing else names."""
+    pairs = list(zip(settings.inputs, tensors, strict=True))
+    unnamed = [tensor for one, tensor in pairs if not one.by_name]
+    kwargs = {**settings.forward, **{one.name: tensor for one, tensor in pairs if one.by_name}}
+    args = []
+    for name in positional_names(model):
+        if unnamed:
+            args.append(kwargs.pop(name) if name in kwargs else unnamed.pop(0))
+    return args + unnamed, kwargs
+
+
+def check_arguments(model: nn.Module, settings: Graph) -> None:
+    """Raises SpecError, with the options to change, if `forward` cannot be called with these."""
+    name, signature = type(model).__name__, _signature(model)
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        raise SpecError(f"{name} has no forward", fix="name the module that runs the network")
+    args, kwargs = arguments(model, settings, settings.inputs)
+    own = [p for p in signature.parameters.values() if p.kind not in _VARIADIC]
+    names = [p.name for p in own]
+    try:
+        given = signature.bind_partial(*args, **kwargs).arguments
+    except TypeError as error:
+        if strange := [key for key in kwargs if key not in names]:
+            raise unknown(f"argument of {name}.forward", strange[0], names) from None
+        fix = f"it takes {', '.join(names) or 'nothing'}"
+        raise SpecError(f"cannot call {name}.forward: {error}", fix=fix) from None
+    if missing := [p for p in own if p.default is p.empty and p.name not in given]:
+        raise SpecError(
+            f"{name}.forward also needs {', '.join(p.name for p in missing)}",
+            fix=f"add {' '.join(map(_option_for, missing))}"
+            " (-i NAME=SHAPE gives a tensor, and --forward NAME=VALUE anything else)",
+        )
+
+
+def _option_for(parameter: Parameter) -> str:
+    plain = any(parameter.annotation in (kind, kind.__name__) for kind in (int, float, bool, str))
+    return f"--forward {parameter.name}=VALUE" if plain else f"-i {parameter.name}=SHAPE"
+
+
+def call(settings: Graph, model: nn.Module, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Runs the model on one tensor for each input, and gives its outputs by name."""
+    args, kwargs = arguments(model, settings, tensors)
+    return named_tensors(model(*args, **kwargs))
+
+
+def named_tensors(returned: Any) -> dict[str, Tensor]:
+    """Each tensor in what a module returned, by its index or key. Dots join nested ones."""
+    if isinstance(returned, Tensor):
+        return {"0": returned}
+    return dict(_tensors_below(returned, "", set()))
+
+
+def _tensors_below(value: Any, prefix: str, around: set[int]) -> Iterator[tuple[str, Tensor]]:
+    for key, item in _members(value):
+        if isinstance(item, Tensor):
+            yield f"{prefix}{key}", item
+        elif id(item) not in around:
+            yield from _tensors_below(item, f"{prefix}{key}.", around | {id(value)})
+
+
+def _members(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, tuple | list):
+        return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if hasattr(value, "__dataclass_fields__"):
+        return [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
+    if is_helper(value) and not isinstance(value, nn.Module):  # such as a cache or a distribution
+        return [(name, item) for name, item in vars(value).items() if not name.startswith("_")]
+    return []
