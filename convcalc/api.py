@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.layout import layouts_of
 from convcalc.analysis.network import Network
 from convcalc.errors import NoInput, SpecError
-from convcalc.graph import Graph
+from convcalc.graph import Graph, Input
 from convcalc.readers.opening import open_source
 from convcalc.readers.origin import Origin, Overrides
+from convcalc.readers.spec.inputs import index_of
 from convcalc.readers.spec.settings import shape_of
 from convcalc.report.report import Report
+from convcalc.shapes import Shape
 
 
 def lower(origin: Origin, overrides: Overrides) -> Graph:
@@ -20,20 +23,47 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     if overrides.input is not None and overrides.size is not None:
         raise SpecError("give an input or a size, not both")
     graph = origin.graph(overrides)
-    if overrides.size is not None and (graph.frozen or graph.input.shape is None):
-        graph = graph.with_input(sized=True)
-    if overrides.size is None or graph.frozen:
+    if overrides.size is None:
         return graph
+    if graph.frozen and len(graph.inputs) == 1:
+        return graph.with_input(sized=True)  # the model has found its own input of that size
+    sizes = overrides.size if isinstance(overrides.size, Mapping) else {graph.wrt: overrides.size}
+    inputs = list(graph.inputs)
+    for key, size in sizes.items():
+        index = index_of(key, inputs)
+        inputs[index] = _resized(graph._replace(wrt=index), shape_of(size, {}, "size"))
+    if graph.frozen:
+        return origin.graph(overrides._replace(input=inputs, size=None))
+    return graph._replace(inputs=inputs)
+
+
+def _resized(graph: Graph, size: Shape) -> Input:
+    """`graph.input` at a size. A lone input gets a batch of one; one of several keeps its batch."""
     from convcalc.analysis.sizing import input_of_size
 
-    return graph.with_input(shape=input_of_size(graph, shape_of(overrides.size, {}, "size")))
+    given = graph.input
+    if len(graph.inputs) == 1:
+        return given._replace(shape=input_of_size(graph, size), sized=given.shape is None)
+    _need_shapes(graph)
+    axes = zip(
+        layouts_of(graph)[graph.wrt], given.shape or (), input_of_size(graph, size), strict=True
+    )
+    return given._replace(shape=tuple(old if letter == "N" else new for letter, old, new in axes))
+
+
+def _need_shapes(graph: Graph) -> None:
+    missing = [one.name for one in graph.inputs if one.shape is None]
+    if missing and len(graph.inputs) > 1:
+        fix = f"give it in the spec, or with -i {missing[0]}=SHAPE"
+        raise NoInput(f"the input {missing[0]} has no shape", fix=fix)
+    if missing:
+        fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
+        raise NoInput("there is no input shape", fix=fix)
 
 
 def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
-    if any(one.shape is None for one in graph.inputs):
-        fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
-        raise NoInput("there is no input shape", fix=fix)
+    _need_shapes(graph)
     report = Report(Network(graph))
     if error := report.network.error():
         error.report = report
@@ -62,7 +92,9 @@ def analyze(
     """Compute every layer's shape and field.
 
     `source` is a path, a spec as a mapping, a list of layers or a `torch.nn.Module`. The other
-    arguments override the spec's own, and `layers` are appended to it.
+    arguments override the spec's own, and `layers` are appended to it. `input` is a shape or an
+    example tensor, or a list or mapping of them. `forward` holds a module's other arguments, and
+    `wrt` names the input that field figures are with respect to.
     """
     overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
     return report_of(lower(open_source(source), overrides))

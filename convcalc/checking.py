@@ -12,8 +12,7 @@ from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
 from convcalc.readers.opening import STDIN, open_file, open_source
 from convcalc.readers.origin import Origin, Overrides
-from convcalc.readers.spec.contract import Contract
-from convcalc.readers.spec.reading import Case, Spec
+from convcalc.readers.spec.reading import Case, Contract, Spec
 from convcalc.report.expect import names_of
 from convcalc.report.problems import Problem, problem_of
 from convcalc.report.report import Report

@@ -6,7 +6,7 @@ import keyword
 import re
 from collections.abc import Iterable
 
-from convcalc.readers.spec.naming import numbered
+from convcalc.graph.builder import numbered
 
 # What an nn.Module has already: a submodule of such a name would be refused, or would break it.
 MODULE_ATTRIBUTES = frozenset(

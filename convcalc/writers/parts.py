@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from convcalc.analysis.network import Network
 from convcalc.graph import Graph, TensorId
+from convcalc.graph.builder import stem_of
 from convcalc.graph.tree import Tree, tree_of
-from convcalc.readers.spec.naming import stem_of
 from convcalc.shapes import N
 from convcalc.writers.calls import need_expressible
 from convcalc.writers.identifiers import automatic_number

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from convcalc.graph import Graph, TensorId
+from convcalc.graph.builder import Names, numbered, stem_of
 from convcalc.graph.tree import Tree, tree_of
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec import document
-from convcalc.readers.spec.naming import Names, numbered, stem_of
 from convcalc.readers.spec.settings import entries
 from convcalc.shapes import N
 from convcalc.words import visible

@@ -12,7 +12,7 @@ from convcalc.readers.pasted.cleaning import Row, code_among, is_printed, rows_o
 from convcalc.readers.pasted.code import read_code
 from convcalc.readers.pasted.modules import lowered
 from convcalc.readers.pasted.printed import ASSUMED, read_printed
-from convcalc.readers.spec.reading import SPEC_KEYS, Spec, extended
+from convcalc.readers.spec.reading import SPEC_KEYS, Spec, extended, refuse_unread_inputs
 
 
 class Pasted(Spec):
@@ -36,6 +36,7 @@ class Pasted(Spec):
         graph = extended(graph, overrides, scope) if overrides.layers else graph
         if not graph.layers:
             raise SpecError("there are no layers in this Sequential", top.place)
+        refuse_unread_inputs(graph)
         return graph
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted
+from convcalc.graph.builder import too_many
 from convcalc.readers.pasted import modules
 from convcalc.readers.pasted.cleaning import Row
 from convcalc.readers.pasted.constants import Constants, dotted
@@ -215,7 +216,7 @@ class _Reader:
     def _spend(self, count: int) -> None:
         self._made += count
         if self._made > 5 * limits.LAYERS:
-            raise modules.too_many()
+            raise too_many()
 
     def _spent(self, items: list[Any]) -> list[Any]:
         self._spend(len(items))

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from convcalc import layers, limits
-from convcalc.errors import LimitError, Place, SpecError, nearest, quoted
-from convcalc.graph import Block, Graph, Node, TensorId, input_nodes, only_output
+from convcalc.errors import Place, SpecError, nearest, quoted
+from convcalc.graph import Graph, Node
+from convcalc.graph.builder import Builder
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.dtypes import DEFAULT, OneDtype
 from convcalc.readers.spec.expression import Scope, evaluate
 from convcalc.readers.spec.oneline import Line, bound
+from convcalc.readers.spec.settings import at
 
 USE_MODEL = "give the model itself, as in --model path/to/file.py:Name"
 # By exact name: somebody's own Swish, Permute or Conv need not be the spec's type of that name.
@@ -71,55 +73,41 @@ def arguments_of(layer: LayerType, line: Line, scope: Scope) -> dict[str, Any]:
     }
 
 
-def too_many(place: Place | None = None) -> SpecError:
-    return LimitError(f"this is past the limit of {limits.LAYERS:,} layers", place)
-
-
 def lowered(top: Sequential, settings: Graph) -> Graph:
-    nodes = input_nodes(settings.inputs)
-    blocks: list[Block] = []
+    builder, dtype = Builder(settings), OneDtype()
     first_use: dict[Leaf, int] = {}
-    taken, dtype = {"input"}, OneDtype()
 
-    def add(sequential: Sequential, prefix: str, block: int | None, depth: int) -> None:
-        if depth > limits.NESTING:
-            raise too_deep(sequential.place)
-        for key, child in sequential.children.items():
-            name, first = prefix + key, len(nodes)
-            while name in taken:
-                name += "_"
-            taken.add(name)
-            if len(key) > limits.NAME_LENGTH:
+    def add(sequential: Sequential) -> None:
+        for name, child in sequential.children.items():
+            if len(name) > limits.NAME_LENGTH:
                 problem = f"a name is past the limit of {limits.NAME_LENGTH} characters"
                 raise SpecError(problem, child.place)
-            if max(first, len(blocks)) >= limits.LAYERS:
-                raise too_many(top.place)
+            source = builder.names.last
+            while builder.names.is_taken(name):
+                name += "_"
             if isinstance(child, Leaf):
                 dtype.add(child.layer, child.dtype, child.place)
-                layer = _as_called(child.layer, nodes[-1])
-                sources, shares = (TensorId(first - 1),), first_use.get(child)
-                nodes.append(Node(name, layer, child.args, sources, child.place, block, shares))
-                first_use.setdefault(child, first)
+                layer = _as_called(child.layer, builder.nodes[source.node])
+                builder.add(name, layer, child.args, (source,), child.place, first_use.get(child))
+                first_use.setdefault(child, builder.names.last.node)
             else:
-                index = len(blocks)
-                blocks.append(Block(name, "Sequential", range(0), TensorId(0), child.place, block))
-                add(child, f"{name}.", index, depth + 1)
-                inside = range(first, len(nodes))
-                blocks[index] = blocks[index]._replace(
-                    nodes=inside, output=TensorId(inside.stop - 1)
-                )
+                if builder.names.depth >= limits.NESTING:
+                    raise too_deep(child.place)
+                builder.open(name, "Sequential", source, child.place)
+                builder.names.inputs.clear()  # torch lets a module be called `input`
+                add(child)
+                builder.close()
 
-    add(top, "", None, 0)
-    return settings._replace(
-        nodes=nodes, blocks=blocks, outputs=only_output(TensorId(len(nodes) - 1))
-    )
+    with at(top.place):
+        add(top)
+    return builder.finished()
 
 
-def _as_called(layer: LayerType, before: Node | None) -> LayerType:
+def _as_called(layer: LayerType, before: Node) -> LayerType:
     """A Sequential hands one value on as it is, where a spec would take a tuple apart."""
     if layer.name == "MultiheadAttention":
         problem = "needs a query, a key and a value, and a Sequential gives it one tensor"
-    elif before and layer.name != "Identity" and _gives_tuple(before):
+    elif layer.name != "Identity" and _gives_tuple(before):
         problem = f"got the tuple that {before.layer.name} returns, needs a tensor"
     else:
         return layer

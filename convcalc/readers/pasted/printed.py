@@ -10,6 +10,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted
+from convcalc.graph.builder import too_many
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.pasted import modules
@@ -91,7 +92,7 @@ class _Budget:
     def copy(self, module: Module) -> Module:
         self.copies += 1
         if self.copies > 2 * limits.LAYERS:
-            raise modules.too_many(module.place)
+            raise too_many(module.place)
         if isinstance(module, Leaf):
             return Leaf(module.layer, module.args, module.place)
         children = {name: self.copy(child) for name, child in module.children.items()}
@@ -106,7 +107,7 @@ def _names(label: str, count: str | None, parent: Sequential, place: Place) -> l
         if not numbers or len(numbers) != int(count):
             raise SpecError(f"{quoted(label)} is no range of {count} numbers", place)
         if len(numbers) > limits.LAYERS:
-            raise modules.too_many(place)
+            raise too_many(place)
         names = list(map(str, numbers))
     if any(name in parent.children for name in names):
         raise SpecError(f"the name {quoted(label)} is taken", place, "give each layer its own")

@@ -1,17 +1,18 @@
-"""One entry of a `layers` list, in any of its forms, read once however often it is expanded."""
+"""The entries of a `layers` list in all their forms, and the definitions under `blocks`."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import Place, SpecError, nearest, quoted
 from convcalc.graph import Silence
 from convcalc.layers import BY_NAME, folded
+from convcalc.layers.declare import REQUIRED, Args, Call, Fit, LayerType, Param
+from convcalc.layers.kinds import Kind
 from convcalc.readers.spec import document
-from convcalc.readers.spec.blocks import identifier
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, evaluate, expression_of, value_of
 from convcalc.readers.spec.oneline import Line, lines_of, short_lines
@@ -23,6 +24,8 @@ _RESERVED = frozenset((*BODIES, *OPTIONS))
 
 
 class Entry:
+    """One item of a `layers` list, read once however often it is expanded."""
+
     def __init__(
         self, lines: Sequence[Line], arguments: Mapping[Any, Any], options: Mapping[str, Any]
     ) -> None:
@@ -100,7 +103,7 @@ def _keyed_by_type(
 
 
 def _references(value: Any) -> list[Any]:
-    references = entries(value) or document.listed(value)
+    references = _names(value)
     if not references:
         raise SpecError("`from` names no layer", place_of(value))
     return list(references)
@@ -135,5 +138,73 @@ def repetitions(options: Mapping[str, Any], scope: Scope) -> tuple[int, dict[str
 def silences_of(value: Any, layer: str | None, place: Place | None) -> list[Silence]:
     return [
         Silence(document.text(code, "ignore", place), layer, place_of(code, place))
-        for code in entries(value) or document.listed(value)
+        for code in _names(value)
     ]
+
+
+class Definition(NamedTuple):
+    """A named block of a spec, which is called like a layer type."""
+
+    signature: LayerType  # its parameters' defaults are expressions
+    inputs: Sequence[str]  # what its layers call the tensors in its `from`
+    layers: Any
+
+
+def _never_fitted(call: Call, args: Args) -> Fit:
+    raise AssertionError("a block is expanded into layers before the shape pass")
+
+
+def identifier(value: Any, what: str) -> str:
+    name = document.text(value, what)
+    if not name.isidentifier() or name == "N":
+        fix = "use letters, digits and _; N is the free batch size"
+        raise SpecError(f"{quoted(value)} cannot be the name of {what}", place_of(value), fix)
+    return name
+
+
+def definitions_of(blocks: Any) -> dict[str, Definition]:
+    """By folded name."""
+    definitions: dict[str, Definition] = {}
+    for key, body in document.mapping(blocks, "blocks").items():
+        with at(place_of(key)):
+            name = identifier(key, "a block")
+            if folded(name) in definitions:
+                raise SpecError(f"the block {name} is defined twice")
+            if not isinstance(body, Mapping):
+                body = {"layers": body}
+            fields = document.keyed(body, ("args", "inputs", "layers"), "key of a block")
+            if "layers" not in fields:
+                raise SpecError(f"the block {name} has no layers")
+            inputs = [identifier(one, "an input") for one in _names(fields.get("inputs"))]
+            counts = (len(inputs) or 1,) * 2
+            signature = LayerType(
+                name, "", _params(fields.get("args")), _never_fitted, inputs=counts
+            )
+            definitions[folded(name)] = Definition(signature, inputs, fields["layers"])
+    return definitions
+
+
+def _names(value: Any) -> Sequence[Any]:
+    """From a list, or from `a, b`, or a single one."""
+    return entries(value) or document.listed(value)
+
+
+def _params(args: Any) -> tuple[Param, ...]:
+    """From `[width, stride=1]` or `{width: , stride: 1}`."""
+    pairs: list[tuple[Any, Any]] = []
+    for item in [args] if isinstance(args, Mapping) else _names(args):
+        if isinstance(item, Mapping):
+            pairs += item.items()
+        else:
+            name, _, default = document.text(item, "an argument").partition("=")
+            pairs.append((name.strip(), default))
+    params = {
+        identifier(name, "an argument"): REQUIRED
+        if default in ("", None)
+        else expression_of(default)
+        for name, default in pairs
+    }
+    if len(params) < len(pairs):
+        raise SpecError("an argument is listed twice", place_of(args))
+    anything = Kind("any value", lambda value: True)
+    return tuple(Param(name, anything, default) for name, default in params.items())

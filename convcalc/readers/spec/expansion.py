@@ -6,31 +6,74 @@ import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from convcalc import limits
-from convcalc.errors import Place, SpecError
-from convcalc.graph import Expectation, Input, Silence, TensorId
+from convcalc import layers, limits
+from convcalc.errors import LimitError, Place, SpecError, quoted
+from convcalc.graph import Expectation, Graph, Silence, TensorId
+from convcalc.graph.builder import Builder, stem_of, too_many
+from convcalc.layers.declare import LayerType
 from convcalc.readers.spec import document
-from convcalc.readers.spec.blocks import Definition
-from convcalc.readers.spec.building import Builder, too_many
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.dtypes import OneDtype
-from convcalc.readers.spec.entries import Entry, name_of, read_entry, repetitions, silences_of
+from convcalc.readers.spec.entries import (
+    Definition,
+    Entry,
+    name_of,
+    read_entry,
+    repetitions,
+    silences_of,
+)
 from convcalc.readers.spec.expectations import expectations_of
-from convcalc.readers.spec.expression import Scope, evaluate, frozen
-from convcalc.readers.spec.naming import Names
-from convcalc.readers.spec.oneline import Line
-from convcalc.readers.spec.templates import Template
+from convcalc.readers.spec.expression import Scope, evaluate, frozen, names_in
+from convcalc.readers.spec.oneline import Line, bound
 
 References = Sequence[Any] | None
 
 
-class Expander(Builder):
-    """`place` is that of the entry being expanded."""
+class Template:
+    """A line matched to its type once, however often it is expanded."""
 
     def __init__(
-        self, inputs: Sequence[Input], definitions: Mapping[str, Definition], variables: Scope
+        self,
+        line: Line,
+        more: Mapping[Any, Any],
+        definitions: Mapping[str, Definition],
+        scope: Scope,
     ) -> None:
-        super().__init__(inputs)
+        # A spec's own block hides a layer type of its name, so a new type breaks no spec.
+        self.definition = definitions.get(layers.folded(line.type))
+        if self.definition:
+            self.layer, self.stem = self.definition.signature, self.definition.signature.name
+        else:
+            self.layer = layers.find(
+                line.type, tuple(d.signature.name for d in definitions.values())
+            )
+            self.stem = stem_of(self.layer)
+        self._arguments = bound(self.layer, line, more, scope)
+        self._variables = list({n for value in self._arguments.values() for n in names_in(value)})
+        self._values: dict[Hashable, dict[str, Any]] = {}
+
+    def arguments(self, scope: Scope) -> dict[str, Any]:
+        """The same object for the same values, which lets equal layers share their fitting."""
+        # By repr, because 1, 1.0 and True are equal and torch tells them apart.
+        key = repr([scope.get(name, ...) for name in self._variables]) if self._variables else None
+        if key not in self._values:
+            values = {}
+            for param in self.layer.params:
+                if param.name in self._arguments:
+                    value = evaluate(self._arguments[param.name], scope, param.kind.words)
+                    single = param.variadic and not isinstance(value, list | tuple)
+                    values[param.name] = (value,) if single else value
+            self._values[key] = values
+        return self._values[key]
+
+
+class Expander(Builder):
+    """Adds a spec's entries to a graph. `place` is that of the entry being expanded."""
+
+    def __init__(
+        self, start: Graph, definitions: Mapping[str, Definition], variables: Scope
+    ) -> None:
+        super().__init__(start)
         self.definitions, self.variables = definitions, variables
         self.expectations: list[Expectation] = []
         self.silences: list[Silence] = []
@@ -41,25 +84,31 @@ class Expander(Builder):
         self._lines: dict[str, list[Line]] = {}
         self._templates: dict[Hashable, Template] = {}
         self._blocks_made: dict[int | None, int] = {}
-        self._repetitions = 0
+        self._repetitions = self._links = 0
         self._dtype = OneDtype()
 
-    def sequence(self, items: Any, names: Names, scope: Scope, place: Place | None) -> None:
+    def sequence(self, items: Any, scope: Scope, place: Place | None) -> None:
         listed, before = document.listed(items), len(self.blocks)
         # An alias makes as many blocks as it did before, so a tower of them is refused early.
         aliasable = id(items) if scope is self.variables and listed is items else None
         if before + self._blocks_made.get(aliasable, 0) > limits.BLOCKS:
             raise too_many()
-        names.spoken_for = names.spoken_for or self._names_in(items, listed)
+        self.names.reserved = self.names.reserved or self._names_in(items, listed)
         try:
             for item in listed:
                 self.place = place_of(item, place)
-                self._entry(self._read(item), names, scope)
+                self._entry(self._read(item), scope)
         except SpecError as error:
             raise error.at(self.place) from None
         self.place = place
         if aliasable:
             self._blocks_made[aliasable] = len(self.blocks) - before
+
+    def resolve(self, reference: Any) -> TensorId:
+        try:
+            return self.names.resolve(document.text(reference, "`from`").strip())
+        except SpecError as error:
+            raise error.at(place_of(reference)) from None
 
     def _read(self, item: Any) -> Entry:
         key = item if isinstance(item, str) else id(item)
@@ -77,30 +126,31 @@ class Expander(Builder):
             self._own_names[id(items)] = items, own
         return self._own_names[id(items)][1]
 
-    def _entry(self, entry: Entry, names: Names, scope: Scope) -> None:
+    def _entry(self, entry: Entry, scope: Scope) -> None:
         options = entry.options
         if not options:
             for line in entry.lines:
-                self._line(line, entry, names, scope)
+                self._line(line, entry, scope)
             return
         annotated = "expect" in options or "ignore" in options
         if "repeat" not in options and "for" not in options:
-            made = self._once(entry, entry.name, entry.references, annotated, names, scope)
+            made = self._once(entry, entry.name, entry.references, annotated, scope)
         elif entry.name or annotated:
             stem = entry.lines[0].type if len(entry.lines) == 1 else "block"
-            name = entry.name or names.automatic(stem)
-            inner = self.open(name, "block", names.last, names, self.place)
-            inner.history = names.history[-2:]
-            self._loop(entry, True, inner, scope)
-            made = self.close(inner)
+            name = entry.name or self.names.automatic(stem)
+            before = self.names.history[-2:]
+            self.open(name, "block", self.names.last, self.place)
+            self.names.history = before
+            self._loop(entry, True, scope)
+            made = self.close()
         else:
-            self._loop(entry, False, names, scope)
+            self._loop(entry, False, scope)
             return
         if annotated and made:
             self.expectations += expectations_of(options.get("expect"), scope, made, self.place)
             self.silences += silences_of(options.get("ignore"), made, self.place)
 
-    def _loop(self, entry: Entry, numbered: bool, names: Names, scope: Scope) -> None:
+    def _loop(self, entry: Entry, numbered: bool, scope: Scope) -> None:
         count, settings = repetitions(entry.options, scope)
         self._repetitions += count
         if self._repetitions > 2 * limits.LAYERS:
@@ -109,7 +159,7 @@ class Expander(Builder):
         for index in range(count):
             for variable, values in settings.items():
                 inner[variable] = values[index]
-            self._once(entry, str(index) if numbered else None, references, False, names, inner)
+            self._once(entry, str(index) if numbered else None, references, False, inner)
             # One input feeds the first repetition only; a merge takes its inputs each time.
             references = references if references and len(references) > 1 else None
             if index == 0 and not settings and (len(self.nodes) - start) * count > limits.LAYERS:
@@ -121,69 +171,63 @@ class Expander(Builder):
         name: str | None,
         references: References,
         grouped: bool,
-        names: Names,
         scope: Scope,
     ) -> str | None:
         """Expand the entry once. Returns its full name, if it is one layer or one block."""
         if not entry.applies(scope):
             return None
         if len(entry.lines) == 1:
-            return self._line(entry.lines[0], entry, names, scope, name, references)
+            return self._line(entry.lines[0], entry, scope, name, references)
         if references and len(references) > 1:
             raise SpecError("a group of layers reads one input, but `from` names several")
-        start = names.resolve(references[0]) if references else names.last
+        start = self.resolve(references[0]) if references else self.names.last
         if not (name or grouped or "layers" in entry.options):
-            names.last = start
-            self._body(entry, names, scope)
+            self.names.last = start
+            self._body(entry, scope)
             return None
         label = next((body for body in ("residual", "branches") if body in entry.options), "block")
-        inner = self.open(name or names.automatic(label), label, start, names, self.place)
-        self._body(entry, inner, scope)
-        return self.close(inner)
+        self.open(name or self.names.automatic(label), label, start, self.place)
+        self._body(entry, scope)
+        return self.close()
 
-    def _body(self, entry: Entry, names: Names, scope: Scope) -> None:
-        options, start = entry.options, names.last
+    def _body(self, entry: Entry, scope: Scope) -> None:
+        options, start = entry.options, self.names.last
         for line in entry.lines:
-            self._line(line, entry, names, scope)
+            self._line(line, entry, scope)
         if "layers" in options:
-            self.sequence(options["layers"], names, scope, self.place)
+            self.sequence(options["layers"], scope, self.place)
         elif "residual" in options:
-            self.sequence(options["residual"], names, scope, self.place)
+            self.sequence(options["residual"], scope, self.place)
             ends = [
-                names.last,
-                self._side(options.get("shortcut"), "shortcut", start, names, scope),
+                self.names.last,
+                self._side(options.get("shortcut"), "shortcut", start, scope),
             ]
-            self._merge(options.get("merge", "add"), ends, names, scope)
+            self._merge(options.get("merge", "add"), ends, scope)
         elif "branches" in options:
             branches = document.listed(options["branches"])
-            ends = [self._side(branch, "branch", start, names, scope) for branch in branches]
-            self._merge(options.get("merge", "cat"), ends, names, scope)
+            ends = [self._side(branch, "branch", start, scope) for branch in branches]
+            self._merge(options.get("merge", "cat"), ends, scope)
 
-    def _side(
-        self, items: Any, label: str, start: TensorId, names: Names, scope: Scope
-    ) -> TensorId:
+    def _side(self, items: Any, label: str, start: TensorId, scope: Scope) -> TensorId:
         if not document.listed(items):
             return start
-        alone = label == "shortcut" and names.outer and names.prefix + label not in names.everywhere
-        inner = self.open(
-            label if alone else names.automatic(label), label, start, names, self.place
-        )
-        self.sequence(items, inner, scope, self.place)
-        self.close(inner)
-        return inner.last
+        alone = label == "shortcut" and self.names.outer and not self.names.is_taken(label)
+        self.open(label if alone else self.names.automatic(label), label, start, self.place)
+        self.sequence(items, scope, self.place)
+        self.close()
+        return self.names.last
 
-    def _merge(self, text: Any, ends: Sequence[TensorId], names: Names, scope: Scope) -> None:
+    def _merge(self, text: Any, ends: Sequence[TensorId], scope: Scope) -> None:
         if len(ends) < 2:
             raise SpecError("branches needs two or more lists of layers")
         entry = self._read(document.text(text, "merge"))
         for index, line in enumerate(entry.lines):
-            self._line(line, entry, names, scope, None, None if index else ends)
+            self._line(line, entry, scope, None, None if index else ends)
 
     def _line(
         self,
         line: Line,
         entry: Entry,
-        names: Names,
         scope: Scope,
         name: str | None = None,
         references: References = None,
@@ -196,20 +240,46 @@ class Expander(Builder):
             self._dtype.add(template.layer, line.dtype, self.place)
         if (line.name and name) or (line.sources and references):
             raise SpecError("name or from is given twice")
-        name = name or (name_of(line.name) if line.name else names.automatic(template.stem))
+        name = name or (name_of(line.name) if line.name else self.names.automatic(template.stem))
         layer, args = template.layer, template.arguments(scope)
-        sources = self.sources(layer, references or line.sources, names)
+        sources = self._sources(layer, references or line.sources)
         if template.definition is None:
-            return self.add(
-                name, layer, args, sources, names, self.place, entry.options.get("shares")
-            )
+            shares = entry.options.get("shares")
+            owner = None if shares is None else self._owner(shares, layer)
+            return self.add(name, layer, args, sources, self.place, owner)
         if "shares" in entry.options:
             raise SpecError("`shares` goes on a layer, not on a block")
         scope = dict(self.variables)
         for param in layer.params:
             given = args[param.name] if param.name in args else evaluate(param.default, scope)
             scope[param.name] = frozen(given)
-        inner = self.open(name, layer.name, sources[0], names, self.place)
-        inner.inputs.update(zip(template.definition.inputs, sources, strict=False))
-        self.sequence(template.definition.layers, inner, scope, self.place)
-        return self.close(inner)
+        self.open(name, layer.name, sources[0], self.place)
+        self.names.inputs.update(zip(template.definition.inputs, sources, strict=False))
+        self.sequence(template.definition.layers, scope, self.place)
+        return self.close()
+
+    def _sources(self, layer: LayerType, references: Sequence[Any] | None) -> tuple[TensorId, ...]:
+        """What a layer reads. A merge with one source joins it to the layer before."""
+        least, most = layer.inputs
+        if references is None and least < 2:
+            return (self.names.last,) * least
+        sources = [r if isinstance(r, TensorId) else self.resolve(r) for r in references or ()]
+        if len(sources) == 1 and least == 2:
+            sources.insert(0, self.names.last)
+        if len(sources) < least or (most is not None and len(sources) > most):
+            wanted = f"{least} or more" if most is None else str(least)
+            raise SpecError(
+                f"{layer.name} is given {len(sources) or 1} inputs, and takes {wanted}",
+                fix="name them, as in `from: [conv1, -1]` or add:from=conv1" if least > 1 else None,
+            )
+        self._links += len(sources)
+        if self._links > limits.LAYER_INPUTS:
+            raise LimitError(f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges")
+        return tuple(sources)
+
+    def _owner(self, reference: Any, layer: LayerType) -> int:
+        index = self.resolve(reference).node
+        if self.nodes[index].layer.rule is not layer.rule:
+            raise SpecError(f"{quoted(reference)} is no {layer.name}, so it has no weights for one")
+        shared = self.nodes[index].shares
+        return index if shared is None else shared

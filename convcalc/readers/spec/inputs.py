@@ -26,10 +26,8 @@ def inputs_of(
     """
     inputs = _Inputs(scope, parameters)
     inputs.give(declared(spec))
-    if "inputs" in spec and parameters is None:
-        inputs.can_add = False
-    elif "inputs" not in spec and any(isinstance(key, str) for key in _by_key(request.input)):
-        inputs.found.clear()  # the spec's one input has no name for the request to go by
+    # A model may take more than its contract lists; a spec's layers read no more than it declares.
+    inputs.can_add = parameters is not None or not inputs.found
     inputs.give(request.input)
     inputs.found = inputs.found or [inputs.positional(0)]
 
@@ -60,17 +58,22 @@ def declared(fields: Mapping[str, Any]) -> Any:
 
 def index_of(key: Any, inputs: Sequence[Input]) -> int:
     """Which input a name, or a position from 0, stands for."""
-    names = [one.name for one in inputs]
+    names, place = [one.name for one in inputs], place_of(key)
     key = document.text(key, "the name of an input")
     if key in names:
         return names.index(key)
     if key in map(str, range(len(names))):
         return int(key)
-    raise unknown("input", key, names)
+    raise unknown("input", key, names, place)
 
 
 def _is_tensor(value: Any) -> bool:
     return hasattr(value, "requires_grad") and hasattr(value, "shape")
+
+
+def _is_absent(value: Any) -> bool:
+    """In a file, `mask:` with no shape declares an input whose shape the request gives."""
+    return value is None or (isinstance(value, document.Text) and document.is_empty(value))
 
 
 def _are_ready(values: Sequence[Any]) -> bool:
@@ -109,8 +112,7 @@ class _Inputs:
     def index(self, key: Any) -> int:
         if key == "input" and all(one.name != key for one in self.found):
             return 0
-        with settings.at(place_of(key)):
-            return index_of(key, self.found)
+        return index_of(key, self.found)
 
     def give(self, value: Any) -> None:
         given, seen = _by_key(value), set()
@@ -141,7 +143,9 @@ class _Inputs:
             return names.index(key)
         if type(key) is int:
             if key != count or not self.can_add:
-                raise SpecError(f"there is no input number {key + 1}: it has {', '.join(names)}")
+                raise SpecError(
+                    f"there is no input number {key + 1}", fix=f"the inputs are {', '.join(names)}"
+                )
             new = self.positional(key)
             if new.name in names:
                 raise SpecError(f"the input {new.name} is given twice")
@@ -165,7 +169,7 @@ class _Inputs:
         fields = {"shape": value}
         if isinstance(value, Mapping):
             fields = document.keyed(value, INPUT_KEYS, "key of an input")
-        given = {key: one for key, one in fields.items() if one is not None and one != ""}
+        given = {key: one for key, one in fields.items() if not _is_absent(one)}
         if "shape" in given:
             text = given["shape"]
             with settings.at(place_of(text), old.name):

@@ -215,6 +215,10 @@ def _param(layer: LayerType, key: str) -> Param:
     raise unknown(f"argument of {layer.name}:", key, [*names, "name", "from", "expect", "repeat"])
 
 
+def _is_flag(param: Param) -> bool:
+    return param.kind.accepts(True) and param.kind.accepts(False) and not param.kind.accepts(0.5)
+
+
 def _short_piece(
     layer: LayerType, piece: str, variables: Collection[str]
 ) -> tuple[Param | None, Expression]:
@@ -233,7 +237,7 @@ def _short_piece(
     for param in layer.params:
         if piece.lower() in param.kind.words:
             return param, ast.Constant(piece.lower())
-    flags = [param for param in layer.params if param.kind.label.startswith("true or false")]
+    flags = [param for param in layer.params if _is_flag(param)]
     if (param := _find(layer, piece)) in flags:
         # A variable named after the flag sets it.
         return param, parse(piece) if piece in variables else ast.Constant(True)

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
-from convcalc.readers.origin import Overrides
+from convcalc.layers.declare import LayerType
+from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document, settings
-from convcalc.readers.spec.blocks import definitions_of, identifier
 from convcalc.readers.spec.document import Text, place_of, placed
-from convcalc.readers.spec.entries import name_of, silences_of
+from convcalc.readers.spec.entries import definitions_of, identifier, name_of, silences_of
 from convcalc.readers.spec.expansion import Expander
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import UNKNOWN, Scope, value_of
 from convcalc.readers.spec.inputs import declared, inputs_of
-from convcalc.readers.spec.naming import Names
 from convcalc.shapes import per_sample
 
 VERSION = 1
@@ -39,6 +38,8 @@ class Case(NamedTuple):
 
 
 class Spec:
+    """A spec that has been parsed, and can be lowered to a graph for any request."""
+
     def __init__(self, content: Any, file: str | None = None) -> None:
         self.place = Place(file) if file else None
         if isinstance(content, list | tuple):
@@ -101,17 +102,17 @@ class Spec:
 
     def graph(self, overrides: Overrides) -> Graph:
         scope = self.variables(overrides)
-        graph = self.around(overrides, scope)
-        expander = Expander(graph.inputs, self.definitions, scope)
-        expander.sequence(self.fields.get("layers"), expander.top, scope, self.place)
-        outputs = _outputs(self.fields.get("outputs"), expander.top)
-        if overrides.layers:
-            expander.top.last = outputs[0].tensor
-            expander.sequence(flagged(overrides.layers), expander.top, scope, None)
-            outputs[0] = outputs[0]._replace(tensor=expander.top.last)
-        if len(expander.nodes) == len(graph.inputs):
+        expander = Expander(self.around(overrides, scope), self.definitions, scope)
+        expander.sequence(self.fields.get("layers"), scope, self.place)
+        outputs = _outputs(self.fields.get("outputs"), expander)
+        expander.names.last = outputs[0].tensor
+        expander.sequence(_appended(overrides), scope, None)
+        graph = expander.finished(outputs)
+        if not graph.layers:
             self.need_layers()
             raise SpecError("there are no layers: `if` and `repeat` leave none", self.place)
+        if "inputs" not in self.fields:
+            refuse_unread_inputs(graph)
         frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
         if frozen and (
             overrides.size or _shapes(graph) != _shapes(self.around(Overrides(), scope))
@@ -122,9 +123,6 @@ class Spec:
                 "convert the model again at this size, or remove `frozen` if no size depends on it",
             )
         return graph._replace(
-            nodes=expander.nodes,
-            blocks=expander.blocks,
-            outputs=outputs,
             frozen=frozen,
             expectations=[*expander.expectations, *graph.expectations],
             silences=[*expander.silences, *graph.silences],
@@ -146,14 +144,16 @@ class Spec:
                 problem = f"{one.name} is given both as an input and as an argument of forward"
                 raise SpecError(problem, place_of(forward[one.name]))
         train = given.get("train", False) if overrides.train is None else overrides.train
-        return Graph(
-            inputs=inputs,
-            wrt=wrt,
-            forward=settings.forward_of(forward),
-            name=document.text(given["name"], "name") if "name" in given else None,
-            train=settings.flag_of(train, scope, "train"),
-            expectations=expectations_of(given.get("expect"), scope, None, self.place),
-            silences=silences_of(given.get("ignore"), None, self.place),
+        train, forward = settings.flag_of(train, scope, "train"), settings.forward_of(forward)
+        return self.annotated(Graph(inputs, wrt=wrt, forward=forward, train=train), scope)
+
+    def annotated(self, graph: Graph, scope: Scope) -> Graph:
+        """The graph with the spec's name, and its top-level `expect` and `ignore`."""
+        name = self.fields.get("name")
+        return graph._replace(
+            name=graph.name if document.is_empty(name) else document.text(name, "name"),
+            expectations=expectations_of(self.fields.get("expect"), scope, None, self.place),
+            silences=silences_of(self.fields.get("ignore"), None, self.place),
         )
 
     def cases(self) -> list[Case]:
@@ -180,55 +180,90 @@ class Spec:
         )
 
 
+class Contract(NamedTuple):
+    """A spec with no layers, applied to a model that the command line names."""
+
+    spec: Spec
+    model: Origin
+
+    def graph(self, overrides: Overrides) -> Graph:
+        fields = self.spec.fields
+        for key in ("layers", "blocks", "outputs"):
+            if key in fields:
+                raise SpecError(
+                    f"a contract for --model has no {key} of its own",
+                    place_of(fields[key], self.spec.place),
+                    "put expectations on named layers and outputs under `expect: layers:`",
+                )
+        # Of several inputs, one is resized once a first recording has shown its layout.
+        several = isinstance(inputs := fields.get("inputs"), Mapping | list) and len(inputs) > 1
+        size = None if several else overrides.size
+        graph = self.model.graph(overrides._replace(contract=fields, size=size))
+        return self.spec.annotated(graph, self.spec.variables(overrides))
+
+
 def model_settings(overrides: Overrides, parameters: Sequence[str]) -> tuple[Graph, Scope]:
     """A model's graph with everything but the layers, and the request's variables.
 
     `parameters` are the names of the positional parameters of its `forward`. Inputs that are given
     by position take those names, except that a lone one is called `input`.
     """
+    if isinstance(overrides.size, Mapping):
+        fix = "give the whole shape of each with -i"
+        raise SpecError("--size cannot stand for several or named inputs of a model", fix=fix)
     spec = Spec(overrides.contract)
     scope = spec.variables(overrides)
     return spec.around(overrides, scope, parameters), scope
+
+
+def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
+    """A graph that no spec made, with the request's layers after its first output."""
+    expander = Expander(graph, {}, scope)
+    expander.sequence(_appended(overrides), scope, None)
+    return expander.finished()
+
+
+def refuse_unread_inputs(graph: Graph) -> None:
+    """An input that a request adds and nothing reads is a slip, such as -i given twice."""
+    used = graph.last_uses() if len(graph.inputs) > 1 else None
+    for index, one in enumerate(graph.inputs):
+        if used and TensorId(index) not in used:
+            fix = f"leave it out, or read it, as in -l add:from={one.name}"
+            raise SpecError(f"no layer reads the input {quoted(one.name)}", fix=fix)
+
+
+def _appended(overrides: Overrides) -> list[Text]:
+    return [placed(line, Place(f"-l #{n}")) for n, line in enumerate(overrides.layers, 1)]
 
 
 def _shapes(graph: Graph) -> list[Any]:
     return [one.shape for one in graph.inputs]
 
 
-def _outputs(value: Any, names: Names) -> list[Output]:
+def _outputs(value: Any, built: Expander) -> list[Output]:
     """From `{audio: mix}`, or from a list, whose outputs are numbered."""
     if document.is_empty(value):
-        return only_output(names.last)
-    if not isinstance(value, Mapping):
-        with settings.at(place_of(value)):
-            listed = settings.entries(value)
-        named = dict(enumerate(document.listed(value) if listed is None else listed))
-    else:
-        named = dict(value)
-    if not 0 < len(named) <= limits.OUTPUTS:
-        problem = f"outputs must name 1 to {limits.OUTPUTS:,} layers"
-        raise SpecError(problem, place_of(value), "leave it out for the last layer")
-    outputs = []
-    for name, reference in named.items():
-        with settings.at(place_of(reference, place_of(value))):
-            tensor = names.resolve(document.text(reference, "an output"))
-            outputs.append(Output(name_of(name), tensor))
+        return only_output(built.names.last)
+    outputs: list[Output] = []
+    with settings.at(place_of(value)):
+        if not isinstance(value, Mapping):
+            value = dict(enumerate(settings.entries(value) or document.listed(value)))
+        if not 0 < len(value) <= limits.OUTPUTS:
+            problem = f"outputs must name 1 to {limits.OUTPUTS:,} layers"
+            raise SpecError(problem, fix="leave it out for the last layer")
+        for name, reference in value.items():
+            with settings.at(place_of(reference)):
+                tensor = built.resolve(document.text(reference, "an output"))
+                node = built.nodes[tensor.node]
+                if tensor.state and tensor.state not in _states_of(node.layer):
+                    raise SpecError(f"{node.name} has no state {quoted(tensor.state)}")
+            # A state is an output like any other unless it comes after a sequence.
+            is_state = bool(tensor.state and outputs and not outputs[0].tensor.state)
+            outputs.append(Output(name_of(name), tensor, is_state))
     return outputs
 
 
-def flagged(lines: Sequence[str]) -> list[Text]:
-    return [placed(line, Place(f"-l #{number}")) for number, line in enumerate(lines, 1)]
-
-
-def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
-    """A graph that no spec made, with the request's one-line layers appended."""
-    expander = Expander(graph.inputs, {}, scope)
-    expander.nodes, expander.blocks = list(graph.nodes), list(graph.blocks)
-    names = expander.top
-    for index in graph.layers:
-        names.made(graph.nodes[index].name, TensorId(index))
-    names.everywhere.update({block.name: block.output for block in graph.blocks})
-    names.last = graph.output
-    expander.sequence(flagged(overrides.layers), names, scope, None)
-    outputs = [graph.outputs[0]._replace(tensor=names.last), *graph.outputs[1:]]
-    return graph._replace(nodes=expander.nodes, blocks=expander.blocks, outputs=outputs)
+def _states_of(layer: LayerType) -> list[str]:
+    """Its states are h if it is recurrent, and c too for an LSTM."""
+    params = {param.name for param in layer.params}
+    return ["h"] * ("hidden_size" in params) + ["c"] * ("proj_size" in params)
