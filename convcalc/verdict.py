@@ -12,7 +12,6 @@ from convcalc.report.problems import Problem, advice, failure, problem_of
 from convcalc.report.report import Report
 
 if TYPE_CHECKING:
-    from convcalc.analysis.network import Network
     from convcalc.verify import Verification
 
 ASSUMED = "assumed"  # the code of a note that is printed even beside a bare value
@@ -69,8 +68,9 @@ def _after_rejection(
     if network:
         check_names(network.graph, expectations)
     found = [rejection_outcome(e, error.layer) for e in expectations if e.key == "rejected"]
-    if found and network and (bug := _bug_in_model(network)):
-        actual = f"{bug}, which is an error in the model's code and no misfit"
+    node = network.graph.nodes[network.rejection.index] if network and network.rejection else None
+    if node and not node.misfit:
+        actual = f"{node.layer.name}, which is an error in the model's code and no misfit"
         found = [outcome._replace(passed=False, actual=actual) for outcome in found]
     if not (found and all(outcome.passed for outcome in found)):
         from convcalc.solver import nearest_sizes
@@ -88,16 +88,3 @@ def _after_rejection(
         elif expectation.key != "rejected":
             found.append(Outcome(expectation, False, f"a rejection at {error.layer}"))
     return found, [failure(None, outcome) for outcome in found if not outcome.passed]
-
-
-def _bug_in_model(network: Network) -> str | None:
-    """The kind of error that the model's own code raised, unless a size can be its cause."""
-    assert network.rejection
-    node = network.graph.nodes[network.rejection.index]
-    # A recording ends in a node that reads nothing, and has the name of the error for its type.
-    if not network.graph.frozen or node.sources:
-        return None
-    misfits: list[type] = [RuntimeError, ValueError, AssertionError, IndexError]
-    for kind in misfits:
-        misfits += {*kind.__subclasses__()} - {NotImplementedError, RecursionError}
-    return None if node.layer.name in (kind.__name__ for kind in misfits) else node.layer.name

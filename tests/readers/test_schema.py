@@ -42,6 +42,7 @@ VALID = [
     "vars:\nblocks:\nexpect:\ncases:\nlayers: relu",
     "- {Type: torch.nn.max_pool_2d, Kernel-Size: 2, REPEAT: 2}",
     "- {type: 'conv:k3 conv:k5', stride: 2}",
+    "inputs: {a: [1, 2], b: {shape: '1,2', DType: long}}\nlayers: [relu]\noutputs: {y: relu1}",
     "- nn.Sequential(nn.ReLU())\n- relu->tanh",
     "- {conv: '8,k3'}\n- {relu: }\n- {Conv2d: [3, 8, 3]}",
     "- {branches: [[relu], [], null, tanh], merge: add}",
@@ -51,6 +52,7 @@ VALID = [
 ]
 INVALID = [
     "inputs: [1, 2]\nlayers: [relu]",
+    "inputs: {a: {shap: [1, 2]}}\nlayers: [relu]",
     "version: 2\nlayers: [relu]",
     "- {typ: Conv2d, kernel_size: 3}",
     "- {type: Conv2dd}",
