@@ -39,7 +39,7 @@ clean:
 .venv/ready: PACKAGES = -e .
 .venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,plot,dev]'
 .venv-bench/ready: PACKAGES = $(TORCH) -e '.[torch,plot]' torchinfo torchshapeflow
-.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e . timm transformers torchinfo
+.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e . timm transformers diffusers torchinfo
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

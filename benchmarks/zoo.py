@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 import zoo_checks as checks
+import zoo_several
 from zoo_models import Entry, QuickInit, entries
 
 import convcalc
@@ -60,6 +61,13 @@ def check_model(entry: Entry) -> Result:
     }
 
 
+def check_several(check: Callable[[], Result]) -> Result:
+    try:
+        return check()
+    except (convcalc.Error, checks.Wrong) as error:
+        return {"shapes": f"{FAILED}: {error}"}
+
+
 def check_spec(path: Path) -> Result:
     return {"trips": outcome(partial(checks.through_torch, path))}
 
@@ -90,6 +98,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     torch.set_flush_denormal(True)
     jobs = [(entry.name, entry.group, partial(check_model, entry)) for entry in entries()]
+    for name, check in zoo_several.CHECKS.items():
+        jobs.append((name, "several inputs or outputs", partial(check_several, check)))
     for path in sorted(SPECS.glob("*.yaml")):
         jobs.append((f"specs/{path.name}", "example specs", partial(check_spec, path)))
     jobs = [job for job in jobs if any(fnmatch(job[0], name) for name in options.names)]

@@ -282,3 +282,58 @@ def test_a_run_on_real_values_leaves_running_statistics_alone():
 def test_a_private_part_that_torch_lacks_is_named():
     with pytest.raises(SpecError, match=r"has no torch:_C\._Renamed"):
         internals._private("torch:_C._Renamed")
+
+
+def drawing_from(generator):
+    return lambda: generator.random()
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: np.random.default_rng().random(),
+        lambda: random.Random().random(),
+        drawing_from(np.random.default_rng(0)),
+        random.Random(0).random,
+    ],
+)
+def test_a_branch_on_a_generator_that_the_model_does_not_hold_is_a_bound(draw):
+    assert not analyze(Net(lambda m, x: m.a(x) if draw() < 0.5 else x, a=conv()), SHAPE).exact
+
+
+def test_a_generator_that_forward_seeds_gives_constants():
+    model = Net(lambda m, x: m.a(x) * np.random.default_rng(0).random(), a=conv())
+    assert analyze(model, SHAPE).exact
+
+
+def test_a_model_built_in_inference_mode():
+    with torch.inference_mode():
+        model = conv()
+    assert analyze(model, SHAPE).rf == [3]
+
+
+def test_contiguous_lets_a_local_response_norm_take_its_view():
+    model = Net(lambda m, x: m.norm(x.transpose(3, 4).contiguous()), norm=nn.LocalResponseNorm(2))
+    x = torch.ones(1, 3, 4, 5, 6)
+    assert analyze(model, x.shape).output == tuple(model(x).shape)
+
+
+@pytest.mark.parametrize(
+    ("function", "misfit"),
+    [
+        (lambda m, x: x.view(7), True),
+        (lambda m, x: m.a(x.long()), True),
+        (lambda m, x: x.view(1, -1, 12 // (x.size(-1) // 32)), True),
+        (lambda m, x: x.viw(7), False),
+    ],
+)
+def test_the_failing_node_tells_a_misfit_from_a_bug(function, misfit):
+    assert Model(Net(function, a=conv())).graph(Overrides(SHAPE)).nodes[-1].misfit is misfit
+
+
+def test_a_row_without_arguments_has_a_checksum_of_its_numbers():
+    def checksum(alpha, length):
+        model = Net(lambda m, x: torch.add(x, x.relu(), alpha=alpha))
+        return Model(model).graph(Overrides((1, 4, length))).nodes[-1].checksum
+
+    assert checksum(2, 12) == checksum(2, 20) != checksum(3, 12)
