@@ -44,8 +44,6 @@ def convert(
         from convcalc.writers.torch_code import torch_code
 
         return torch_code(report_of(graph).network)
-    from convcalc.writers.spec_text import spec_text
+    from convcalc.writers.spec import spec_text
 
-    # A spec may leave its input to the command line.
-    report = report_of(graph) if expect or graph.input.shape is not None else None
-    return spec_text(origin, overrides, graph, report, expect)
+    return spec_text(origin, overrides, graph, expect)

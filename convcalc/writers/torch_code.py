@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import re
+import ast
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby
 from textwrap import wrap
-from typing import Any, NamedTuple
+from typing import Any
 
+from convcalc import layers
 from convcalc.analysis.network import Network
-from convcalc.shapes import Shape
-from convcalc.writers.calls import Code, argument_text, literal
-from convcalc.writers.forward import Forward
-from convcalc.writers.identifiers import (
-    CODE_NAMES,
-    MODULE_ATTRIBUTES,
-    Namespace,
-    camel_case,
-    snake_case,
-)
-from convcalc.writers.parts import Arranger, Custom, Part, Sequential
-from convcalc.writers.recorder import Layer, Weight
-from convcalc.writers.wrapping import INDENT, WIDTH, statement_lines
+from convcalc.graph import TensorId
+from convcalc.graph.tree import Tree
+from convcalc.shapes import N
+from convcalc.writers import syntax
+from convcalc.writers.syntax import CODE_NAMES, INDENT, Namespace, call, snake_case, wrapped
+from convcalc.writers.torch_layers import Slot
+from convcalc.writers.torch_modules import Instance, Statement, instances_of, sequential
 
-_BODY = INDENT * 2
 _IMPORTS = {
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
@@ -35,174 +28,245 @@ _MEANINGS = {
     **dict.fromkeys(("channels", "features", "groups", "dim", "model", "shape"), "width"),
     **dict.fromkeys(("padding", "dilation"), "reach"),
 }
-_INTEGER = re.compile(r"(?<![\w.])(?<!\de[-+])\d+(?![\w.])")
-_ONES = "The buffers hold ones, in place of their real values."
-_FROZEN = "Sizes that the captured forward computed are frozen at that input."
-
-
-class Slot(NamedTuple):
-    """One argument of a constructor, or one integer of a `forward`."""
-
-    name: str
-    value: Any
-
-
-@dataclass(eq=False)
-class Class:
-    label: str
-    parts: dict[str, Part]  # of its first instance, by attribute
-    ties: Sequence[tuple[str, str]]  # a weight, and the one that it is to be
-    forward: Forward
-    instances: list[Sequence[Slot]] = field(default_factory=list)
-    name: str = ""
-    parameters: dict[str, int] = field(default_factory=dict)  # each with a slot that it fills
-    values: list[Any] = field(default_factory=list)  # for each slot, a constant or a parameter
-
-
-class Writer:
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self.classes: dict[Hashable, Class] = {}
-        self.class_of: dict[int, Class] = {}
-        self.imports = {"nn"}
-
-    def survey(self, part: Part, slots: list[Slot]) -> Hashable:
-        """Adds the part's arguments to `slots`, and returns what is left: its form."""
-        if isinstance(part, Layer):
-            slots += [Slot(*pair) for pair in part.arguments.items()]
-            return part.type.name, len(part.arguments)
-        if isinstance(part, Weight):
-            self.imports.add("torch")
-            slots.append(Slot("shape", part.shape))
-            return part.learned
-        if isinstance(part, Sequential):
-            return tuple([self.survey(inner, slots) for inner in part.parts])
-        attributes, parts, ties = _attributes(part)
-        forward, first = Forward(part, attributes, self.network), len(slots)
-        forms = tuple([(name, self.survey(inner, slots)) for name, inner in parts.items()])
-        self.imports.update(*(step.snippet.imports for step in part.steps))
-        label = part.group.block.type
-        for _, expression, about in forward.statements:
-            numbers = _INTEGER.findall(expression)
-            slots += [Slot(f"{snake_case(about)}_size", int(number)) for number in numbers]
-        body = tuple([(lead, _INTEGER.sub("0", text)) for lead, text, _ in forward.statements])
-        key = (label, forms, tuple(ties), tuple(forward.parameters), body)
-        known = self.class_of[id(part)] = self.classes.setdefault(
-            key, Class(label, parts, ties, forward)
-        )
-        known.instances.append(slots[first:])
-        return known
-
-    def class_lines(self, written: Class, summary: Sequence[str]) -> Iterator[str]:
-        yield from ("", "", f"class {written.name}(nn.Module):", *summary)
-        values = iter(written.values)
-        if written.parts or written.parameters:
-            yield from _definition("__init__", list(written.parameters))
-            yield f"{_BODY}super().__init__()"
-            for name, part in written.parts.items():
-                if isinstance(part, Weight) and not part.learned:
-                    buffer = f'self.register_buffer("{name}", torch.ones({literal(next(values))}))'
-                    yield from statement_lines("", buffer, _BODY)
-                else:
-                    yield from self._constructor(f"self.{name} = ", part, values, _BODY)
-            for weight, owner in written.ties:
-                yield from statement_lines(f"self.{weight} = ", f"self.{owner}", _BODY)
-            in_forward = list(values)
-            kept = dict.fromkeys(value for value in in_forward if isinstance(value, Code))
-            yield from (f"{_BODY}self.{name} = {name}" for name in kept)
-            yield ""
-            values = (f"self.{value}" if value in kept else value for value in in_forward)
-        yield from _definition("forward", written.forward.parameters)
-        for lead, text, _ in written.forward.statements:
-            yield from statement_lines(lead, _INTEGER.sub(lambda _: str(next(values)), text), _BODY)
-
-    def _constructor(self, lead: str, part: Part, values: Iterator[Any], indent: str) -> list[str]:
-        if isinstance(part, Sequential):
-            lines = [f"{indent}{lead}nn.Sequential("]
-            for inner in part.parts:
-                lines += self._constructor("", inner, values, indent + INDENT)
-                lines[-1] += ","
-            return [*lines, f"{indent})"]
-        if isinstance(part, Layer):
-            arguments = dict(zip(part.arguments, values, strict=False))
-            call = f"nn.{part.type.name}({argument_text(part.type, arguments)})"
-        elif isinstance(part, Weight):
-            call = f"nn.Parameter(torch.zeros({literal(next(values))}))"
-        else:
-            known = self.class_of[id(part)]
-            own = list(islice(values, len(known.values)))
-            named = (f"{name}={literal(own[slot])}" for name, slot in known.parameters.items())
-            call = f"{known.name}({', '.join(named)})"
-        # Inside a Sequential a comma follows.
-        return statement_lines(lead, call, indent, WIDTH - (not lead))
-
-
-def _attributes(custom: Custom) -> tuple[list[str], dict[str, Part], list[tuple[str, str]]]:
-    """Each step's attribute, the parts to construct, and the weights to tie."""
-    names = Namespace(MODULE_ATTRIBUTES)
-    attributes: list[str] = []
-    parts: dict[str, Part] = {}
-    ties: list[tuple[str, str]] = []
-    by_node: dict[int | None, str] = {}
-    for step in custom.steps:
-        owner, name = by_node.get(step.shares, ""), ""
-        if owner and parts[owner] == step.part:
-            name = owner
-        elif step.part is not None:
-            name = by_node[step.nodes.start] = names.fresh(snake_case(step.name))
-            parts[name] = step.part
-            ties += [(f"{name}.{weight}", f"{owner}.{weight}") for weight in step.weights]
-        attributes.append(name)
-    return attributes, parts, ties
-
-
-def _choose_parameters(written: Class) -> None:
-    """What differs between instances is a parameter; what always differs alike is the same one."""
-    if len(written.instances) == 1:
-        written.values = [slot.value for slot in written.instances[0]]
-        return
-    names = Namespace([*CODE_NAMES, *written.parts])
-    by_column: dict[Hashable, Code] = {}
-    for index, column in enumerate(zip(*written.instances, strict=True)):
-        texts, name = tuple([literal(slot.value) for slot in column]), column[0].name
-        key = _MEANINGS.get(ending := name.rpartition("_")[2], ending), texts
-        if len(set(texts)) > 1 and key not in by_column:
-            by_column[key] = Code(names.fresh(name))
-            written.parameters[by_column[key]] = index
-        written.values.append(by_column.get(key, column[0].value))
-
-
-def _definition(name: str, parameters: Sequence[str]) -> list[str]:
-    return statement_lines("def ", f"{name}({', '.join(['self', *parameters])}):", INDENT)
-
-
-def _summary(network: Network) -> list[str]:
-    def shown(shape: Shape) -> str:
-        return f"({', '.join(map(str, shape))})"
-
-    ids = "token ids " * any(fitted.layer.integers == "need" for fitted in network.fitted)
-    text = f'"""Maps {ids}{shown(network.input)} to {shown(network.tensor(network.output).shape)}.'
-    lines = wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
-    notes = [_FROZEN] * network.graph.frozen
-    constants = (fitted for fitted in network.fitted if fitted.layer.name == "constant")
-    notes += [_ONES] * any(fitted.args.value is None for fitted in constants)
-    if notes:
-        lines += ["", *(INDENT + note for note in notes), INDENT]
-    return [*lines[:-1], lines[-1] + '"""', ""]
+_PASSING = ("x", "out")  # the variables for a tensor that only the next statement reads
+Body = list[tuple[str, ast.expr]]  # each line's start, such as `x = ` or `return `, and the rest
 
 
 def torch_code(network: Network) -> str:
-    writer, whole = Writer(network), Arranger(network).whole()
-    writer.survey(whole, [])
-    top = writer.class_of[id(whole)]
+    *inner, whole = instances_of(network)
     names = Namespace(CODE_NAMES)
-    top.name = names.fresh(camel_case(top.label, "Network"))
-    lines = [line for name, line in _IMPORTS.items() if name in writer.imports]
-    # A class is surveyed after those that it uses, so they stand above it.
-    for written in writer.classes.values():
-        # A Sequential that holds a function call is one no longer.
-        label = "" if written.label == "Sequential" else written.label
-        written.name = written.name or names.fresh(camel_case(label, "Block"))
-        _choose_parameters(written)
-        lines += writer.class_lines(written, _summary(network) if written is top else ())
+    own_name = names.fresh(syntax.camel_case(whole.tree.block.type, "Network"))
+    classes = []
+    # Innermost first: two blocks can be compared once the classes that they use are settled.
+    inner.sort(key=lambda instance: _height(instance.tree))
+    for _, level in groupby(inner, lambda instance: _height(instance.tree)):
+        alike: dict[Hashable, list[Class]] = {}
+        for instance in level:
+            written = Class(instance, network)
+            alike.setdefault((instance.tree.block.type, *written.outline()), []).append(written)
+        for first, *others in alike.values():
+            # A Sequential that holds a function call is one no longer.
+            label = first.instance.tree.block.type
+            name = names.fresh(syntax.camel_case("" if label == "Sequential" else label, "Block"))
+            first.stand_for(others, name)
+            classes.append((name, first, list[str]()))
+    top = Class(whole, network, is_network=True)
+    classes.append((own_name, top, _docstring(network, top.inputs)))
+
+    nodes = (node for _, one, _ in classes for node in _walk(one.init + one.forward))
+    used = {"nn", *(node.id.partition(".")[0] for node in nodes if isinstance(node, ast.Name))}
+    lines = [line for name, line in _IMPORTS.items() if name in used]
+    for name, one, docstring in classes:
+        lines += ["", "", f"class {name}(nn.Module):", *docstring, *one.lines()]
     return "\n".join([*lines, ""])
+
+
+class Class:
+    """The two methods of one instance's class."""
+
+    def __init__(self, instance: Instance, network: Network, is_network: bool = False) -> None:
+        self.instance, self.network = instance, network
+        self.parameters: list[str] = []
+        self.init: Body = []
+        self.forward: Body = []
+        self._attributes = Namespace(syntax.MODULE_ATTRIBUTES)
+        self._parts: dict[int | None, tuple[str, ast.Call]] = {}  # by their first node
+        self._variables: dict[TensorId, str] = {}
+        statements = instance.statements
+        self._last_read = {s: at for at, one in enumerate(statements) for s in one.reads()}
+        self._last_read |= dict.fromkeys(instance.outputs, len(statements))
+        self._busy_until = dict.fromkeys(_PASSING, -1)
+
+        self._names = Namespace(CODE_NAMES)
+        wanted = ["skip" if index else "x" for index in range(len(instance.inputs))]
+        if is_network and [one.name for one in network.graph.inputs] != ["input"]:
+            wanted = [snake_case(one.name, "input") for one in network.graph.inputs]
+        self.inputs = list(map(self._hold, instance.inputs, map(self._names.fresh, wanted)))
+        self._names = Namespace([*CODE_NAMES, *_PASSING, *self.inputs])
+        for at, statement in enumerate(statements):
+            attribute = self._construct(statement)
+            # A weight that nothing reads only has to exist.
+            if statement.inputs or any(source in self._last_read for source in statement.outputs):
+                self._run(at, statement, attribute)
+        keys = (
+            [o.name for o in network.graph.outputs] if is_network else range(len(instance.outputs))
+        )
+        self._return(list(map(str, keys)))
+
+    def _construct(self, statement: Statement) -> str:
+        """Add the statement's part to `__init__`. Returns its attribute, if it has one."""
+        snippet, first = statement.snippet, statement.nodes.start
+        if not snippet.parts:
+            return ""
+        part = sequential([statement]) if len(snippet.parts) > 1 else snippet.parts[0]
+        weights = self.network.fitted[first].fit.weights
+        shares = self.network.graph.nodes[first].shares
+        owner = self._parts.get(shares) if weights else None
+        if owner and ast.unparse(owner[1]) == ast.unparse(part):
+            return owner[0]
+        name = self._attributes.fresh(snake_case(statement.name))
+        self._parts[first] = name, part
+        if snippet.is_buffer:
+            self.init.append(("", call("self.register_buffer", name, part)))
+        else:
+            self.init.append((f"self.{name} = ", part))
+        if owner:
+            self.init += [
+                (f"self.{name}.{w} = ", ast.Name(f"self.{owner[0]}.{w}")) for w in weights
+            ]
+        return name
+
+    def _run(self, at: int, statement: Statement, attribute: str) -> None:
+        """Add the statement to `forward`."""
+        snippet = statement.snippet
+        snippet.own.id = f"self.{attribute}"
+        for name, source in zip(snippet.inputs, statement.inputs, strict=True):
+            name.id = self._variables[source]
+        if snippet.batch and statement.batch:
+            axis = self.network.tensor(statement.batch).shape.index(N)
+            snippet.batch.id = f"{self._variables[statement.batch]}.shape[{axis}]"
+        body = []
+        for name, value in snippet.locals.items():
+            name.id = self._names.fresh(name.id)
+            body.append((f"{name.id} = ", value))
+        for name, source in zip(snippet.outputs, statement.outputs, strict=True):
+            name.id = self._variable_for(source, at, statement, attribute)
+        targets = ", ".join(map(ast.unparse, snippet.targets)).replace("(_, _)", "_")
+        body.append((f"{targets} = ", snippet.value))
+        for node in _walk(body):
+            if isinstance(node, ast.Constant) and type(node.value) is int:
+                vars(node)["value"] = Slot(f"{snake_case(statement.name)}_size", node.value)
+        self.forward += body
+
+    def _variable_for(self, made: TensorId, at: int, statement: Statement, attribute: str) -> str:
+        if made not in self._last_read:
+            return "_"
+        free = [name for name in _PASSING if self._busy_until[name] <= at]
+        passing = self._last_read[made] == at + 1
+        goes_on = free == ["out"] == [self._variables[one] for one in statement.inputs[:1]]
+        if free and not made.state and (passing or goes_on or statement.anonymous):
+            return self._hold(made, free[0])
+        wanted = made.state or attribute or snake_case(statement.name)
+        return self._hold(made, self._names.fresh(wanted))
+
+    def _hold(self, tensor: TensorId, variable: str) -> str:
+        self._variables[tensor] = variable
+        self._busy_until[variable] = self._last_read.get(tensor, -1)
+        return variable
+
+    def _return(self, keys: Sequence[str]) -> None:
+        variables = [self._variables[tensor] for tensor in self.instance.outputs]
+        returned = _packed(list(zip(keys, map(ast.Name, variables), strict=True)))
+        value = syntax.expression(ast.Name(variables[0]) if keys == ["0"] else returned)
+        last = self.forward[-1][0] if self.forward else ""
+        if last == f"{ast.unparse(value).strip('()')} = ":
+            value = self.forward.pop()[1]
+        self.forward.append(("return ", value))
+
+    def outline(self) -> list[str]:
+        """The code with its slots blanked out. Instances with the same outline share a class."""
+        self.slots = _slots(self.init + self.forward)
+        self.values = [slot.value for slot in self.slots]
+        for slot in self.slots:
+            slot.value = ...
+        lines = [lead + ast.unparse(value) for lead, value in self.init + self.forward]
+        return [*self.inputs, *lines]
+
+    def stand_for(self, others: Sequence[Class], name: str) -> None:
+        """Make a parameter of each slot that differs, and have every instance call this class."""
+        names = Namespace([*CODE_NAMES, *(attribute for attribute, _ in self._parts.values())])
+        everyone, in_forward = [self, *others], set(_slots(self.forward))
+        known: dict[Hashable, str] = {}  # slots that always differ alike share a parameter
+        stored: dict[str, None] = {}
+        for one in everyone:
+            one.instance.constructor.func = ast.Name(name)
+        for index, slot in enumerate(self.slots):
+            column = [one.values[index] for one in everyone]
+            slot.value = column[0]
+            if len(set(texts := tuple(map(repr, column)))) == 1:
+                continue
+            ending = slot.name.rpartition("_")[2]
+            if (key := (_MEANINGS.get(ending, ending), texts)) not in known:
+                known[key] = names.fresh(slot.name)
+                for one, value in zip(everyone, column, strict=True):
+                    argument = syntax.expression(Slot(slot.name, value))
+                    one.instance.constructor.keywords.append(ast.keyword(known[key], argument))
+            slot.value = ast.Name(f"self.{known[key]}" if slot in in_forward else known[key])
+            if slot in in_forward:
+                stored[known[key]] = None
+        self.parameters = list(known.values())
+        self.init += [(f"self.{parameter} = ", ast.Name(parameter)) for parameter in stored]
+
+    def lines(self) -> Iterator[str]:
+        for node in list(_walk(self.init)):
+            match node:
+                case ast.Call(ast.Name(name), [], [_, *_]) if name.startswith("nn."):
+                    given = {slot.name: slot.value for slot in _slots([("", node)])}
+                    short = syntax.layer_call(layers.find(name.removeprefix("nn.")), given)
+                    node.args, node.keywords = short.args, short.keywords
+        if self.init:
+            yield from _method(
+                "__init__", self.parameters, [("super().", call("__init__")), *self.init]
+            )
+            yield ""
+        yield from _method("forward", self.inputs, self.forward)
+
+
+def _method(name: str, parameters: Sequence[str], body: Body) -> Iterator[str]:
+    yield from wrapped(INDENT, "def ", call(name, *map(ast.Name, ["self", *parameters])), ":")
+    for lead, value in body:
+        yield from wrapped(INDENT * 2, lead, value)
+
+
+def _walk(body: Body) -> Iterator[ast.AST]:
+    """Every syntax node, in the order of the text."""
+    waiting: list[ast.AST] = [value for _, value in reversed(body)]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += reversed(list(ast.iter_child_nodes(node)))
+
+
+def _slots(body: Body) -> list[Slot]:
+    values = (getattr(node, "value", None) for node in _walk(body))
+    return [value for value in values if isinstance(value, Slot)]
+
+
+def _height(tree: Tree) -> int:
+    return 1 + max(map(_height, tree.subtrees), default=0)
+
+
+def _packed(named: Sequence[tuple[str, ast.Name]]) -> Any:
+    """Outputs called 0, 1.0 and 1.1 as the tuple (a, (b, c)), and any others as a dict."""
+    if [name for name, _ in named] == [""]:
+        return named[0][1]
+    groups = [
+        (head, [(name.partition(".")[2], value) for name, value in group])
+        for head, group in groupby(named, lambda pair: pair[0].partition(".")[0])
+    ]
+    if all(head == str(index) for index, (head, _) in enumerate(groups)):
+        return tuple(_packed(group) for _, group in groups)
+    return dict(named)
+
+
+def _docstring(network: Network, parameters: Sequence[str]) -> list[str]:
+    def shape(tensor: TensorId) -> str:
+        return f"({', '.join(map(str, network.tensor(tensor).shape))})"
+
+    graph = network.graph
+    taken = [
+        shape(TensorId(index)) + f" of {one.dtype}" * bool(one.dtype)
+        for index, one in enumerate(graph.inputs)
+    ]
+    if len(taken) > 1:
+        taken = [f"{name} {text}" for name, text in zip(parameters, taken, strict=True)]
+    elif any(fitted.layer.integers == "need" for fitted in network.fitted):
+        taken = [f"token ids {shape(TensorId(0))}"]
+    made = [shape(output.tensor) for output in graph.outputs]
+    text = f'"""Maps {" and ".join(taken)} to {" and ".join(made)}.'
+    lines = wrap(text, syntax.WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
+    notes = ["Sizes that the captured forward computed are frozen at that input."] * graph.frozen
+    if any(one.layer.name == "constant" and one.args.value is None for one in network.fitted):
+        notes.append("The buffers hold ones, in place of their real values.")
+    if notes:
+        lines += ["", *(INDENT + note for note in notes), INDENT]
+    return [*lines[:-1], lines[-1] + '"""', ""]

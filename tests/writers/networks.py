@@ -44,15 +44,17 @@ def every_type(count):
 class Nested:
     """A random spec of groups, repeats, skips and shared weights, whose layers all keep a shape."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, inputs=()):
         self.random = random.Random(seed)
-        self.tensors, self.convs = [], []
+        self.tensors, self.convs = list(inputs), []
         self.spec = {
             "name": self.random.choice(AWKWARD_NAMES),
             "input": [self.random.choice(["N", 2]), 4, 23],
             "vars": {"d": 1},
             "layers": [{"name": "start", "layers": []}, *self.entries(0, "")],
         }
+        if inputs:
+            self.spec["inputs"] = dict.fromkeys(inputs, self.spec.pop("input"))
 
     def entries(self, depth, prefix):
         pick, listed = self.random.choice, []

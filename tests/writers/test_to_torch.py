@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from convcalc import SpecError, analyze, convert, layers
-from convcalc.writers.identifiers import MODULE_ATTRIBUTES
+from convcalc.writers.syntax import MODULE_ATTRIBUTES
 from tests.conftest import ROOT
 from tests.writers.networks import CASES, SPECS, built, every_type, lint, nested, run_in_torch
 from tests.writers.test_to_yaml import Gated
