@@ -28,5 +28,8 @@ def plot(
     """
     from convcalc.api import lower, report_of
     from convcalc.output.plot import plot as draw
+    from convcalc.output.problems import print_assumptions
 
-    draw(report_of(lower(request.origin, request.overrides)), path, layer, at, force)
+    report = report_of(lower(request.origin, request.overrides))
+    draw(report, path, layer, at, force)
+    print_assumptions(report.network.graph.assumptions)

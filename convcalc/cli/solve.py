@@ -39,6 +39,7 @@ def solve(
     """
     from convcalc import solver
     from convcalc.output import solution as printing
+    from convcalc.output.problems import print_assumptions
 
     options.refuse_format_with_get(get, form)
     solution = solver.solve(
@@ -54,6 +55,7 @@ def solve(
         from convcalc.output.formats import print_json
 
         print_json(solution.to_dict())
+    print_assumptions(solution.assumptions)
     if solution.error:
         raise solution.error
     if get:

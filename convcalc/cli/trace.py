@@ -1,5 +1,6 @@
 """`convcalc trace`."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -44,6 +45,9 @@ def trace(
     from convcalc.analysis import trace as tracing
     from convcalc.api import lower, report_of
     from convcalc.output.formats import print_json
+    from convcalc.output.problems import print_assumptions
+    from convcalc.output.summary import unread_input
+    from convcalc.output.text import say
     from convcalc.output.trace import print_trace
     from convcalc.output.trace.values import value_text
 
@@ -51,11 +55,19 @@ def trace(
     report = report_of(lower(request.origin, request.overrides))
     row = report.row(layer)
     name = layer or report.network.graph.name_of(row.tensor)
+    if len(report.outputs) > 1 and not layer:
+        name = str(report.outputs[0].name)
+    unread = unread_input(report.network, row.tensor, name)
     counts |= any(key.startswith("counts") for key in get or ())
-    found = tracing.trace(report.network, row.tensor, at, input_at, counts)
+    found = tracing.trace(report.network, row.tensor, None if unread else at, input_at, counts)
     if get:
         print("\n".join([value_text(found, key) for key in get]))
     elif form == "json":
-        print_json({"version": 1, "layer": name, **found.to_dict()})
-    else:
+        print_json(
+            {"version": 1, "layer": name, "wrt": report.network.graph.input.name, **found.to_dict()}
+        )
+    elif not unread:
         print_trace(found, name)
+    if unread:
+        say(unread, sys.stderr if get or form == "json" else sys.stdout)
+    print_assumptions(report.network.graph.assumptions)

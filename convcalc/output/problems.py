@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 from convcalc.errors import Place
@@ -20,6 +21,13 @@ def print_problem(problem: Problem, stream: TextIO) -> None:
         say(detail, stream, indent=2)
     if problem.fix and problem.level != "error":
         say(problem.fix, stream, "fix", indent=2)
+
+
+def print_assumptions(assumptions: Iterable[str]) -> None:
+    """What a network's source could not show. It goes to standard error, beside any format."""
+    sys.stdout.flush()
+    for assumption in assumptions:
+        say(assumption, sys.stderr, "note")
 
 
 def problem_dict(problem: Problem) -> dict[str, Any]:

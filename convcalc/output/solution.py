@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 from convcalc.output import text
 from convcalc.report.values import bare
-from convcalc.shapes import shape_text
+from convcalc.shapes import Shape, shape_text
 from convcalc.solver.solution import Solution
 from convcalc.words import counted, in_words
 
@@ -22,8 +23,14 @@ def print_values(solution: Solution, keys: Sequence[str]) -> None:
     """All of them or, if one is not known, none. JSON stands in where commas would mislead."""
     for value in [solution.get(key) for key in keys]:
         entries = value if isinstance(value, list) else []
-        nested = any(isinstance(v, list) or ("," in str(v) and len(entries) > 1) for v in entries)
+        nested = isinstance(value, dict) or any(
+            isinstance(v, list | dict) or ("," in str(v) and len(entries) > 1) for v in entries
+        )
         print(text.printable(json.dumps(value, ensure_ascii=False) if nested else bare(value)))
+    if not solution.variable:
+        sys.stdout.flush()
+        for _, line in _other_inputs(solution):
+            text.say(line, sys.stderr, "note")
 
 
 def print_solution(solution: Solution) -> None:
@@ -37,7 +44,7 @@ def print_solution(solution: Solution) -> None:
         text.say()
         print_report(solution.report, layer=solution.layer)
         return
-    parts = (_sizes, _given, _formulas, _rounding, _tiles, _caveats)
+    parts = (_other_inputs, _sizes, _given, _formulas, _rounding, _tiles, _caveats)
     text.say_labelled((line for part in parts for line in part(solution)), _LABEL_WIDTH)
 
 
@@ -51,10 +58,25 @@ def _by_axis(solution: Solution, label: str, lines: Sequence[str | None]) -> Lin
         yield label, f"{in_words(letters)}: {line}" if len(lines) > 1 else line
 
 
+def _shapes_text(shapes: Mapping[str, Shape]) -> str:
+    return in_words(f"{name} at {shape_text(shape)}" for name, shape in shapes.items())
+
+
+def _other_inputs(solution: Solution) -> Lines:
+    if solution.held:
+        held = _shapes_text(solution.held)
+        yield "Inputs", f"the sizes are those of {solution.wrt}, with {held}"
+    if solution.tied:
+        tie = f"the size of {solution.wrt} is tied to that of {in_words(solution.tied)}"
+        example = _shapes_text(solution.tied_example)
+        yield "Tied", f"{tie}; other sizes work if they change together, such as {example}"
+
+
 def _sizes(solution: Solution) -> Lines:
     if solution.wanted:
         yield "Wanted", f"the output {shape_text(solution.wanted)}"
-    yield from _by_axis(solution, "Sizes", solution.rule)
+    held = f", with {in_words(solution.tied or solution.held)} as given" if solution.held else ""
+    yield from _by_axis(solution, "Sizes", [rule and rule + held for rule in solution.rule])
     if all(solution.min_size):
         yield "Smallest", shape_text(solution.min_size)
     if all(solution.max_size):
@@ -93,7 +115,9 @@ def _given(solution: Solution) -> Lines:
 
 def _formulas(solution: Solution) -> Lines:
     label, whole = "Output", solution.output_formula
-    of = f" at {solution.layer}" if solution.layer else ""
+    outputs = solution.report.outputs if solution.report else []
+    name = solution.layer or (outputs[0].name if outputs[1:] else None)
+    of = f" at {name}" if name else ""
     if whole is None:
         return
     if all(size.isdigit() or size == "N" for size in whole):
@@ -117,11 +141,14 @@ def _subset(solution: Solution, rules: Sequence[str | None]) -> list[str | None]
     ]
 
 
+def _fraction(ratio: float) -> Fraction:
+    return Fraction(ratio).limit_denominator(max(10**6, round(1 / ratio)))
+
+
 def _ratio_line(ratio: float | None, rule: str | None) -> str | None:
     if ratio is None or rule in (None, "no size"):
         return None
-    short = Fraction(ratio).limit_denominator(max(10**6, round(1 / ratio)))
-    return f"{short} times the input's size, for {rule}"
+    return f"{_fraction(ratio)} times the input's size, for {rule}"
 
 
 def _rounding(solution: Solution) -> Lines:
@@ -159,10 +186,18 @@ def _tile(solution: Solution, axis: int) -> str | None:
     halo = f"{before} on each side" if before == after else f"{before} before and {after} after"
     line = f"a halo of {'' if solution.halo_exact[axis] else 'at most '}{halo}"
     line += f", on tiles aligned to {align}" if align > 1 else ""
-    if (remainder := solution.tiled_remainder[axis]) is None:
-        return line
-    sizes = f"{remainder} more than a multiple" if remainder else "that are multiples"
-    return f"{line}, for sizes {sizes} of {align}"
+    if (remainder := solution.tiled_remainder[axis]) is not None:
+        sizes = f"{remainder} more than a multiple" if remainder else "that are multiples"
+        line += f", for sizes {sizes} of {align}"
+    if solution.report and len(solution.report.outputs) > 1 and not solution.layer:
+        line += ", for every output"
+    for name in solution.held:
+        if scale := solution.tiled_with[axis].get(name):
+            scaled = f", at {_fraction(scale)} times these figures" * (scale != 1)
+            line += f"; cut {name} too{scaled}"
+        else:
+            line += f"; give each tile all of {name}"
+    return line
 
 
 def _caveats(solution: Solution) -> Lines:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from convcalc.analysis.network import Network
+from convcalc.graph import TensorId
 from convcalc.output import figures
 from convcalc.output.outline import LISTED_STATES
 from convcalc.report.report import Row
@@ -23,6 +24,15 @@ def shows_time(network: Network) -> bool:
 def ignores_input(row: Row) -> bool:
     """Whether, of several inputs, the row does not read the one that its figures refer to."""
     return len(row.network.graph.inputs) > 1 and not row.network.reads.depends(row.tensor)
+
+
+def unread_input(network: Network, tensor: TensorId, name: str) -> str | None:
+    """A sentence if, of several inputs, the tensor does not read the one that was asked about."""
+    if len(network.graph.inputs) == 1 or network.reads.depends(tensor):
+        return None
+    read = [each.graph.input.name for each in network.by_input if each.reads.depends(tensor)]
+    instead = f"; it reads {in_words(read)}, as --wrt {read[0]} shows" if read else ""
+    return f"{name} does not read {network.graph.input.name}{instead}"
 
 
 def layout_note(network: Network) -> str:

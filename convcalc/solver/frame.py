@@ -46,7 +46,7 @@ class Frame(NamedTuple):
         return tuple(changed.get(axis, size) for axis, size in enumerate(self.shape))
 
     def fits(self, graph: Graph, point: Point) -> bool:
-        return _fitted(graph, self.at(point), layout.time_axis(self.layout)) == len(graph.nodes)
+        return _fitted(graph, self.at(point)) == len(graph.nodes)
 
     def shape_pass(
         self, graph: Graph, budget: Budget, kept: TensorId | None = None, equal_sides: bool = False
@@ -82,10 +82,10 @@ def _layout(graph: Graph, shape: Shape) -> str:
     return layout.layouts_of(graph.with_input(shape=shape))[graph.wrt]
 
 
-def _fitted(graph: Graph, shape: Shape, time: int | None = None) -> int:
+def _fitted(graph: Graph, shape: Shape) -> int:
     """How many layers fit before one is rejected."""
     try:
-        return sum(1 for _ in walk(graph.with_input(shape=shape), [None] * graph.wrt + [time]))
+        return sum(1 for _ in walk(graph.with_input(shape=shape)))
     except Rejection as rejection:
         return rejection.index
 
@@ -107,6 +107,8 @@ def nearest_sizes(network: Network) -> str | None:
         sizes = [shape_text(point) for point in points if frame.fits(graph, point)]
     except (Undecided, SpecError):
         return None
+    of = f" of {graph.input.name}" if len(graph.inputs) > 1 else ""
+    held = ", with the other inputs as given" if of else ""
     if len(sizes) == 2:
-        return f"the nearest sizes that work are {sizes[0]} and {sizes[1]}"
-    return f"the nearest size that works is {sizes[0]}" if sizes else None
+        return f"the nearest sizes{of} that work are {sizes[0]} and {sizes[1]}{held}"
+    return f"the nearest size{of} that works is {sizes[0]}{held}" if sizes else None

@@ -14,12 +14,11 @@ from convcalc.shapes import shape_text
 from convcalc.solver import notation, regions
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.formulas import Output
-from convcalc.solver.question import Question, Unsolvable, add_sides
+from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.shape_pass import ShapePass, lossless_region
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
-from convcalc.solver.tiling import continued_axes
 from convcalc.solver.trials import confirm
 
 _ORDINARY = 256  # with no size given, figures are taken near this one

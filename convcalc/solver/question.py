@@ -16,7 +16,7 @@ from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
 from convcalc.solver.tiling import Tiling, tilings
-from convcalc.solver.trials import Trials
+from convcalc.solver.trials import Trials, tied_inputs
 
 
 class Unsolvable(Error):
@@ -34,12 +34,15 @@ class Question(NamedTuple):
     layer: str | None
 
     def blank(self) -> Solution:
-        frame = self.trials.frame
+        frame, graph = self.trials.frame, self.trials.first
         return Solution(
-            name=self.trials.first.name,
+            name=graph.name,
+            wrt=graph.input.name,
+            held={one.name: one.shape or () for one in graph.inputs if one is not graph.input},
             layout=frame.layout,
             axes=Values(frame.letters),
             layer=self.layer,
+            assumptions=Values(graph.assumptions),
             size=Values(self.given or ()),
             wanted=None if self.wanted is None else Values(self.wanted),
         )
@@ -62,11 +65,35 @@ class Question(NamedTuple):
             fix=f"give {some}its whole shape",
         )
 
+    def targets(self, network: Network) -> list[TensorId]:
+        """What tiles have to reproduce."""
+        return [self.source(network)] if self.layer else [one.tensor for one in network.outputs]
+
     def add_tiling(self, solution: Solution, network: Network) -> None:
-        found = tilings(network, self.source(network), self.trials)
+        found = tilings(network, self.targets(network), self.trials)
         for key, entries in zip(Tiling._fields, zip(*found, strict=True), strict=True):
             setattr(solution, key, Values(entries))
         solution.tiled_size, solution.report = Values(network.input_sizes), Report(network)
+        streams = any(after == 0 for after in solution.halo_after)
+        if streams and len(solution.axes) > 1 and network.readings:
+            solution.history = Values([None] * len(solution.axes))
+            solution.layout_choices = Values(network.layout_options)
+
+    def add_ties(self, solution: Solution) -> None:
+        if solution.report and solution.held:
+            largest = all(solution.max_size) and self.trials.fits(solution.max_size)
+            network = self.trials.network(solution.max_size if largest else solution.tiled_size)
+            solution.tied_example = tied_inputs(self.trials, network)
+            solution.tied = Values(list(solution.tied_example)[1:])
+
+
+def continued_axes(network: Network, source: TensorId) -> list[int | None]:
+    """For each position axis of the input, the axis of the tensor that continues it."""
+    roles, origins = network.reads.roles(source), network.tensor(source).origins[network.graph.wrt]
+    return [
+        roles.index(index) if index in roles else origins.index(axis) if axis in origins else None
+        for index, axis in enumerate(network.position_axes)
+    ]
 
 
 def add_sides(solution: Solution, sides: Sequence[Sizes]) -> None:

@@ -12,11 +12,10 @@ from convcalc.indexing import runs
 from convcalc.report.rows import Values
 from convcalc.shapes import shape_text
 from convcalc.solver import notation, regions
-from convcalc.solver.question import Question, add_sides
+from convcalc.solver.question import Question, add_sides, continued_axes
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.solution import Solution
-from convcalc.solver.tiling import continued_axes
 
 Line = Callable[[int], Point]
 _LEAST_REACH = 64

@@ -100,15 +100,17 @@ class ShapePass:
         self.coupling: int | None = None  # the layer from which the axes depend on each other
         self.needs_batch = False  # sizes were left out that may fit some batch, but not a free one
         self._stuck: list[Branch] = []
-        self._last_use: dict[TensorId | int, int] = {**graph.last_uses()}  # type: ignore[dict-item]
-        self._last_use |= {n.shares: i for i, n in enumerate(graph.nodes) if n.shares is not None}
-        self._last_use[kept or graph.output] = len(graph.nodes)
+        self._last_use = graph.last_uses() | {kept or graph.output: len(graph.nodes)}
+        self._shared = {node.shares for node in graph.nodes}
+        self._reached = {graph.wrt}  # the nodes behind the input; the others lose none of it
         for index in graph.layers:
             self._visit(index)
             if not self.branches:
                 break
 
     def _visit(self, index: int) -> None:
+        if any(source.node in self._reached for source in self.graph.nodes[index].sources):
+            self._reached.add(index)
         before, after, narrowed = self.branches, [], False
         for branch in before:
             self.budget.spend(regions.length(branch.region))
@@ -135,7 +137,7 @@ class ShapePass:
             return []
         inputs = tuple([branch.held[source] for source in node.sources])
         shared = None if node.shares is None else branch.held[node.shares]
-        key = (id(node.layer), id(node.args), inputs, shared, index in self._last_use)
+        key = (id(node.layer), id(node.args), inputs, shared, index in self._shared)
         if known := branch.known.get(key):
             return [(known, branch.region)]
         run = partial(self._run, index, inputs, shared)
@@ -180,7 +182,7 @@ class ShapePass:
                 found, padding = _lossless(route, tensor.padding)
                 lossless += found
         states = [(name, Tensor(_formulas(state.shape))) for name, state in fit.states.items()]
-        weights = fit.weights.items() if index in self._last_use else ()
+        weights = fit.weights.items() if index in self._shared else ()
         return Outcome(
             (("", Tensor(_formulas(fit.shape), padding)), *states),
             tuple([(name, _formulas(shape)) for name, shape in weights]),
@@ -196,14 +198,15 @@ class ShapePass:
 
     def _advanced(self, index: int, branch: Branch, outcome: Outcome) -> Branch:
         node, held = self.graph.nodes[index], branch.held
-        for used in (*node.sources, node.shares):
-            if used is not None and self._last_use[used] == index:
-                held.pop(used, None)
-        made = [(TensorId(index, name), tensor) for name, tensor in outcome.tensors]
-        for key, value in (*made, (index, outcome.weights)):
-            if key in self._last_use:
-                held[key] = value
-        if outcome.lossless and branch.lossless:
+        for source in node.sources:
+            if self._last_use[source] == index:
+                held.pop(source, None)
+        for state, tensor in outcome.tensors:
+            if TensorId(index, state) in self._last_use:
+                held[TensorId(index, state)] = tensor
+        if index in self._shared:
+            held[index] = outcome.weights
+        if outcome.lossless and branch.lossless and index in self._reached:
             try:
                 branch.lossless = conditions.meeting(outcome.lossless, branch.lossless)
             except Undecided:

@@ -12,6 +12,7 @@ from convcalc.keys import KEYS
 from convcalc.report.report import VERSION, Report
 from convcalc.report.rows import Values
 from convcalc.report.values import exact_value
+from convcalc.shapes import Shape
 from convcalc.solver.tiling import Tiling
 from convcalc.words import counted
 
@@ -29,7 +30,12 @@ class Solution:
     """Each attribute is the JSON key of that name; docs/solve.md describes them."""
 
     name: str | None = None
+    wrt: str | None = None
+    held: dict[str, Shape] = field(default_factory=dict)
+    tied: Values = _NONE
+    tied_example: dict[str, Shape] = field(default_factory=dict)
     layout: str | None = None
+    layout_choices: Values = _NONE
     axes: Values = _NONE
     layer: str | None = None
     size: PerAxis = _NONE
@@ -64,6 +70,7 @@ class Solution:
     history: PerAxis = _NONE
     tiled_size: PerAxis = _NONE
     tiled_remainder: PerAxis = _NONE
+    tiled_with: PerAxis = _NONE
     no_halo: PerAxis = _NONE
     global_from: PerAxis = _NONE
     searched: Values | None = None
@@ -73,6 +80,7 @@ class Solution:
     value: int | None = None
     range: Values | None = None
     conflict: Values = _NONE
+    assumptions: Values = _NONE
     report: Report | None = field(default=None, repr=False)  # at a size, or the value, that works
     error: Error | None = None  # why there is no answer
 
@@ -111,6 +119,8 @@ class Solution:
         if index and index not in map(str, range(-len(entries), len(entries))):
             raise SpecError(f"{key} has no entry {quoted(index)}")
         axes = [entries[int(index)]] if index else entries
+        if key == "history" and self.layout_choices and self.report:
+            raise self.report.network.needs_layout(key)
         if reason := self._why_unknown(key, value, axes):
             raise SpecError(f"{key} is not known: {reason}")
         if key in (*_HALOS, "align"):
@@ -124,7 +134,7 @@ class Solution:
         missing = [axis for axis in axes if value[axis] is None]
         if key in _OF_THE_INPUT and not all(self.size):
             return "no input size was given"
-        if key in ("halo_exact", "tiled_remainder"):
+        if key in ("halo_exact", "tiled_remainder", "tiled_with"):
             return next(filter(None, (self.no_halo[axis] for axis in axes)), None)
         if key in Tiling._fields or key == "size":
             return None
@@ -164,4 +174,6 @@ _PER_AXIS = [each.name for each in fields(Solution) if each.type == "PerAxis"]
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(entry) for name, entry in value.items()}
     return [_plain(entry) for entry in value] if isinstance(value, tuple | list) else value

@@ -96,6 +96,9 @@ def _sizes(
     layer: str | None,
 ) -> Solution:
     assert graph.input.shape is not None
+    if missing := [one.name for one in graph.inputs if one.shape is None]:
+        problem = f"only {graph.input.name} is solved for, so {missing[0]} needs a shape"
+        raise NoInput(problem, fix=f"give -i {missing[0]}=SHAPE")
     frame = frame_of(graph, graph.input.shape)
     if not frame.axes:
         raise SpecError(
@@ -104,11 +107,16 @@ def _sizes(
         )
     if given:
         network = Network(graph)
-        if not network.rejection and network.rests_on_a_guess(network.output):
+        outputs = () if network.rejection else network.outputs
+        if any(network.rests_on_a_guess(output.tensor) for output in outputs):
             raise network.needs_layout("what there is to solve")
     trials = Trials(origin, overrides, graph, frame)
     question = Question(trials, frame.size if given else None, wanted, layer)
-    return _of_model(question) if graph.frozen else _of_spec(question)
+    solution = _of_model(question) if graph.frozen else _of_spec(question)
+    question.add_ties(solution)
+    if solution.error and solution.held:
+        solution.error.problem += f" (solved for {solution.wrt}, with the other inputs as given)"
+    return solution
 
 
 def _of_spec(question: Question) -> Solution:
@@ -165,6 +173,7 @@ def _value(
         fix = f"{known} works: search on with --range {tried.stop}..{known}" if known else None
         return Solution(variable=shown, range=ends, layer=layer, error=Unsolvable(problem, fix=fix))
     solution = Solution(name=report.name, layout=report.layout, layer=layer)
+    solution.assumptions = Values(report.network.graph.assumptions)
     report.row(layer)
     # The value stands even if the sizes cannot be solved for.
     with suppress(SpecError):

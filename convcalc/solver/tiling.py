@@ -2,13 +2,16 @@
 
 Tiles start at multiples of `align`, and each answers for the outputs t with t·jump inside it. It
 is cut with `before` and `after` more inputs, so that every value that those outputs need, in every
-layer, is one that the tile computes and not padding in its place.
+layer, is one that the tile computes and not padding in its place. Other inputs that run
+along the same axis are cut at the same places, in proportion to their length. The rest are given
+whole to every tile.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from fractions import Fraction
 from itertools import chain, zip_longest
 from math import ceil, lcm
 from typing import NamedTuple
@@ -23,7 +26,7 @@ from convcalc.indexing.maps import Border, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs, TooScattered
 from convcalc.indexing.steps import Along
 from convcalc.layers.declare import cannot_rebuild
-from convcalc.shapes import shape_text
+from convcalc.shapes import per_sample, shape_text
 from convcalc.solver.algebra import is_exact
 from convcalc.solver.regions import Point
 from convcalc.solver.trials import Trials, wiring
@@ -44,40 +47,78 @@ class Tiling(NamedTuple):
     halo_exact: bool | None = None
     history: int | None = None
     tiled_remainder: int | None = None
+    tiled_with: dict[str, float] | None = None
 
 
 class _NoHalo(Exception):
     """Why there is no halo, and then the layer that reads the whole axis, if one does."""
 
 
-def tilings(network: Network, source: TensorId, trials: Trials) -> Iterator[Tiling]:
-    """How to tile along each position axis, so as to get the tensor at `source`."""
+class _Cut(NamedTuple):
+    """An input that is cut into tiles."""
+
+    input: int
+    axis: int  # which of its position axes
+    scale: Fraction  # its steps for each step of the input that is solved for
+
+
+# For each input that is cut and each tensor that reads it, the strands from one to the other.
+_Strands = dict[tuple[_Cut, TensorId], list[Strand]]
+
+
+def tilings(network: Network, targets: Sequence[TensorId], trials: Trials) -> Iterator[Tiling]:
+    """How to tile along each position axis, so as to get all the tensors in `targets`."""
     for axis in range(len(network.position_axes)):
         try:
-            yield _Axis(network, source, axis, trials).tiling()
+            yield _Tiler(network, targets, axis, trials).tiling()
         except _NoHalo as refusal:
             yield Tiling(*refusal.args)
         except TooScattered:
             yield Tiling("the positions read are too scattered to follow")
 
 
-def continued_axes(network: Network, source: TensorId) -> list[int | None]:
-    """For each position axis of the input, the axis of the tensor that continues it."""
-    roles, origins = network.reads.roles(source), network.tensor(source).origins[network.graph.wrt]
-    return [
-        roles.index(index) if index in roles else origins.index(axis) if axis in origins else None
-        for index, axis in enumerate(network.position_axes)
-    ]
+def _cuts(network: Network, targets: Sequence[TensorId], axis: int) -> Iterator[_Cut]:
+    """The input itself, every other series along time, and the images that line up with it."""
+    yield _Cut(network.graph.wrt, axis, Fraction(1))
+    ends = [*targets, *(output.tensor for output in network.outputs)]
+    for index, other in enumerate(network.by_input):
+        if other is network or not any(map(other.reads.depends, ends)):
+            continue
+        if any(map(other.rests_on_a_guess, targets)):
+            refusal = other.needs_layout(f"where to cut {other.graph.input.name}")
+            raise _NoHalo(f"{refusal.problem}: {refusal.fix}")
+        if axis == network.series_axis and other.series_axis is not None:
+            theirs = other.series_axis
+        elif len(other.input_sizes) == len(network.input_sizes) and any(
+            other.reads.axes_holding(end, axis) for end in ends
+        ):
+            theirs = axis
+        else:
+            continue
+        yield _Cut(index, theirs, Fraction(other.input_sizes[theirs], network.input_sizes[axis]))
 
 
-class _Axis:
-    """A tile is an input of another length, so the network must compute alike at other lengths."""
+class _Tiler:
+    """Finds the tiling along one axis.
 
-    def __init__(self, network: Network, source: TensorId, axis: int, trials: Trials) -> None:
-        self.network, self.source, self.axis, self.trials = network, source, axis, trials
-        self.size, self.strands = network.input_sizes[axis], _strands(network, source, axis)
-        # The least shift of the input that moves every layer by whole periods.
-        periods = (s.jump * (s.map.period if s.map else 1) for s in self.strands)
+    A tile is an input of another length, so the network must compute alike at other lengths.
+    """
+
+    def __init__(
+        self, network: Network, targets: Sequence[TensorId], axis: int, trials: Trials
+    ) -> None:
+        self.network, self.targets, self.axis, self.trials = network, targets, axis, trials
+        self.size, self.cuts = network.input_sizes[axis], list(_cuts(network, targets, axis))
+        if not any(map(network.reads.depends, targets)):
+            raise _NoHalo("the output does not run along this axis")
+        self.strands = self._strands_of(network)
+        self._check_inputs_line_up()
+        # The least shift of the input that moves every input and every layer by whole periods.
+        periods = [1 / cut.scale for cut in self.cuts] + [
+            strand.jump * (strand.map.period if strand.map else 1) / cut.scale
+            for (cut, _), strands in self.strands.items()
+            for strand in strands
+        ]
         self.align = lcm(*(period.numerator for period in periods))
 
     def tiling(self) -> Tiling:
@@ -88,19 +129,71 @@ class _Axis:
         aligned = None
         with suppress(_NoHalo):
             aligned = self._strands_at(size + -size % align) if size % align else self.strands
-        before, after, exact = _halo(aligned or self.strands, align)
+        halos = [
+            [ceil(side / cut.scale) for side in _halo(strands, int(align * cut.scale))]
+            for (cut, _), strands in (aligned or self.strands).items()
+        ]
+        before, after, *certain = map(max, zip(*halos, strict=True))
         if graph.frozen:  # its code may take another path from some size on
             tile = self._at_least(before + after + 4 * align)
             for point in chain([tile], self.trials.huge_sizes(graph, self._at_least)):
                 self._strands_at(point[self.axis])
-        remainder = size % align if not aligned or self._remainder_matters() else None
-        history = before if self.axis == self.network.time and not after else None
-        halo = max(before, after)
-        return Tiling(None, None, align, halo, before, after, exact, history, remainder)
+        remainder_matters = not aligned or self._remainder_matters()
+        return Tiling(
+            align=align,
+            halo=max(before, after),
+            halo_before=before,
+            halo_after=after,
+            halo_exact=certain == [before, after],
+            history=before if self.axis == self.network.time and not after else None,
+            tiled_remainder=size % align if remainder_matters else None,
+            tiled_with={graph.inputs[cut.input].name: float(cut.scale) for cut in self.cuts[1:]},
+        )
+
+    def _strands_of(self, network: Network) -> _Strands:
+        return {
+            (cut, target): _repeating_strands(network.by_input[cut.input], target, cut.axis)
+            for cut in self.cuts
+            for target in self.targets
+            if network.by_input[cut.input].reads.depends(target)
+        }
+
+    def _check_inputs_line_up(self) -> None:
+        """The cut inputs must advance together, and the others must not run along the axis."""
+        network, inputs = self.network, self.network.graph.inputs
+        steps: dict[TensorId, object] = {}
+        for (cut, target), strands in self.strands.items():
+            axes = network.by_input[cut.input].reads.axes_holding(target, cut.axis)
+            step = axes, strands[-1].jump / cut.scale
+            if steps.setdefault(target, step) != step:
+                name = inputs[cut.input].name
+                raise _NoHalo(f"{name} does not advance in proportion to its length")
+        for whole in sorted({*range(len(inputs))} - {cut.input for cut in self.cuts}):
+            sizes = per_sample(inputs[whole].shape or ())
+            for tensor in map(TensorId, self._layers_behind()):
+                origins = network.tensor(tensor).origins[whole]
+                along = [origins[axis] for axis in network.reads.axes_holding(tensor, self.axis)]
+                if any(origin is not None and sizes[origin] > 1 for origin in along):
+                    raise _NoHalo(f"{inputs[whole].name} varies along this axis, and cannot be cut")
+
+    def _layers_behind(self) -> list[int]:
+        """The layers whose values reach the targets, in order."""
+        graph, behind = self.network.graph, {target.node for target in self.targets}
+        for index in reversed(graph.layers):
+            if index in behind:
+                routes = self.network.fitted[index].fit.routes
+                pairs = zip(graph.nodes[index].sources, routes, strict=True)
+                behind.update(read.node for read, route in pairs if route is not None)
+        return [index for index in graph.layers if index in behind]
 
     def _remainder_matters(self) -> bool:
         """Whether a strided layer may read otherwise once its input is a few steps longer."""
-        strides = {(s.map.advance, ceil(s.sources[0].jump)) for s in self.strands if s.map}
+        strides = {
+            (strand.map.advance, ceil(strand.sources[0].jump / cut.scale))
+            for (cut, _), strands in self.strands.items()
+            for strand in strands
+            if strand.map
+        }
         if any(stride > _PHASES for stride, _ in strides):
             return True
         steps = {phase * jump for stride, jump in strides for phase in range(1, stride)}
@@ -115,50 +208,50 @@ class _Axis:
         return False
 
     def _at_least(self, size: int) -> Point:
-        return self._point(size + (self.size - size) % self.align)
-
-    def _point(self, size: int) -> Point:
+        size += (self.size - size) % self.align
         return tuple(size if a == self.axis else n for a, n in enumerate(self.network.input_sizes))
 
-    def _strands_at(self, size: int) -> list[Strand] | None:
+    def _longer(self, extra: int, every_axis: bool) -> Network | None:
+        """The network on inputs that are `extra` longer, if they fit."""
+        shapes = [list(one.shape or ()) for one in self.network.graph.inputs]
+        for cut in self.cuts:
+            each, more = self.network.by_input[cut.input], extra * cut.scale
+            if more.denominator > 1:
+                return None
+            for axis, size in enumerate(each.input_sizes):
+                if every_axis or axis == cut.axis:
+                    shapes[cut.input][each.position_axes[axis]] = max(size + int(more), 1)
+        return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
+
+    def _strands_at(self, size: int) -> _Strands | None:
         """None if that length does not fit. Raises _NoHalo if the network computes otherwise."""
-        extra, nodes = size - self.size, self.network.graph.nodes
+        network, extra = self.network, size - self.size
         # Some models take only squares.
-        together = tuple(max(n + extra, 1) for n in self.network.input_sizes)
-        other = self.trials.fitting(self._point(size)) or self.trials.fitting(together)
+        other = self._longer(extra, every_axis=False) or self._longer(extra, every_axis=True)
         if other is None:
             return None
-        if wiring(other.graph) != wiring(self.network.graph):
+        if wiring(other.graph) != wiring(network.graph):
             raise _NoHalo(f"the model runs other layers at {shape_text(other.input_sizes)}")
-        strands = _strands(other, self.source, self.axis)
-        for ours, theirs in zip_longest(self.strands, strands):
-            if not (ours and theirs and _reads_alike(ours, theirs, extra, self.align)):
-                raise _NoHalo(_depends_on_size(self.network, ours or theirs))
-        short, long = (self.network, other) if extra > 0 else (other, self.network)
-        for index, reads_input in _layers_behind(self.network, self.source).items():
-            if not (reads_input or _is_same_constant(short, long, index)):
-                raise _NoHalo(f"{nodes[index].name} varies with position or with the input's size")
+        found = self._strands_of(other)
+        for (cut, target), strands in self.strands.items():
+            growth = extra * cut.scale if extra % self.align == 0 else None
+            for ours, theirs in zip_longest(strands, found.get((cut, target), ())):
+                if not (ours and theirs and _reads_alike(ours, theirs, growth)):
+                    raise _NoHalo(_depends_on_size(network, ours or theirs))
+        short, long = (network, other) if extra > 0 else (other, network)
+        cut_inputs = [network.by_input[cut.input].reads for cut in self.cuts]
+        for index in self._layers_behind():
+            name = network.graph.nodes[index].name
+            is_tiled = any(reads.depends(TensorId(index)) for reads in cut_inputs)
+            if not (is_tiled or _is_same_constant(short, long, index)):
+                raise _NoHalo(f"{name} varies with position or with the input's size")
             if not _has_same_numbers(short, long, index):
-                raise _NoHalo(f"{nodes[index].name} may compute with the input's size")
-        return strands
-
-
-def _layers_behind(network: Network, source: TensorId) -> dict[int, bool]:
-    """The layers whose values reach the tensor, in order, and whether each reads the input."""
-    behind: dict[int, list[int]] = {}
-    wanted = {source.node}
-    for index in reversed(range(source.node + 1)):
-        if index in wanted:
-            node, fit = network.graph.nodes[index], network.fitted[index].fit
-            pairs = zip(node.sources, fit.routes, strict=True)
-            behind[index] = [read.node for read, route in pairs if route is not None]
-            wanted.update(behind[index])
-    layers = (index for index in reversed(behind) if index in network.graph.layers)
-    return {index: network.reads.depends(TensorId(index)) for index in layers}
+                raise _NoHalo(f"{name} may compute with the input's size")
+        return found
 
 
 def _is_same_constant(short: Network, long: Network, index: int) -> bool:
-    """Whether a layer that reads no input gives the same values, at most repeated further."""
+    """Whether a layer that reads no tile gives the same values, at most repeated further."""
     node, ours, theirs = short.graph.nodes[index], short.fitted[index], long.fitted[index]
     if node.sources:
         return _effects(short, index) == _effects(long, index)
@@ -201,7 +294,7 @@ def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
         return True
 
 
-def _strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
+def _repeating_strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
     """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:
@@ -212,9 +305,11 @@ def _strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
     if field.global_from is not None:
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
         reads = "the whole axis" if collapsed or field.lookahead is None else "all of its past"
+        reads += f" in {network.graph.input.name}" if len(network.graph.inputs) > 1 else ""
         raise _NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
     if end is None or collapsed:
-        raise _NoHalo("the output does not run along this axis")
+        output = network.graph.name_of(source) if len(network.outputs) > 1 else "the output"
+        raise _NoHalo(f"{output} does not run along this axis")
     strands = list(network.reads.upstream([end]))
     for strand in reversed(strands):
         if isinstance(strand.map, Border) and strand.map.mode == "circular":
@@ -235,15 +330,15 @@ def _depends_on_size(network: Network, strand: Strand) -> str:
     return f"what {network.graph.nodes[strand.node].name} reads depends on the whole size"
 
 
-def _reads_alike(ours: Strand, theirs: Strand, extra: int, align: int) -> bool:
-    """Whether an input that is `extra` longer leaves a strand's index map, and lengthens it."""
+def _reads_alike(ours: Strand, theirs: Strand, growth: Fraction | None) -> bool:
+    """Whether a strand keeps its index map on a longer input, and grows by that many inputs."""
     settings = [each.map and (each.map.key[0], each.map.key[3:]) for each in (ours, theirs)]
     grown = (theirs.size - ours.size) * ours.jump
-    return settings[0] == settings[1] and (grown == extra or extra % align != 0)
+    return settings[0] == settings[1] and growth in (None, grown)
 
 
-def _halo(strands: Sequence[Strand], align: int) -> tuple[int, int, bool]:
-    """The halo before and after, and whether no shorter one would do.
+def _halo(strands: Sequence[Strand], align: int) -> list[int]:
+    """The halo before and after that is enough, then the halo that is certainly needed.
 
     It follows the outputs of one tile back, to see how far out each layer is needed.
     """
@@ -265,7 +360,6 @@ def _halo(strands: Sequence[Strand], align: int) -> tuple[int, int, bool]:
             outputs = strand.map.pull_unending(outputs)
         for source in strand.sources:
             needed[source] = runs.joined(needed.get(source, ()) + outputs)
-    before, after = map(max, zip(*reach.values(), strict=True))
     # A position that reads no input holds a mere bias, which padding may happen to equal.
     certain = [ends for strand, ends in reach.items() if strand is last or not strand.gaps]
-    return before, after, (before, after) == tuple(map(max, zip(*certain, strict=True)))
+    return [*map(max, zip(*reach.values(), strict=True)), *map(max, zip(*certain, strict=True))]

@@ -5,9 +5,9 @@ A model is recorded anew for each: one recording suggests its rule, and the othe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, combinations
 
 from convcalc import limits
 from convcalc.analysis.network import Network
@@ -15,7 +15,7 @@ from convcalc.analysis.shapes import Rejection, walk
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
 from convcalc.readers.origin import Origin, Overrides
-from convcalc.shapes import shape_text
+from convcalc.shapes import Shape, shape_text
 from convcalc.solver import regions
 from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.frame import Frame
@@ -29,15 +29,24 @@ class Trials:
         self.first = graph
         self.tried: dict[Point, bool] = {}
         self.for_all_sizes: Graph | None = None  # a recording that every size tried has repeated
-        self._recorded = {frame.size: graph}
+        self._recorded = {tuple(one.shape or () for one in graph.inputs): graph}
 
     def graph(self, point: Point) -> Graph:
+        """With the other inputs as given."""
+        inputs = self.first.with_input(shape=self.frame.at(point)).inputs
+        return self._graph_on(tuple(one.shape or () for one in inputs))
+
+    def _graph_on(self, shapes: tuple[Shape, ...]) -> Graph:
+        inputs = [
+            one if one.shape == shape else one._replace(shape=shape, example=None)
+            for one, shape in zip(self.first.inputs, shapes, strict=True)
+        ]
         if not self.first.frozen:
-            return self.first.with_input(shape=self.frame.at(point))
-        if point not in self._recorded:
-            overrides = self.overrides._replace(input=self.frame.at(point), size=None)
-            self._recorded[point] = self.origin.graph(overrides)
-        return self._recorded[point]
+            return self.first._replace(inputs=inputs)
+        if shapes not in self._recorded:
+            overrides = self.overrides._replace(input=inputs, size=None)
+            self._recorded[shapes] = self.origin.graph(overrides)
+        return self._recorded[shapes]
 
     def fits(self, point: Point) -> bool:
         if point not in self.tried:
@@ -49,15 +58,17 @@ class Trials:
         self.tried[point] = network.rejection is None
         return network
 
-    def fitting(self, point: Point) -> Network | None:
-        """The network at that size, if it is known to fit."""
+    def fitting(self, shapes: tuple[Shape, ...], layouts: Sequence[str]) -> Network | None:
+        """The network on inputs of these shapes, if they are known to fit."""
         with suppress(SpecError):
-            graph = self.for_all_sizes
-            network = (
-                Network(graph.with_input(shape=self.frame.at(point)))
-                if graph
-                else self.network(point)
-            )
+            graph = self.for_all_sizes or self._graph_on(shapes)
+            inputs = [
+                one._replace(shape=shape, layout=layout)
+                for one, shape, layout in zip(graph.inputs, shapes, layouts, strict=True)
+            ]
+            network = Network(graph._replace(inputs=inputs))
+            if not self.for_all_sizes and len(shapes) == 1:
+                self.tried[tuple(network.input_sizes)] = network.rejection is None
             return None if network.rejection else network
         return None
 
@@ -112,9 +123,41 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
         if fits != expected or (fits and not _alike(graph, trials.graph(point))):
             problem = "the model's code computes with its input's size"
             raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
-    # Constants were not compared, so tiling has to record a model that has some again.
-    if all(node.sources and node.checksum is None for node in graph.nodes[graph.layers.start :]):
-        trials.for_all_sizes = graph.with_input(layout=trials.frame.layout)
+    # Neither constants nor other inputs were varied, so with those tiling has to record again.
+    if all(node.sources and node.checksum is None for node in graph.nodes[1:]):
+        trials.for_all_sizes = graph
+
+
+def tied_inputs(trials: Trials, network: Network) -> dict[str, Shape]:
+    """Shapes at which the network fits only because other inputs changed along with its own.
+
+    It starts from a network that fits. The result is empty if no such shapes were found.
+    """
+    graph, first = network.graph, network.input_sizes[0]
+    given = tuple(one.shape or () for one in graph.inputs)
+    # Nothing may show the layout of a mask, but it is as long as its sequence.
+    axes = [
+        each.position_axes or [a for a, n in enumerate(each.input) if a and n == first]
+        for each in network.by_input
+    ]
+    others = [index for index, some in enumerate(axes) if some and index != graph.wrt]
+    groups = dict.fromkeys([*combinations(others, 1), *combinations(others, 2), tuple(others)])
+
+    def resized(inputs: Sequence[int], resize: Callable[[int], int]) -> tuple[Shape, ...]:
+        return tuple(
+            tuple(
+                resize(int(size)) if index in inputs and axis in axes[index] else size
+                for axis, size in enumerate(shape)
+            )
+            for index, shape in enumerate(given)
+        )
+
+    for resize in (lambda n: 2 * n, lambda n: n + first, lambda n: (n + 1) // 2) if others else ():
+        if not trials.fitting(resized([graph.wrt], resize), network.layouts):
+            for group in groups:
+                if trials.fitting(shapes := resized([graph.wrt, *group], resize), network.layouts):
+                    return {graph.inputs[i].name: shapes[i] for i in (graph.wrt, *group)}
+    return {}
 
 
 def _probes(box: Box, anchor: Point) -> Iterator[Point]:
@@ -133,7 +176,7 @@ def _probes(box: Box, anchor: Point) -> Iterator[Point]:
 
 def wiring(graph: Graph) -> list[object]:
     """The types of the layers and what each reads, without their arguments."""
-    return [graph.output, *((node.layer.name, node.sources) for node in graph.nodes)]
+    return [graph.outputs, *((node.layer.name, node.sources) for node in graph.nodes)]
 
 
 def _alike(a: Graph, b: Graph) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from convcalc import limits
 from convcalc.errors import Place, SpecError
 from convcalc.output.files import write_file
+from convcalc.output.summary import unread_input
 from convcalc.report.report import Report
 
 _FORMATS = ("svg", "png")
@@ -33,9 +34,12 @@ def plot(
     if max(report.network.input_sizes, default=0) > limits.PLOT_POSITIONS:
         problem = f"a plot takes at most {limits.PLOT_POSITIONS:,} positions on an axis"
         raise SpecError(problem, fix="use a smaller input")
+    tensor = report.row(layer).tensor
+    if unread := unread_input(report.network, tensor, layer or str(report.outputs[0].name)):
+        raise SpecError(f"there is nothing to draw: {unread}")
     if find_spec("matplotlib") is None:
         fix = "pip install matplotlib, or pip install '.[plot]' in a clone"
         raise SpecError("plots need matplotlib", fix=fix)
     from convcalc.output.plot.figure import picture
 
-    write_file(path, picture(report, report.row(layer).tensor, at, form), force)
+    write_file(path, picture(report, tensor, at, form), force)

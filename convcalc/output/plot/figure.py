@@ -70,5 +70,7 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
         f" {'' if found.exact else 'at most '}{found.total:,} input{'s' * (found.total != 1)}"
     )
     title = f"{_short(report.name or 'network')} on {shape_text(report.input)}"
+    if len(report.inputs) > 1:
+        title += f", with respect to {_short(report.network.graph.input.name)}"
     figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
     return figure

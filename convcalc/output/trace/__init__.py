@@ -47,15 +47,18 @@ def _headline(trace: Trace, name: str) -> str:
     share = f"{'' if trace.exact else 'at most '}{trace.total:,} of" if trace.total else "none of"
     sizes = shape_text(f"{size:,}" for size in trace.sizes)
     plural = "s" * (prod(trace.sizes) > 1)
+    graph = trace.network.graph
+    of = f" of {graph.input.name}" if len(graph.inputs) > 1 else ""
     if trace.forward:
-        return f"input {position_text(trace)} reaches {share} {sizes} output{plural} of {tensor}"
+        reached = f"{share} {sizes} output{plural} of {tensor}"
+        return f"input {position_text(trace)}{of} reaches {reached}"
     every = all(index is None for index in trace.at)
     subject = (
         f"all outputs of {tensor} read"
         if every
         else f"output {position_text(trace)} of {tensor} reads"
     )
-    return f"{subject} {share} {sizes} input{plural}"
+    return f"{subject} {share} {sizes} input{plural}{of}"
 
 
 def _duration(trace: Trace, axis: int) -> str:
