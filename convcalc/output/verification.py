@@ -28,10 +28,11 @@ _Line = tuple[str, str, str, str, str, str]  # name, two shapes, two counts and 
 
 def print_verification(verification: Verification) -> None:
     mode = "train" if verification.train else "eval"
+    inputs = [f"{name} {shape_text(sizes)}" for name, sizes in verification.inputs.items()]
     text.say()
     text.say(
         f"Real layers in torch {verification.torch_version}, on the CPU in {mode} mode,"
-        f" with input {shape_text(verification.input)}"
+        f" with {', '.join(inputs)}"
     )
     if verification.layers or verification.rejection:
         text.say()
@@ -88,9 +89,11 @@ def _marks(marks: tuple[str, ...]) -> Column:
 
 def _print_field(measurement: Measurement) -> None:
     if rows := measurement.figures:
+        names = {"output": [row.output for row in rows], "input": [row.input for row in rows]}
         text.say()
         print_grid(
             [
+                *(Column(title, cells) for title, cells in names.items() if len(set(cells)) > 1),
                 Column("field", [row.figure for row in rows], least=10),
                 Column("predicted", [row.predicted for row in rows], right=True),
                 Column("measured", [row.measured for row in rows], right=True, least=12),

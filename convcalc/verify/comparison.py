@@ -12,9 +12,9 @@ from convcalc.analysis.shapes import Fitted
 from convcalc.graph import TensorId
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.verify import memory
-from convcalc.verify.kit import Ran, RealLayer, Setup, Weights
+from convcalc.verify.kit import Ran, RealLayer, Setup, Weights, token_ids
 from convcalc.verify.rejection import complaint, confirm
-from convcalc.verify.results import Compared, Figures, Progress, Sizes, Verification
+from convcalc.verify.results import Compared, LayerSizes, Progress, Sizes, Verification
 
 
 def compare(network: Network, progress: Progress | None) -> Verification:
@@ -35,7 +35,7 @@ def compare(network: Network, progress: Progress | None) -> Verification:
     counted = all(layer.real or not layer.predicted.params for layer in layers)
     return Verification(
         str(torch.__version__),
-        run.setup.sizes(network.input),
+        {one.name: run.setup.sizes(one.shape or ()) for one in network.graph.inputs},
         run.setup.train,
         layers,
         (predicted, run.params if counted else None),
@@ -52,7 +52,7 @@ class _Run:
         self.last_uses = memory.last_uses(network)
         self.shared: dict[int | None, Weights] = {node.shares: {} for node in nodes}
         self.params = 0
-        self.has_ids = any(node.layer.integers == "need" for node in nodes)
+        self.ids = token_ids(network.graph)
         self.tensors: dict[TensorId, Tensor] = {}
         for index in range(len(network.graph.inputs)):
             self._stand_in(TensorId(index))
@@ -80,8 +80,7 @@ class _Run:
             inputs = [torch.zeros_like(tensor) for tensor in inputs]
         shared = self.shared[node.shares]
         ran = RealLayer.of(node, fitted, self.setup, shared)(inputs)
-        for state, tensor in {"": ran.output, **ran.states}.items():
-            self.tensors[TensorId(index, state)] = tensor
+        self.tensors |= ran.tensors(index)
         self.params += sum(w.numel() for name, w in ran.weights.items() if name not in shared)
         if index in self.shared:
             self.shared[index] = ran.weights
@@ -89,21 +88,21 @@ class _Run:
 
     def _stand_in(self, source: TensorId) -> None:
         tensor = self.network.tensor(source)
-        dtype = torch.int64 if self.has_ids and tensor.raw else self.setup.dtype
+        dtype = torch.int64 if source in self.ids and tensor.raw else self.setup.dtype
         try:
             self.tensors[source] = torch.zeros(self.setup.sizes(tensor.shape), dtype=dtype)
         except RuntimeError:
             raise memory.exhausted("a dummy tensor") from None
 
 
-def _predicted(fitted: Fitted, setup: Setup) -> Figures:
+def _predicted(fitted: Fitted, setup: Setup) -> LayerSizes:
     states = {name: setup.sizes(tensor.shape) for name, tensor in fitted.states.items()}
-    return Figures(setup.sizes(fitted.output.shape), states, fitted.params, fitted.fit.weights)
+    return LayerSizes(setup.sizes(fitted.output.shape), states, fitted.params, fitted.fit.weights)
 
 
-def _real(ran: Ran) -> Figures:
+def _real(ran: Ran) -> LayerSizes:
     params = sum(weight.numel() for weight in ran.weights.values())
-    return Figures(tuple(ran.output.shape), _sizes(ran.states), params, _sizes(ran.weights))
+    return LayerSizes(tuple(ran.output.shape), _sizes(ran.states), params, _sizes(ran.weights))
 
 
 def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Sizes]:

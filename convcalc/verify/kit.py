@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from convcalc.analysis.shapes import Fitted
-from convcalc.graph import Node
+from convcalc.graph import Graph, Node, TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.shapes import Dim, N
 
@@ -20,6 +20,19 @@ class Ran(NamedTuple):
     output: Tensor
     states: dict[str, Tensor]
     weights: Weights
+
+    def tensors(self, node: int) -> dict[TensorId, Tensor]:
+        named = {"": self.output, **self.states}
+        return {TensorId(node, state): tensor for state, tensor in named.items()}
+
+
+def token_ids(graph: Graph) -> set[TensorId]:
+    """The tensors that an Embedding looks up, and all that they are made from."""
+    ids: set[TensorId] = set()
+    for index in reversed(graph.layers):
+        if graph.nodes[index].layer.integers == "need" or TensorId(index) in ids:
+            ids.update(graph.nodes[index].sources)
+    return ids
 
 
 class Setup(NamedTuple):

@@ -1,15 +1,14 @@
-"""Finding what an output really reads, by disturbing the input and running the whole network.
+"""Finding what an output really reads, by disturbing an input and running the whole network.
 
 There are two kinds of disturbance. Noise proves a read, but fades in a deep network. NaN never
 fades, but it also crosses a mask, since zero times NaN is NaN. So only noise can show that an
-output reads more than was predicted, and only NaN that it reads less.
+output reads more than was predicted, and only NaN that it reads less, if no layer swallows it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,9 +16,7 @@ from torch import Tensor
 
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
-from convcalc.verify import memory
-from convcalc.verify.kit import Setup
-from convcalc.verify.runners import Runner
+from convcalc.verify.runners import UNSTEADY, Runner, Unmeasurable, differs, has_fractions, uniform
 
 # How much an output changed. Rounding alone can spread a faint change, as through an FFT.
 UNCHANGED, FAINT, CLEAR, POISONED = range(4)
@@ -36,59 +33,58 @@ class Edge(NamedTuple):
 
 
 class Probe:
-    """Watches one tensor while stretches of one position axis of the input are disturbed."""
+    """Watches one tensor while stretches of one position axis of `network.input` are disturbed."""
 
     def __init__(
         self,
         runner: Runner,
         network: Network,
-        source: TensorId,
+        tensor: TensorId,
         position: int,
         ran: Callable[[], None],
     ) -> None:
         """Raises whatever the network raises. `ran` is called after each run."""
-        self.runner, self.source, self.ran = runner, source, ran
+        self.runner, self.tensor, self.ran, self.wrt = runner, tensor, ran, network.graph.wrt
         self.axis, self.length = network.position_axes[position], network.input_sizes[position]
-        self.places, self.position = network.reads.places(source), position
+        self.places, self.position = network.reads.places(tensor), position
         self.output_axis = self.places.axes[position]
-        self.x, self.y = self._undisturbed(Setup(batch=memory.BATCH).sizes(network.input))
-        if self.output_axis is None and network.fields(source)[position].doubt:
+        self.inputs, self.y = runner.undisturbed(tensor)
+        if self.output_axis is None and network.fields(tensor)[position].doubt:
             # The analysis has lost the axis. One of the input's length stands for it.
             axes = [axis for axis, size in enumerate(self.y.shape) if size == self.length > 1]
             self.output_axis = self.axis if self.axis in axes else next(iter(axes), None)
-        self.changes = cache(self._changes)
+        self.refused_noise = False  # then an output that did not change proves nothing
+        self._known: dict[tuple[int, int, int], list[int] | None] = {}
 
-    def _undisturbed(self, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        failures = []
-        for dtype in self.runner.dtypes:
-            x = _random(shape, 0)
-            x = x.to(dtype) if dtype.is_floating_point else x.round().to(dtype)
-            try:
-                return x, self._run(x)
-            except Exception as error:
-                failures.append(error)
-        raise failures[0]
-
-    def _run(self, x: Tensor) -> Tensor:
-        y = self.runner.run(x, self.source)
-        self.ran()
-        return y if y.is_complex() or y.dtype == torch.float32 else y.double()
-
-    def _changes(self, start: int, stop: int, draw: int) -> list[int] | None:
+    def changes(self, start: int, stop: int, draw: int) -> list[int] | None:
         """How much each output changes with the inputs in a stretch. None if it cannot run so."""
-        x = self.x.clone()
+        if (start, stop, draw) not in self._known:
+            changes = self._known[start, stop, draw] = self._disturbed(start, stop, draw)
+            self.refused_noise |= changes is None and draw != NAN
+        return self._known[start, stop, draw]
+
+    def repeat(self) -> None:
+        """Makes every run again. A model that seldom branches at random is found out here."""
+        repeated = all(self._disturbed(*run) == changes for run, changes in self._known.items())
+        if not repeated or any(self._disturbed(0, 0, 0) or ()):
+            raise Unmeasurable(UNSTEADY)
+
+    def _disturbed(self, start: int, stop: int, draw: int) -> list[int] | None:
+        inputs = list(self.inputs)
+        x = inputs[self.wrt] = inputs[self.wrt].clone(memory_format=torch.contiguous_format)
         part = x.narrow(self.axis, start, stop - start)
-        noise = _random(part.shape, draw + 2)
-        if x.is_floating_point():
+        noise = uniform(part.shape, draw + 2)
+        if has_fractions(x.dtype):
             part += torch.nan if draw == NAN else (0.5 + noise) * (-1) ** draw
         elif draw == NAN:
             return None
         else:
-            part ^= (noise < 0.5) | (draw == 0)  # ids 0 and 1 trade places
+            part ^= (noise < 0.5) | (draw == 0)  # 0 and 1 trade places
         try:
-            y = self._run(x)
+            y = self.runner.run(inputs, self.tensor)
         except Exception:
             return None
+        self.ran()
         return self._by_output(_levels(self.y, y, draw == NAN)) if y.shape == self.y.shape else None
 
     def _by_output(self, levels: Tensor) -> list[int]:
@@ -125,7 +121,11 @@ class Probe:
             return Edge(found, not self.level(output, found + side, side, NAN, 0, 1))
         if predicted is None or self.level(output, start, side, 0, 1):
             return None
-        if any(self.level(output, predicted, side, draw) for draw in range(_PATIENT_DRAWS)):
+        if self.level(output, predicted, side, 0):
+            return Edge(predicted, True)
+        if self.level(output, innermost, side, 0, 1) and any(
+            self.level(output, predicted, side, draw) for draw in range(_PATIENT_DRAWS)
+        ):
             return Edge(predicted, True)
         return self._edge_that_noise_misses(output, side, predicted, innermost)
 
@@ -134,7 +134,7 @@ class Probe:
     ) -> Edge | None:
         if not self.level(output, predicted, side, NAN):
             arrives = self.level(output, innermost, side, NAN) == POISONED
-            if arrives and self.y.isfinite().all():
+            if arrives and self.y.isfinite().all() and self.runner.carries_nan():
                 return Edge(self._outermost(output, innermost, side, FAINT, NAN), True)
             return None
         # Noise fades step by step. If it stops all at once, a mask may hide what NaN crosses.
@@ -154,15 +154,14 @@ class Probe:
         return edges[beyond - 1]
 
 
-def _random(shape: Sequence[int], seed: int) -> Tensor:
-    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-
-
 def _levels(before: Tensor, after: Tensor, poisoned: bool) -> Tensor:
-    levels = ((before != after) & ~(before.isnan() & after.isnan())).to(torch.uint8)
+    levels = differs(before, after).to(torch.uint8)
     if poisoned:
         return levels.masked_fill(after.isnan() & ~before.isnan(), POISONED)
+    if not has_fractions(before.dtype):
+        return levels * CLEAR
     finite = before.isfinite() & after.isfinite()
     before, after = before.where(finite, 0), after.where(finite, 0)
     largest = max(before.abs().max().item(), after.abs().max().item())
-    return levels.masked_fill((after - before).abs() > _CLEAR_SHARE * largest, CLEAR)
+    share = max(_CLEAR_SHARE, 8 * torch.finfo(before.dtype).eps)
+    return levels.masked_fill((after - before).abs() > share * largest, CLEAR)

@@ -11,8 +11,8 @@ Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in al
 Sizes = tuple[int, ...]
 
 
-class Figures(NamedTuple):
-    """One layer's, with the real batch size in place of N."""
+class LayerSizes(NamedTuple):
+    """What is compared of one layer, with the real batch size in place of N."""
 
     output: Sizes
     states: Mapping[str, Sizes]
@@ -41,8 +41,8 @@ class Compared(NamedTuple):
 
     name: str
     type: str
-    predicted: Figures
-    real: Figures | None = None
+    predicted: LayerSizes
+    real: LayerSizes | None = None
     error: str | None = None  # what torch raised
 
     @property
@@ -79,19 +79,21 @@ class Refused(NamedTuple):
     message: str
 
 
-class Figure(NamedTuple):
-    """One figure of the output on one axis. `agrees` is None where it was not measured."""
+class FieldCheck(NamedTuple):
+    """One figure of an output along an axis of an input. `agrees` is None if not measured."""
 
     figure: str
     predicted: str
     measured: str
     agrees: bool | None
+    output: str
+    input: str
 
 
 class Measurement(NamedTuple):
     """What running the whole network showed of its field."""
 
-    figures: list[Figure]
+    figures: list[FieldCheck]
     disagreements: list[tuple[str, str]]  # the layer's name, and what torch does there
     witnesses: list[str]  # outputs that were seen to read ahead
     notes: list[str]
@@ -107,7 +109,7 @@ class Measurement(NamedTuple):
 
 class Verification(NamedTuple):
     torch_version: str
-    input: Sizes
+    inputs: Mapping[str, Sizes]
     train: bool
     layers: Sequence[Compared]
     params: tuple[int, int | None]  # in all, predicted and real; None if some were not counted
@@ -150,7 +152,8 @@ class Verification(NamedTuple):
             "agrees": self.agrees,
             "complete": self.complete,
             "torch": self.torch_version,
-            "input": list(self.input),
+            "input": list(next(iter(self.inputs.values()))),
+            "inputs": {name: list(sizes) for name, sizes in self.inputs.items()},
             "train": self.train,
             "disagreements": [
                 {"layer": layer, "message": message} for layer, message in self.disagreements

@@ -275,6 +275,8 @@ class Trial:
         sizes = [oracle.output.size(letter) for letter in axes]
         if "T" not in oracle.output.layout and set(self.output_sizes.values()) != {1}:
             return
+        if self.program.has(SUMMARY) and oracle.span(axes[0]) is None:
+            return  # a softmax or a norm of one repeated value is a constant
 
         def some(sizes):
             picks = [[0] * len(sizes), [size - 1 for size in sizes], [size // 2 for size in sizes]]
