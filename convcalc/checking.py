@@ -27,6 +27,8 @@ Identity = tuple[Place | None, str]  # of an expectation, whichever case it is r
 
 
 class Checked(NamedTuple):
+    """The verdict on one spec, or on one of its cases."""
+
     file: str
     case: str | None
     verdict: Verdict
@@ -121,7 +123,10 @@ class Checker(NamedTuple):
     def _wanted(
         self, graph: Graph, case: Case | None, at_own_input: Collection[Identity]
     ) -> list[Expectation]:
-        """What was checked at the spec's own input stays with it, but `causal` holds anywhere."""
+        """The expectations to test on a spec, or on one of its cases.
+
+        A case inherits `causal`, and whatever could not be tested at the spec's own input.
+        """
         if case is None:
             return [*graph.expectations, *self.expectations]
         if any(map(_wants_rejection, case.expectations)):

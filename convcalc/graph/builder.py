@@ -17,6 +17,12 @@ def stem_of(layer: LayerType) -> str:
     return re.sub(r"^lazy|[123]d$", "", layer.name.lower())
 
 
+def states_of(layer: LayerType) -> list[str]:
+    """Its states are h if it is recurrent, and c too for an LSTM."""
+    params = {param.name for param in layer.params}
+    return ["h"] * ("hidden_size" in params) + ["c"] * ("proj_size" in params)
+
+
 def numbered(stem: str, count: int) -> str:
     return f"{stem}_{count}" if stem[-1].isdigit() else f"{stem}{count}"
 

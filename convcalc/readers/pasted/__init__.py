@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
 from convcalc.readers.origin import Overrides
-from convcalc.readers.pasted.cleaning import Row, code_among, is_printed, rows_of
+from convcalc.readers.pasted.cleaning import PastedLine, code_among, is_printed, rows_of
 from convcalc.readers.pasted.code import read_code
 from convcalc.readers.pasted.modules import lowered
 from convcalc.readers.pasted.printed import ASSUMED, read_printed
@@ -18,7 +18,7 @@ from convcalc.readers.spec.reading import SPEC_KEYS, Spec, extended, refuse_unre
 class Pasted(Spec):
     """A spec that has only layers, and takes all else from the request."""
 
-    def __init__(self, rows: Sequence[Row], file: str) -> None:
+    def __init__(self, rows: Sequence[PastedLine], file: str) -> None:
         super().__init__({}, file)
         self.rows, self.file = rows, file
         self.fields["layers"] = rows
@@ -31,7 +31,7 @@ class Pasted(Spec):
         else:
             top, left = read_code(self.rows, self.file, overrides.vars)
         scope = self.variables(overrides._replace(vars=left))
-        settings = self.around(overrides, scope)._replace(assumptions=[ASSUMED] * printed)
+        settings = self.without_layers(overrides, scope)._replace(assumptions=[ASSUMED] * printed)
         graph = lowered(top, settings)
         graph = extended(graph, overrides, scope) if overrides.layers else graph
         if not graph.layers:
@@ -56,5 +56,5 @@ def open_pasted(data: bytes, file: str) -> Pasted | None:
     return Pasted(rows, file) if _CODE.match(_first(rows)) else None
 
 
-def _first(rows: Sequence[Row]) -> str:
+def _first(rows: Sequence[PastedLine]) -> str:
     return next((row.text for row in rows if row.text and not row.text.startswith("#")), "")

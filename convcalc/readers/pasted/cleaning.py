@@ -23,7 +23,7 @@ _STATEMENT = re.compile(
 _CALL_OR_INDEX = re.compile(r"[\w.]+\(|[\w.]*\[")
 
 
-class Row(NamedTuple):
+class PastedLine(NamedTuple):
     """A line, from its first visible character."""
 
     text: str
@@ -33,29 +33,29 @@ class Row(NamedTuple):
     def place(self, file: str, offset: int = 0) -> Place:
         return Place(file, self.line, self.column + offset)
 
-    def after(self, start: re.Match[str] | None) -> Row:
+    def after(self, start: re.Match[str] | None) -> PastedLine:
         cut = start.end() if start else 0
-        return Row(self.text[cut:], self.line, self.column + cut)
+        return PastedLine(self.text[cut:], self.line, self.column + cut)
 
 
-def rows_of(data: bytes) -> list[Row]:
+def rows_of(data: bytes) -> list[PastedLine]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\xa0", " ")
     return [
-        Row(line.strip(), number, len(line) - len(line.lstrip()) + 1)
+        PastedLine(line.strip(), number, len(line) - len(line.lstrip()) + 1)
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
     ]
 
 
-def code_among(rows: list[Row]) -> list[Row]:
+def code_among(rows: list[PastedLine]) -> list[PastedLine]:
     return [row for row in _typed(_fenced(rows)) if row.text]
 
 
-def is_printed(rows: Iterable[Row]) -> bool:
+def is_printed(rows: Iterable[PastedLine]) -> bool:
     return any(CHILD.match(row.text.partition("#")[0]) for row in rows)
 
 
-def _fenced(rows: list[Row]) -> list[Row]:
+def _fenced(rows: list[PastedLine]) -> list[PastedLine]:
     """What is inside Markdown fences, if there are any, with any code that stands outside them."""
     fences = [index for index, row in enumerate(rows) if _FENCE.match(row.text)]
     if not fences:
@@ -65,7 +65,7 @@ def _fenced(rows: list[Row]) -> list[Row]:
     return list(inside.values()) if is_printed(inside.values()) else _code(rows, inside)
 
 
-def _typed(rows: list[Row]) -> list[Row]:
+def _typed(rows: list[PastedLine]) -> list[PastedLine]:
     """Of an interactive session, the input if it builds a Sequential, and else the output."""
     first = next((row.line for row in rows if _PROMPT.match(row.text)), None)
     if first is None:
@@ -81,13 +81,13 @@ def _typed(rows: list[Row]) -> list[Row]:
     return typed if not answers or any("Sequential(" in row.text for row in typed) else answers
 
 
-def _code(rows: Sequence[Row], marked: dict[int, Row]) -> list[Row]:
+def _code(rows: Sequence[PastedLine], marked: dict[int, PastedLine]) -> list[PastedLine]:
     """The lines that a prompt or a fence marks as code, and the others that may change the model.
 
     A notebook's cell, for one, has a prompt on its first line only. A line is left out as prose
     or output only if it assigns nothing, and calls nothing with a variable of the code.
     """
-    code: list[Row] = []
+    code: list[PastedLine] = []
     variables: set[str] = set()
     open_brackets, in_code, in_traceback = 0, False, False
     for row in rows:

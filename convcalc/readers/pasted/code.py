@@ -12,11 +12,11 @@ from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted
 from convcalc.graph.builder import too_many
 from convcalc.readers.pasted import modules
-from convcalc.readers.pasted.cleaning import Row
+from convcalc.readers.pasted.cleaning import PastedLine
 from convcalc.readers.pasted.constants import Constants, dotted
 from convcalc.readers.pasted.modules import USE_MODEL, Leaf, Module, Sequential
-from convcalc.readers.spec.dtypes import dtype_among, dtype_named
-from convcalc.readers.spec.oneline import Line
+from convcalc.readers.spec.dtypes import dtype_named
+from convcalc.readers.spec.oneline import LayerText, line_of_call
 from convcalc.readers.spec.settings import at
 
 _COMPOUND = re.compile(r"(class|def) \w|(for|while|if|with|try)\b[^#]*:\s*(?:#|$)")
@@ -27,7 +27,7 @@ _OBSERVERS = ("print", "summary", "len")
 
 
 def read_code(
-    rows: Sequence[Row], file: str, settings: Mapping[str, Any]
+    rows: Sequence[PastedLine], file: str, settings: Mapping[str, Any]
 ) -> tuple[Sequential, dict[str, Any]]:
     """The one Sequential that the code builds, and the settings that it has no name for."""
     reader = _Reader(rows, file, settings)
@@ -49,7 +49,7 @@ def read_code(
     return first, reader.constants.unused_settings()
 
 
-def _parsed(rows: Sequence[Row], file: str) -> list[ast.stmt]:
+def _parsed(rows: Sequence[PastedLine], file: str) -> list[ast.stmt]:
     """With no blocks of statements, indentation means nothing, so any is accepted."""
     for row in rows:
         if compound := _COMPOUND.match(row.text):
@@ -73,7 +73,7 @@ def _parsed(rows: Sequence[Row], file: str) -> list[ast.stmt]:
 
 
 class _Reader:
-    def __init__(self, rows: Sequence[Row], file: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, rows: Sequence[PastedLine], file: str, settings: Mapping[str, Any]) -> None:
         self.rows, self.file = rows, file
         self.constants = Constants(settings)
         self.imported: dict[str, str] = {}
@@ -82,7 +82,7 @@ class _Reader:
         self.unreadable: dict[str, SpecError] = {}
         self.loose: dict[Module, None] = {}  # not yet inside a Sequential
         self._arguments: dict[str, dict[str, Any]] = {}
-        self._made = 0
+        self._spend = limits.Budget(5 * limits.LAYERS, too_many).spend
 
     def place(self, node: ast.expr | ast.stmt) -> Place:
         return self.rows[node.lineno - 1].place(self.file, node.col_offset)
@@ -213,11 +213,6 @@ class _Reader:
             for child in module.children.values():
                 self._cast(child, dtype)
 
-    def _spend(self, count: int) -> None:
-        self._made += count
-        if self._made > 5 * limits.LAYERS:
-            raise too_many()
-
     def _spent(self, items: list[Any]) -> list[Any]:
         self._spend(len(items))
         return items
@@ -266,16 +261,17 @@ class _Reader:
                 self.loose.pop(child, None)
         else:
             layer = modules.module_type(name)
-            line = Line(name, node.args, [(str(word.arg), word.value) for word in node.keywords])
-            line = modules.without_placement(line)
+            line = line_of_call(name, node, ignored=["process_group"])
+            if name == "Identity":  # takes any arguments, and ignores them
+                line = LayerText(name)
             positional = [self.constants.known(value) for value in line.positional]
             keywords = [(key, self.constants.known(value)) for key, value in line.keywords]
             args = modules.arguments_of(
-                layer, Line(name, positional, keywords), self.constants.scope
+                layer, LayerText(name, positional, keywords), self.constants.scope
             )
             # Layers with one object for their arguments are fitted once.
             args = self._arguments.setdefault(repr(args), args)
-            module = Leaf(layer, args, self.place(node), dtype_among(node.keywords))
+            module = Leaf(layer, args, self.place(node), line.dtype)
         self.loose[module] = None
         return module
 

@@ -9,13 +9,13 @@ from typing import Any, NoReturn
 from convcalc import layers, limits
 from convcalc.errors import Place, SpecError, nearest, quoted
 from convcalc.graph import Graph, Node
-from convcalc.graph.builder import Builder
+from convcalc.graph.builder import Builder, states_of
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.dtypes import DEFAULT, OneDtype
-from convcalc.readers.spec.expression import Scope, evaluate
-from convcalc.readers.spec.oneline import Line, bound
+from convcalc.readers.spec.expression import Scope
+from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
 from convcalc.readers.spec.settings import at
 
 USE_MODEL = "give the model itself, as in --model path/to/file.py:Name"
@@ -25,11 +25,12 @@ MODULES = {
     for layer in layers.BY_NAME.values()
     if layer.name[0].isupper() and not layer.variants and layer.inputs == (1, 1)
 }
-_WITHOUT_EFFECT = ("device", "dtype", "process_group")
 
 
 @dataclass(eq=False)
 class Leaf:
+    """A module that is one layer. One object that is used twice shares its weights."""
+
     layer: LayerType
     args: Mapping[str, Any]
     place: Place
@@ -56,21 +57,8 @@ def module_type(name: str) -> LayerType:
     )
 
 
-def without_placement(line: Line) -> Line:
-    if line.type == "Identity":  # takes any arguments, and ignores them
-        return Line(line.type)
-    return line._replace(
-        keywords=[word for word in line.keywords if word[0] not in _WITHOUT_EFFECT]
-    )
-
-
-def arguments_of(layer: LayerType, line: Line, scope: Scope) -> dict[str, Any]:
-    given = bound(layer, line, {}, ())
-    return {
-        param.name: evaluate(given[param.name], scope, param.kind.words)
-        for param in layer.params
-        if param.name in given
-    }
+def arguments_of(layer: LayerType, line: LayerText, scope: Scope) -> dict[str, Any]:
+    return values_of(layer, matched_arguments(layer, line, {}, ()), scope)
 
 
 def lowered(top: Sequential, settings: Graph) -> Graph:
@@ -119,4 +107,4 @@ def _as_called(layer: LayerType, before: Node) -> LayerType:
 
 
 def _gives_tuple(node: Node) -> bool:
-    return node.layer.name in ("RNN", "GRU", "LSTM") or bool(node.args.get("return_indices"))
+    return bool(states_of(node.layer)) or bool(node.args.get("return_indices"))

@@ -14,11 +14,11 @@ from convcalc.graph.builder import too_many
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.pasted import modules
-from convcalc.readers.pasted.cleaning import CHILD, Row
+from convcalc.readers.pasted.cleaning import CHILD, PastedLine
 from convcalc.readers.pasted.modules import USE_MODEL, Leaf, Module, Sequential
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.expression import parse
-from convcalc.readers.spec.oneline import Line
+from convcalc.readers.spec.oneline import line_of_call
 from convcalc.readers.spec.settings import at
 from convcalc.shapes import Shape
 
@@ -31,12 +31,12 @@ _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 Read = tuple[LayerType, Mapping[str, Any]]
 
 
-def read_printed(rows: Sequence[Row], file: str) -> Sequential:
+def read_printed(rows: Sequence[PastedLine], file: str) -> Sequential:
     top: Sequential | None = None
     open_ones: list[Sequential] = []
     known: dict[tuple[str, str], Read] = {}
     repeats: list[tuple[Sequential, list[str]] | None] = []
-    budget = _Budget()
+    budget = limits.Budget(2 * limits.LAYERS, lambda: too_many(place))
     for row in rows:
         place = row.place(file)
         if row.text.startswith("#") or (top is None and row.text.startswith("print(")):
@@ -44,7 +44,7 @@ def read_printed(rows: Sequence[Row], file: str) -> Sequential:
         if row.text == ")" and open_ones:
             closed, names = open_ones.pop(), repeats.pop()
             if names:
-                names[0].children |= {name: budget.copy(closed) for name in names[1]}
+                names[0].children |= {name: _copied(closed, budget) for name in names[1]}
             continue
         if top and not open_ones:
             raise SpecError("more text follows the printed Sequential", place, "remove it")
@@ -71,7 +71,7 @@ def read_printed(rows: Sequence[Row], file: str) -> Sequential:
             parent, (first, *rest) = open_ones[-1], _names(child[1], count, open_ones[-1], place)
             parent.children[first], later = module, (parent, rest)
             if arguments is not None:
-                parent.children |= {other: budget.copy(module) for other in rest}
+                parent.children |= {other: _copied(module, budget) for other in rest}
         if arguments is None and isinstance(module, Sequential):
             open_ones.append(module)
             repeats.append(later)
@@ -83,20 +83,13 @@ def read_printed(rows: Sequence[Row], file: str) -> Sequential:
     return top
 
 
-class _Budget:
-    """Copies repeated modules, which print alike but have weights of their own."""
-
-    def __init__(self) -> None:
-        self.copies = 0
-
-    def copy(self, module: Module) -> Module:
-        self.copies += 1
-        if self.copies > 2 * limits.LAYERS:
-            raise too_many(module.place)
-        if isinstance(module, Leaf):
-            return Leaf(module.layer, module.args, module.place)
-        children = {name: self.copy(child) for name, child in module.children.items()}
-        return Sequential(children, module.place)
+def _copied(module: Module, budget: limits.Budget) -> Module:
+    """Repeated modules print alike, but have weights of their own."""
+    budget.spend()
+    if isinstance(module, Leaf):
+        return Leaf(module.layer, module.args, module.place)
+    children = {name: _copied(child, budget) for name, child in module.children.items()}
+    return Sequential(children, module.place)
 
 
 def _names(label: str, count: str | None, parent: Sequential, place: Place) -> list[str]:
@@ -132,9 +125,10 @@ def _layer(name: str, arguments: str) -> Read:
     # Shown, although the constructor does not take them.
     extra = {*layer.hidden, *["mode"] * name.startswith("Upsampling")}
     extra.update(["value"] * name.startswith("ZeroPad"))
-    keywords = [(str(word.arg), word.value) for word in call.keywords if word.arg not in extra]
-    positional = call.args[1:] if layer.hidden else call.args
-    args = modules.arguments_of(layer, Line(name, positional, keywords), {})
+    line = line_of_call(name, call, extra)
+    if layer.hidden:
+        line = line._replace(positional=call.args[1:])
+    args = modules.arguments_of(layer, line, {})
     return _wary_of_omissions(layer, args), args
 
 

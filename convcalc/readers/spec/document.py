@@ -22,6 +22,8 @@ _NOTHING = ("", "~", "null", "none")
 
 
 class Text(str):
+    """A scalar from a file or an option. `Items` and `Fields` are a list and a mapping."""
+
     __slots__ = ("place",)
     place: Place
 
@@ -92,7 +94,7 @@ def load(data: bytes, file: str) -> Any:
         limit = f"{limits.YAML_SEPARATORS:,} commas, colons, dashes, brackets and line ends"
         raise LimitError(f"past the limit of {limit}", Place(file))
     try:
-        return _Builder(file).build(yaml.parse(data, yaml.CBaseLoader))
+        return _TreeBuilder(file).build(yaml.parse(data, yaml.CBaseLoader))
     except yaml.reader.ReaderError as error:
         raise SpecError(
             f"not text at byte {error.position}: {error.reason}", Place(file), "save it as UTF-8"
@@ -119,7 +121,7 @@ def _malformed(error: Any, data: bytes, file: str) -> SpecError:
     return SpecError(f"not valid YAML: {problem}", place, advice)
 
 
-class _Builder:
+class _TreeBuilder:
     """Builds from parser events, so that depth and size are checked before they cost anything."""
 
     # yaml.dump writes tuples with this tag.

@@ -1,12 +1,8 @@
-"""The dtypes that text gives its weights. They change no figure, but must agree."""
+"""The dtypes that text gives to inputs, and to weights, where they must all agree."""
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Iterable
-
 from convcalc.errors import Place, SpecError, quoted, unknown
-from convcalc.layers import FAMILIES
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec.document import place_of
 
@@ -26,13 +22,6 @@ DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
     *("int64", "int32", "int16", "int8", "uint8", "bool"),
 )
-# Other layers have no weights, or take several dtypes together as the norms do.
-_NEED_ONE = {
-    layer.name
-    for family in ("Convolution", "Dense", "Recurrence", "Attention")
-    for layer in FAMILIES[family]
-    if any(param.name in ("bias", "embedding_dim") for param in layer.params)
-}
 
 
 def dtype_named(text: str) -> str:
@@ -48,11 +37,6 @@ def dtype_of(value: object) -> str:
     return name
 
 
-def dtype_among(keywords: Iterable[ast.keyword]) -> str:
-    given = (dtype_named(ast.unparse(word.value)) for word in keywords if word.arg == "dtype")
-    return next(given, DEFAULT)
-
-
 class OneDtype:
     """Refuses weights of a second dtype, which torch rejects unless something casts between."""
 
@@ -60,7 +44,9 @@ class OneDtype:
         self.first: str | None = None
 
     def add(self, layer: LayerType, dtype: str, place: Place | None) -> None:
-        if layer.name not in _NEED_ONE:
+        # Other layers have no weights, or are norms, which take several dtypes together.
+        params = {param.name for param in layer.params}
+        if params.isdisjoint(("bias", "embedding_dim")) or "eps" in params:
             return
         self.first = self.first or dtype
         if dtype != self.first:

@@ -15,7 +15,7 @@ from convcalc.layers.kinds import Kind
 from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, evaluate, expression_of, value_of
-from convcalc.readers.spec.oneline import Line, lines_of, short_lines
+from convcalc.readers.spec.oneline import LayerText, lines_of, short_lines
 from convcalc.readers.spec.settings import at, entries
 
 BODIES = ("type", "layers", "residual", "branches")
@@ -27,7 +27,7 @@ class Entry:
     """One item of a `layers` list, read once however often it is expanded."""
 
     def __init__(
-        self, lines: Sequence[Line], arguments: Mapping[Any, Any], options: Mapping[str, Any]
+        self, lines: Sequence[LayerText], arguments: Mapping[Any, Any], options: Mapping[str, Any]
     ) -> None:
         self.lines = lines  # none for a group, a residual or branches
         self.arguments = arguments  # from the mapping, for each of the lines
@@ -43,7 +43,7 @@ class Entry:
         return bool(truth)
 
 
-def read_entry(value: Any, known: dict[str, list[Line]]) -> Entry:
+def read_entry(value: Any, known: dict[str, list[LayerText]]) -> Entry:
     if isinstance(value, str):
         return Entry(lines_of(value, known), {}, {})
     if isinstance(value, list | tuple):
@@ -77,7 +77,7 @@ def _separated(fields: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[Any, Any
 
 
 def _keyed_by_type(
-    options: dict[str, Any], fields: dict[Any, Any], known: dict[str, list[Line]]
+    options: dict[str, Any], fields: dict[Any, Any], known: dict[str, list[LayerText]]
 ) -> Entry:
     """`conv1d: {...}`, `conv: 64,k3`, or `conv1d:` with its arguments beside it."""
     if not fields:
@@ -96,7 +96,7 @@ def _keyed_by_type(
     if beside and not document.is_empty(value):
         raise SpecError("this entry has no type", fix="add `type:`, as in type: Conv2d")
     if isinstance(value, list | tuple):
-        lines = [Line(str(key), [expression_of(item, 1) for item in value])]
+        lines = [LayerText(str(key), [expression_of(item, 1) for item in value])]
     elif not document.is_empty(value):
         lines = short_lines(str(key), document.text(str(value), "a layer's settings"))
     return Entry(lines, arguments, options)

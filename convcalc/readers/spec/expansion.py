@@ -24,7 +24,7 @@ from convcalc.readers.spec.entries import (
 )
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import Scope, evaluate, frozen, names_in
-from convcalc.readers.spec.oneline import Line, bound
+from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
 
 References = Sequence[Any] | None
 
@@ -34,7 +34,7 @@ class Template:
 
     def __init__(
         self,
-        line: Line,
+        line: LayerText,
         more: Mapping[Any, Any],
         definitions: Mapping[str, Definition],
         scope: Scope,
@@ -48,7 +48,7 @@ class Template:
                 line.type, tuple(d.signature.name for d in definitions.values())
             )
             self.stem = stem_of(self.layer)
-        self._arguments = bound(self.layer, line, more, scope)
+        self._arguments = matched_arguments(self.layer, line, more, scope)
         self._variables = list({n for value in self._arguments.values() for n in names_in(value)})
         self._values: dict[Hashable, dict[str, Any]] = {}
 
@@ -57,13 +57,7 @@ class Template:
         # By repr, because 1, 1.0 and True are equal and torch tells them apart.
         key = repr([scope.get(name, ...) for name in self._variables]) if self._variables else None
         if key not in self._values:
-            values = {}
-            for param in self.layer.params:
-                if param.name in self._arguments:
-                    value = evaluate(self._arguments[param.name], scope, param.kind.words)
-                    single = param.variadic and not isinstance(value, list | tuple)
-                    values[param.name] = (value,) if single else value
-            self._values[key] = values
+            self._values[key] = values_of(self.layer, self._arguments, scope)
         return self._values[key]
 
 
@@ -81,10 +75,12 @@ class Expander(Builder):
         # Each holds the object whose id is its key, so that no other takes that id.
         self._entries: dict[Hashable, tuple[Any, Entry]] = {}
         self._own_names: dict[int, tuple[Any, set[str]]] = {}
-        self._lines: dict[str, list[Line]] = {}
+        self._lines: dict[str, list[LayerText]] = {}
         self._templates: dict[Hashable, Template] = {}
         self._blocks_made: dict[int | None, int] = {}
-        self._repetitions = self._links = 0
+        self._repetitions = limits.Budget(2 * limits.LAYERS, too_many)
+        merges = f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges"
+        self._links = limits.Budget(limits.LAYER_INPUTS, lambda: LimitError(merges))
         self._dtype = OneDtype()
 
     def sequence(self, items: Any, scope: Scope, place: Place | None) -> None:
@@ -152,9 +148,7 @@ class Expander(Builder):
 
     def _loop(self, entry: Entry, numbered: bool, scope: Scope) -> None:
         count, settings = repetitions(entry.options, scope)
-        self._repetitions += count
-        if self._repetitions > 2 * limits.LAYERS:
-            raise too_many()
+        self._repetitions.spend(count)
         start, references, inner = len(self.nodes), entry.references, dict(scope)
         for index in range(count):
             for variable, values in settings.items():
@@ -226,7 +220,7 @@ class Expander(Builder):
 
     def _line(
         self,
-        line: Line,
+        line: LayerText,
         entry: Entry,
         scope: Scope,
         name: str | None = None,
@@ -272,9 +266,7 @@ class Expander(Builder):
                 f"{layer.name} is given {len(sources) or 1} inputs, and takes {wanted}",
                 fix="name them, as in `from: [conv1, -1]` or add:from=conv1" if least > 1 else None,
             )
-        self._links += len(sources)
-        if self._links > limits.LAYER_INPUTS:
-            raise LimitError(f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges")
+        self._links.spend(len(sources))
         return tuple(sources)
 
     def _owner(self, reference: Any, layer: LayerType) -> int:

@@ -12,8 +12,15 @@ from convcalc.errors import LimitError, SpecError, quoted, unknown
 from convcalc.layers import BY_NAME, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.readers.spec.document import keyed, place_of
-from convcalc.readers.spec.dtypes import DEFAULT, dtype_among
-from convcalc.readers.spec.expression import Expression, expression_of, parse, refuse_thousands
+from convcalc.readers.spec.dtypes import DEFAULT, dtype_named
+from convcalc.readers.spec.expression import (
+    Expression,
+    Scope,
+    evaluate,
+    expression_of,
+    parse,
+    refuse_thousands,
+)
 from convcalc.readers.spec.settings import at, split_outside_brackets
 
 _HEAD = re.compile(r"([\w.-]+)\s*(?:(\(.*\))|:(.*))?", re.DOTALL)
@@ -25,7 +32,7 @@ _COMMA, _SLASH = re.compile(","), re.compile("(?<!/)/(?!/)")
 _ABBREVIATED = re.compile(r"([A-Za-z]{1,2})([-\d?(].*)")
 
 
-class Line(NamedTuple):
+class LayerText(NamedTuple):
     """One layer's text, before its type is known."""
 
     type: str
@@ -37,7 +44,7 @@ class Line(NamedTuple):
     dtype: str = DEFAULT
 
 
-def lines_of(text: str, known: dict[str, list[Line]]) -> list[Line]:
+def lines_of(text: str, known: dict[str, list[LayerText]]) -> list[LayerText]:
     """Every layer in `text`, with slash lists expanded. `known` keeps what has been read."""
     pieces = split_outside_brackets(text.strip(), _BETWEEN_LAYERS)
     lines = []
@@ -52,7 +59,7 @@ def lines_of(text: str, known: dict[str, list[Line]]) -> list[Line]:
     return lines
 
 
-def _read(text: str) -> list[Line]:
+def _read(text: str) -> list[LayerText]:
     match = _HEAD.fullmatch(text.rstrip(","))
     if match is None or len(text) > limits.EXPRESSION_LENGTH:
         long = f"it is past the limit of {limits.EXPRESSION_LENGTH:,} characters"
@@ -67,16 +74,25 @@ def _read(text: str) -> list[Line]:
     node = parse("layer" + call)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
-    keywords = [(str(w.arg), w.value) for w in node.keywords if w.arg not in ("device", "dtype")]
+    line = line_of_call(name, node)
     container = folded(name.rpartition(".")[2])
     if container == "transformerencoder":
-        return _stacked(node.args, dict(keywords))
-    if container == "sequential" and node.args and not keywords:
-        return [line for layer in node.args for line in _read(ast.unparse(layer))]
-    return [Line(name, node.args, keywords, dtype=dtype_among(node.keywords))]
+        return _stacked(node.args, dict(line.keywords))
+    if container == "sequential" and node.args and not line.keywords:
+        return [inner for layer in node.args for inner in _read(ast.unparse(layer))]
+    return [line]
 
 
-def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) -> list[Line]:
+def line_of_call(name: str, call: ast.Call, ignored: Collection[str] = ()) -> LayerText:
+    """A torch constructor's call, without the `ignored` keywords and those that place weights."""
+    keywords = {str(word.arg): word.value for word in call.keywords}
+    dtype = dtype_named(ast.unparse(keywords["dtype"])) if "dtype" in keywords else DEFAULT
+    left_out = ("device", "dtype", *ignored)
+    kept = [(str(word.arg), word.value) for word in call.keywords if word.arg not in left_out]
+    return LayerText(name, call.args, kept, dtype=dtype)
+
+
+def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) -> list[LayerText]:
     """TransformerEncoder(layer, count, norm) is that many copies of the layer, then the norm."""
     names = ("encoder_layer", "num_layers", "norm", "enable_nested_tensor", "mask_check")
     given = keyed(dict(zip(names, positional, strict=False)) | keywords, names, "argument")
@@ -95,7 +111,7 @@ def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) 
     return _read(ast.unparse(layer)) * copies + last
 
 
-def short_lines(type_name: str, arguments: str) -> list[Line]:
+def short_lines(type_name: str, arguments: str) -> list[LayerText]:
     refuse_thousands(arguments)
     pieces = [piece.strip() for piece in split_outside_brackets(arguments, _COMMA)]
     columns = [_slashed(piece) for piece in pieces if piece]
@@ -113,7 +129,7 @@ def short_lines(type_name: str, arguments: str) -> list[Line]:
             raise SpecError("name or from is given twice")
         own = [piece for piece in row if not piece.lower().startswith(("name=", "from="))]
         sources = link["from"].split("+") if "from" in link else None
-        lines.append(Line(type_name, pieces=own, name=link.get("name"), sources=sources))
+        lines.append(LayerText(type_name, pieces=own, name=link.get("name"), sources=sources))
     return lines
 
 
@@ -129,8 +145,8 @@ def _slashed(piece: str) -> list[str]:
     return [first, *(prefix + value.removeprefix(prefix) for value in rest)]
 
 
-def bound(
-    layer: LayerType, line: Line, more: Mapping[Any, Any], variables: Collection[str]
+def matched_arguments(
+    layer: LayerType, line: LayerText, more: Mapping[Any, Any], variables: Collection[str]
 ) -> dict[str, Expression]:
     """The line's arguments and those of its mapping, by parameter name."""
     arguments: dict[str, Expression] = {}
@@ -174,7 +190,20 @@ def bound(
     return arguments
 
 
-def _how_to_give(param: Param, line: Line) -> str:
+def values_of(
+    layer: LayerType, arguments: Mapping[str, Expression], scope: Scope
+) -> dict[str, Any]:
+    """The arguments worked out, in the order of the layer's parameters."""
+    values = {}
+    for param in layer.params:
+        if param.name in arguments:
+            value = evaluate(arguments[param.name], scope, param.kind.words)
+            single = param.variadic and not isinstance(value, list | tuple)
+            values[param.name] = (value,) if single else value
+    return values
+
+
+def _how_to_give(param: Param, line: LayerText) -> str:
     if line.pieces is not None and param.letter:
         return f"add it, as in {param.letter}3 or {param.name}=3"
     return f"add {param.name}=..., {param.kind.label}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
-from convcalc.layers.declare import LayerType
+from convcalc.graph.builder import states_of
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.document import Text, place_of, placed
@@ -76,7 +76,7 @@ class Spec:
         if overrides.layers:
             return True
         scope = self.variables(Overrides())
-        own = self.around(Overrides(), scope)
+        own = self.without_layers(Overrides(), scope)
         return (
             scope != self.variables(overrides)
             or own.wrt != graph.wrt
@@ -102,7 +102,7 @@ class Spec:
 
     def graph(self, overrides: Overrides) -> Graph:
         scope = self.variables(overrides)
-        expander = Expander(self.around(overrides, scope), self.definitions, scope)
+        expander = Expander(self.without_layers(overrides, scope), self.definitions, scope)
         expander.sequence(self.fields.get("layers"), scope, self.place)
         outputs = _outputs(self.fields.get("outputs"), expander)
         expander.names.last = outputs[0].tensor
@@ -115,7 +115,7 @@ class Spec:
             refuse_unread_inputs(graph)
         frozen = settings.flag_of(self.fields.get("frozen", False), scope, "frozen")
         if frozen and (
-            overrides.size or _shapes(graph) != _shapes(self.around(Overrides(), scope))
+            overrides.size or _shapes(graph) != _shapes(self.without_layers(Overrides(), scope))
         ):
             raise SpecError(
                 "this spec is frozen: its sizes were recorded from a model, for its own input",
@@ -128,7 +128,7 @@ class Spec:
             silences=[*expander.silences, *graph.silences],
         )
 
-    def around(
+    def without_layers(
         self, overrides: Overrides, scope: Scope, parameters: Sequence[str] | None = None
     ) -> Graph:
         """A graph with everything but the layers. Only a model has `parameters`."""
@@ -213,7 +213,7 @@ def model_settings(overrides: Overrides, parameters: Sequence[str]) -> tuple[Gra
         raise SpecError("--size cannot stand for several or named inputs of a model", fix=fix)
     spec = Spec(overrides.contract)
     scope = spec.variables(overrides)
-    return spec.around(overrides, scope, parameters), scope
+    return spec.without_layers(overrides, scope, parameters), scope
 
 
 def extended(graph: Graph, overrides: Overrides, scope: Scope) -> Graph:
@@ -255,15 +255,9 @@ def _outputs(value: Any, built: Expander) -> list[Output]:
             with settings.at(place_of(reference)):
                 tensor = built.resolve(document.text(reference, "an output"))
                 node = built.nodes[tensor.node]
-                if tensor.state and tensor.state not in _states_of(node.layer):
+                if tensor.state and tensor.state not in states_of(node.layer):
                     raise SpecError(f"{node.name} has no state {quoted(tensor.state)}")
             # A state is an output like any other unless it comes after a sequence.
             is_state = bool(tensor.state and outputs and not outputs[0].tensor.state)
             outputs.append(Output(name_of(name), tensor, is_state))
     return outputs
-
-
-def _states_of(layer: LayerType) -> list[str]:
-    """Its states are h if it is recurrent, and c too for an LSTM."""
-    params = {param.name for param in layer.params}
-    return ["h"] * ("hidden_size" in params) + ["c"] * ("proj_size" in params)

@@ -1,4 +1,4 @@
-"""The input shape, layout, rate and mode, in the many ways that people write them."""
+"""Shapes, layouts, rates, flags and literals, in the many ways that people write them."""
 
 from __future__ import annotations
 
