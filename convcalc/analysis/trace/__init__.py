@@ -52,6 +52,13 @@ class Trace:
         located = places.located(self._sweep.held(source))
         return places.sizes, region_of(block for block, _ in located)
 
+    def read_by(self, reader: TensorId, at: Sequence[int], earlier: TensorId) -> Region:
+        """The positions of `earlier` that the position `at` of a tensor on the way reads."""
+        places = self.network.reads.places
+        start = places(reader).spread(tuple(((index, index + 1),) for index in at))
+        held = Sweep(self.network, reader, start, since=earlier).held(earlier)
+        return region_of(block for block, _ in places(earlier).located(held))
+
     @property
     def unknown(self) -> str | None:
         """A layer on the way whose reads are only bounded, for want of a rule."""

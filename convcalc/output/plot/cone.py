@@ -8,9 +8,7 @@ from itertools import pairwise
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 
-from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace
-from convcalc.analysis.trace.sweep import Sweep
 from convcalc.indexing import runs
 from convcalc.indexing.regions import shadow
 from convcalc.indexing.runs import Runs
@@ -65,7 +63,7 @@ def draw_cone(panel: Axes, trace: Trace, stages: Sequence[Stage]) -> None:
     rows = [level.row for level in taking_part]
     panel.fill_betweenx(rows, lefts, rights, color=style.BLUE, alpha=0.07, linewidth=0)
     for lower, upper in pairwise(levels):
-        lines = _lines(trace.network, lower, upper)
+        lines = _lines(trace, lower, upper)
         width = 0.7 if len(lines) < 130 else 0.4
         panel.add_collection(LineCollection(lines, colors=style.BLUE, linewidths=width, alpha=0.4))
     for level in levels:
@@ -126,17 +124,14 @@ def _draw_bars(panel: Axes, level: _Level, held: Runs) -> None:
         )
 
 
-def _lines(network: Network, lower: _Level, upper: _Level) -> list[list[tuple[float, float]]]:
+def _lines(trace: Trace, lower: _Level, upper: _Level) -> list[list[tuple[float, float]]]:
     """From each position to those that it reads one stage down; none if they are too many."""
     count, layers = runs.size(upper.held), upper.tensor.node - lower.tensor.node
     if count > _MOST_DOTS or count * layers > _MOST_LINES * 4:
         return []
-    below, above = network.reads.places(lower.tensor), network.reads.places(upper.tensor)
     lines: list[list[tuple[float, float]]] = []
     for position in runs.members(upper.held):
-        start = above.spread((((position, position + 1),),))
-        sweep = Sweep(network, upper.tensor, start, since=lower.tensor)
-        read = shadow(tuple(block for block, _ in below.located(sweep.held(lower.tensor))), 0)
+        read = shadow(trace.read_by(upper.tensor, [position], lower.tensor), 0)
         if len(lines) + runs.size(read) > _MOST_LINES:
             return []
         top = (upper.x(position), upper.row)

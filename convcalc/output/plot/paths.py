@@ -10,7 +10,6 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 
 from convcalc.analysis.trace import Trace
-from convcalc.analysis.trace.counting import count_paths
 from convcalc.errors import SpecError
 from convcalc.indexing import boxes
 from convcalc.output.plot import style
@@ -66,7 +65,8 @@ def _areas(trace: Trace, views: list[View]) -> NDArray[np.float64]:
 
 def _counted(trace: Trace, views: list[View]) -> tuple[NDArray[np.float64], str]:
     rank = len(trace.axes)
-    grid = count_paths(trace.network, trace.source, trace.start, forward=False)
+    grid = Trace(trace.network, trace.source, trace.at, forward=False, counts=True).grid
+    assert grid is not None
     grid = grid.summed_onto([rank - 2, rank - 1])
     image = np.zeros([len(view.cells) for view in views])
     for (y, x), count in grid.items():
