@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 Layer = Annotated[
     str | None,
-    typer.Option("--layer", metavar="NAME", help="The layer or block meant. Default: the last."),
+    typer.Option("--layer", metavar="NAME", help="A layer, block or output. Default: the last."),
 ]
 Get = Annotated[
     list[str] | None,
