@@ -56,6 +56,13 @@ class Unsolved(SpecError):
     """A layer has a `?`, which only the solver can fill."""
 
 
+class NeedsBatch(SpecError):
+    """A layer would mix the samples of a free batch N, or depends on how many there are."""
+
+    def __init__(self, fix: str = "give the input a number in place of N") -> None:
+        super().__init__("this needs the batch size, which the input leaves free as N", fix=fix)
+
+
 class ShapeError(Error):
     """torch would reject the network. `report` holds the layers before the one at fault."""
 

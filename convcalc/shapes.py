@@ -1,21 +1,64 @@
-"""Tensor shapes, whose batch axis may be the free size N."""
+"""Tensor shapes. A size is a number, the free batch N, or a multiple of it such as "64N"."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from math import prod
-from typing import Final, Literal
+from typing import Final
 
 from convcalc.errors import SpecError
 
 N: Final = "N"
-Dim = int | Literal["N"]
+Dim = int | str
 Shape = tuple[Dim, ...]
 
 
+class Folded(str):
+    """A multiple of N that knows where N lies: the axis is `outer` × N × the rest, in that order.
+
+    It equals its own text, as a user writes it, but not the same multiple with N elsewhere.
+    """
+
+    outer: int
+
+    def __new__(cls, times: int, outer: int) -> Folded:
+        size = super().__new__(cls, times_batch(times))
+        size.outer = outer
+        return size
+
+    def __getnewargs__(self) -> tuple[int, int]:  # type: ignore[override]
+        return elements([self]), self.outer
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) and getattr(other, "outer", self.outer) == self.outer
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def times_batch(times: int) -> str:
+    return N if times == 1 else f"{times}{N}"
+
+
+def holds_batch(value: object) -> bool:
+    """Whether any value is N or a multiple of it."""
+    return isinstance(value, str) and re.fullmatch("([1-9][0-9]{0,18})?N", value) is not None
+
+
+def batch_axes(shape: Iterable[Dim]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if isinstance(size, str)]
+
+
+def at_batch(shape: Iterable[Dim], batch: int) -> tuple[int, ...]:
+    """The shape with a number in place of N."""
+    return tuple([int(s[:-1] or 1) * batch if isinstance(s, str) else s for s in shape])
+
+
 def per_sample(shape: Iterable[Dim]) -> tuple[int, ...]:
-    """The shape with a free batch counted as one."""
-    return tuple([size if isinstance(size, int) else 1 for size in shape])
+    return at_batch(shape, 1)
 
 
 def elements(shape: Iterable[Dim]) -> int:

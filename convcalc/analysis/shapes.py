@@ -108,7 +108,7 @@ def apply_rule(
     call = Call(layer, shapes, graph.train, time_axis, channel_axis, node.args, order)
     try:
         args = layer.checked(node.args, layer.rank or rank)
-        return call, args, layer.rule(call, args)
+        return call, args, layer.fit(call, args)
     except Misfit as misfit:
         raise Rejection(index, call, misfit) from None
     except SpecError as error:

@@ -132,7 +132,7 @@ def _attend(call: Call, args: Args) -> Fit:
 
 
 def _convolve(call: Call, args: Args) -> Fit:
-    weight = per_sample(call.shapes[1])
+    weight = tuple(call.size(axis, call.shapes[1]) for axis in range(len(call.shapes[1])))
     if not 3 <= len(weight) <= 5:
         raise Misfit(f"the weight, {shape_text(weight)}, needs 3 to 5 axes")
     channels = (weight[1] * args.groups, weight[0])[:: -1 if args.transposed else 1]

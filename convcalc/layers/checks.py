@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from math import prod
 
+from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Window
-from convcalc.layers.declare import Args, Call, needs_batch
+from convcalc.layers.declare import Args, Call
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import N, per_sample, shape_text
+from convcalc.shapes import N, batch_axes, per_sample, shape_text
 
 
 def channels(call: Call, args: Args, name: str, axis: int) -> int:
@@ -17,7 +18,7 @@ def channels(call: Call, args: Args, name: str, axis: int) -> int:
     if call.shape[axis] == N and isinstance(wanted, int):
         raise _mismatch(call, name, wanted, axis)
     if call.shape[axis] == N and axis == 0 and call.layer.rank:
-        raise needs_batch(_no_channel_axis(call, name, call.size(1) if call.channel_axis else 1))
+        raise NeedsBatch(_no_channel_axis(call, name, call.size(1) if call.channel_axis else 1))
     size = call.size(axis)
     if call.infer(args, name, size) != size:
         raise _mismatch(call, name, wanted, axis)
@@ -42,7 +43,7 @@ def _channel_fix(call: Call, name: str, wanted: int, axis: int) -> str:
     for other in (1, rank - 1) if made is None else (made,):
         if other < rank and shape[other] == wanted:
             return f"the {wanted} is on axis {other}: put {_move(other, axis, rank)} before it"
-    if name == "in_features" and N not in shape and wanted == prod(per_sample(shape)):
+    if name == "in_features" and not batch_axes(shape) and wanted == prod(per_sample(shape)):
         return "the input has no batch axis: give it one, or put Flatten(0) before it"
     if made not in (None, axis) or (made is None and rank > 3):
         if name == "in_features" and rank > 2:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
-from convcalc.errors import SpecError
+from convcalc.errors import NeedsBatch, SpecError
 from convcalc.indexing.steps import Route
+from convcalc.layers.folding import kept_apart
 from convcalc.layers.kinds import INTEGER, Kind, Misfit
-from convcalc.shapes import Dim, N, Shape, shape_text
+from convcalc.shapes import Dim, Shape, batch_axes, shape_text
 
 Args = SimpleNamespace
 REQUIRED: Any = object()
@@ -84,7 +85,7 @@ class Call:
         """The size of an axis that must be known."""
         size = (self.shape if shape is None else shape)[axis]
         if not isinstance(size, int):
-            raise needs_batch()
+            raise NeedsBatch()
         return size
 
     def axis(self, dim: int, name: str = "dim", extra: int = 0) -> int:
@@ -118,7 +119,7 @@ class Call:
         name, rank = self.layer.name, len(self.shape)
         least, most = min(map(len, forms)), max(map(len, forms))
         named = self.given.get("num_features")
-        batched = self.shape[:1] == (N,) or self.channel_axis == 1
+        batched = 0 in batch_axes(self.shape) or self.channel_axis == 1
         batched |= rank > 1 and self.shape[0] != named == self.shape[1]
         own_rank = 1 if rank == 2 and self.layer.flat else rank - 2
         if self.layer.ranked and own_rank in (1, 2, 3) and (batched or rank > most):
@@ -218,6 +219,12 @@ class LayerType(NamedTuple):
     view: bool = False  # its output is its first input's memory, seen in another way
     flat: bool = False  # its 1d form also takes a batch with no position axis
 
+    def fit(self, call: Call, args: Args) -> Fit:
+        """What the rule gives, once it is sure to keep the samples of a folded batch apart."""
+        fit = self.rule(call, args)
+        shape = kept_apart(fit.shape, call.shapes, fit.routes)
+        return fit if shape is fit.shape else fit._replace(shape=shape)
+
     def complete(self, given: Mapping[str, Any]) -> Args:
         """The arguments as given, with the defaults."""
         return Args(**{param.name: given.get(param.name, param.default) for param in self.params})
@@ -236,10 +243,6 @@ class LayerType(NamedTuple):
 
 _CHANNELS_LAST = {"NLC": "transpose(1, 2)", "LNC": "permute(2, 0, 1)"}  # from NCL
 POSITION_LETTERS = {0: "", 1: "L", 2: "HW", 3: "DHW"}
-
-
-def needs_batch(fix: str = "give the input a number in place of N") -> SpecError:
-    return SpecError("this needs the batch size, which the input leaves free as N", fix=fix)
 
 
 def in_ranks(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convcalc.errors import nearest, quoted
-from convcalc.shapes import N
+from convcalc.shapes import holds_batch
 
 
 class Misfit(Exception):
@@ -101,6 +101,6 @@ TRUTH = Kind("true or false", lambda value: value is None or type(value) in (boo
 INTEGERS = Kind("a list of integers", is_integers)
 ONE_OR_MORE = Kind("an integer or a list of them", lambda v: is_integer(v) or is_integers(v))
 SIZES = Kind(
-    "a list of sizes, N or -1",
-    lambda value: isinstance(value, tuple | list) and all(is_integer(v) or v == N for v in value),
+    "a list of sizes, N, multiples of N or -1",
+    lambda v: isinstance(v, tuple | list) and all(is_integer(s) or holds_batch(s) for s in v),
 )

@@ -8,20 +8,22 @@ from functools import reduce
 from itertools import accumulate
 from typing import Any
 
+from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Repeat, Segment
 from convcalc.indexing.steps import Along, Merge, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, needs_batch
+from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import Dim, N, Shape, per_sample, shape_text, with_axis
+from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, with_axis
 
 
 def _conflict(
     call: Call, first: Shape, second: Shape, axis: int, joining: bool = False
 ) -> Exception:
     """Two inputs differ on `axis`, counted from the end."""
-    if N in (first[axis], second[axis]) and len(first) == len(second):
-        return needs_batch()
+    pair = first[axis], second[axis]
+    if batch_axes(pair) and (len(first) == len(second) or N not in pair):
+        return NeedsBatch()
     front = max(len(first), len(second)) + axis
     if len(first) != len(second):
         fix = "shapes align at their last axis: unsqueeze the shorter one"
@@ -57,8 +59,8 @@ def _elementwise(call: Call, args: Args) -> Fit:
             if other[axis] != wide[0][axis]:
                 raise _conflict(call, wide[0], other, axis)
         sizes.append(wide[0][axis] if wide else 1)
-    if sizes.count(N) > 1:
-        raise needs_batch()
+    if len(batch_axes(sizes)) > 1:
+        raise NeedsBatch()
     return Fit(tuple(sizes), [broadcast_steps(shape, tuple(sizes)) for shape in call.shapes])
 
 
@@ -89,8 +91,8 @@ def _expand(call: Call, args: Args) -> Fit:
     for axis, (old, new) in enumerate(zip((1,) * missing + call.shape, args.sizes, strict=True)):
         shape.append(old if new == -1 and axis >= missing else new)
         if old not in (1, shape[-1]) or per_sample(shape)[-1] < 1:
-            if old == N:
-                raise needs_batch()
+            if isinstance(old, str):
+                raise NeedsBatch()
             raise Misfit(
                 f"cannot expand {shape_text(call.shape)} to {shape_text(args.sizes)}",
                 "only axes of size 1 can grow",

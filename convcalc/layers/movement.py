@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from typing import Any
 
+from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Merge, Permute, Split, reshaping
 from convcalc.layers import kinds
-from convcalc.layers.declare import DIM, Args, Call, Fit, LayerType, Param, needs_batch
+from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.folding import rearranged
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import Dim, N, Shape, elements, per_sample, shape_text, with_axis
+from convcalc.shapes import N, batch_axes, per_sample, shape_text, with_axis
 
 
 def _permuted(call: Call, order: Sequence[int]) -> Fit:
@@ -29,40 +31,13 @@ def _permute(call: Call, args: Args) -> Fit:
     return _permuted(call, order)
 
 
-def _filled(sizes: Sequence[Dim], source: Shape) -> Shape:
-    """`sizes` with its -1 worked out, to hold exactly the elements of `source`."""
-    if sizes.count(-1) > 1 or any(size < -1 or size == 0 for size in per_sample(sizes)):
-        raise Misfit(f"sizes must be positive, with at most one -1, not {shape_text(sizes)}")
-    if sizes.count(N) > source.count(N):
-        raise Misfit(f"got {shape_text(source)}, which has no free batch N", "write -1 or its size")
-    known, total = abs(prod(per_sample(sizes))), elements(source)
-    if N in source and N not in sizes:
-        if -1 not in sizes or known != total:
-            if sizes[:1] != (-1,) or source[0] != N:
-                raise needs_batch("write N for the batch, or give the input a number in its place")
-            fix = f"make the sizes after the -1 multiply to {total}"
-            if total % known == 0:  # torch takes it, and makes the batch larger
-                raise needs_batch(f"{fix}, or give the input a number in place of N")
-            raise Misfit(
-                f"got {shape_text(source)}, which is {total} values a sample, not {known}", fix
-            )
-        return tuple(N if size == -1 else size for size in sizes)
-    if total % known or (-1 not in sizes and known != total):
-        raise Misfit(
-            f"cannot arrange {shape_text(source)}, {total} values, as {shape_text(sizes)}",
-            f"use sizes that multiply to {total}; one of them may be -1",
-        )
-    return tuple(total // known if size == -1 else size for size in sizes)
-
-
 def _reshape(call: Call, args: Args) -> Fit:
-    shape = _filled(tuple(args.shape), call.shape)
+    shape = rearranged(call.shape, tuple(args.shape))
     before, after = per_sample(call.shape), per_sample(shape)
-    if N not in shape:
+    if N not in shape or N not in call.shape:
         return Fit(shape, (reshaping(before, after),))
+    # The batch goes on as an axis of its own, whatever happens on either side of it.
     old, new = call.shape.index(N), shape.index(N)
-    if prod(before[:old]) != prod(after[:new]):
-        raise needs_batch()
     inner = reshaping(before[old + 1 :], after[new + 1 :], start=old + 1)
     return Fit(shape, (inner + reshaping(before[:old], after[:new]),))
 
@@ -72,9 +47,7 @@ def _flatten(call: Call, args: Args) -> Fit:
     if start > end:
         raise Misfit(f"start_dim is axis {start}, after end_dim, axis {end}")
     sizes = call.shape[start : end + 1]
-    if N in sizes and elements(sizes) > 1:
-        raise needs_batch()
-    shape = (*call.shape[:start], N if N in sizes else elements(sizes), *call.shape[end + 1 :])
+    shape = (*call.shape[:start], *rearranged(sizes, (-1,)), *call.shape[end + 1 :])
     return Fit(shape, ([Merge(start, per_sample(sizes))],))
 
 
@@ -83,17 +56,22 @@ def _unflatten(call: Call, args: Args) -> Fit:
     if not args.unflattened_size:
         raise Misfit("unflattened_size is empty")
     axis = call.axis(args.dim)
-    sizes = _filled(tuple(args.unflattened_size), (call.size(axis),))
+    sizes = rearranged((call.shape[axis],), tuple(args.unflattened_size))
     return Fit(with_axis(call.shape, axis, *sizes), ([Split(axis, per_sample(sizes))],))
+
+
+def _unflatten_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+    sizes = args.unflattened_size
+    if isinstance(sizes, tuple | list) and batch_axes(sizes):
+        return x.unflatten(args.dim, torch.sizes(sizes))
+    return torch.module()(x)
 
 
 def _squeeze(call: Call, args: Args) -> Fit:
     axes = call.axes(args.dim)
     if any(call.shape[axis] == N for axis in axes):
-        raise needs_batch(
-            "a batch of 1 would be dropped too: name the other axes, as in squeeze(2)"
-        )
-    dropped = [axis for axis in reversed(axes) if call.size(axis) == 1]
+        raise NeedsBatch("a batch of 1 would be dropped too: name the other axes, as in squeeze(2)")
+    dropped = [axis for axis in reversed(axes) if call.shape[axis] == 1]
     shape = tuple(size for axis, size in enumerate(call.shape) if axis not in dropped)
     return Fit(shape, ([Split(axis, ()) for axis in dropped],))
 
@@ -122,7 +100,7 @@ TYPES = [
         ),
         LayerType(
             "reshape",
-            "The same values in another shape. N is the free batch; one size may be -1.",
+            "The same values in another shape. N is the free batch, 4N a multiple; one may be -1.",
             (Param("shape", kinds.SIZES, aliases=("size",), variadic=True),),
             _reshape,
             lambda torch, args, x: x.reshape(torch.sizes(args.shape)),
@@ -137,8 +115,9 @@ TYPES = [
         LayerType(
             "Unflatten",
             "Split one axis into several.",
-            (DIM, Param("unflattened_size", kinds.INTEGERS, aliases=("sizes",))),
+            (DIM, Param("unflattened_size", kinds.SIZES, aliases=("sizes",))),
             _unflatten,
+            _unflatten_in_torch,
         ),
         LayerType(
             "squeeze",

@@ -102,9 +102,10 @@ def _layer_norm(call: Call, args: Args) -> Fit:
         args.normalized_shape = (args.normalized_shape,)
     sizes = tuple(args.normalized_shape)
     if not sizes or call.shape[-len(sizes) :] != sizes:
+        last = [size for size in call.shape[-len(sizes) :] if isinstance(size, int)]
         raise Misfit(
             f"got {shape_text(call.shape)}, needs it to end in {shape_text(sizes)}",
-            f"set normalized_shape={[size for size in call.shape[-len(sizes) :] if size != N]}",
+            f"set normalized_shape={last}",
         )
     steps = _statistics(call, range(len(call.shape) - len(sizes), len(call.shape)))
     weights = _affine(sizes, args.elementwise_affine, getattr(args, "bias", False))

@@ -10,7 +10,7 @@ from typing import Any
 
 from convcalc.output import text
 from convcalc.report.values import bare
-from convcalc.shapes import Shape, shape_text
+from convcalc.shapes import Shape, holds_batch, shape_text
 from convcalc.solver.solution import Solution
 from convcalc.words import counted, in_words
 
@@ -120,7 +120,7 @@ def _formulas(solution: Solution) -> Lines:
     of = f" at {name}" if name else ""
     if whole is None:
         return
-    if all(size.isdigit() or size == "N" for size in whole):
+    if all(size.isdigit() or holds_batch(size) for size in whole):
         yield label, f"{shape_text(whole)}{of}, for every size that works"
     else:
         yield label, f"({', '.join(whole)}{',' * (len(whole) == 1)}){of}"

@@ -15,7 +15,7 @@ from convcalc.layers import BY_NAME, find, folded
 from convcalc.readers.spec.expectations import ANY, ANY_AXES
 from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
-from convcalc.shapes import N
+from convcalc.shapes import at_batch, holds_batch
 from convcalc.words import counted
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
@@ -209,11 +209,12 @@ def _matches(row: Figures, pattern: Condition, values: Sequence[Value]) -> Truth
 def _holds(row: Figures, condition: Condition, actual: Value) -> Truth:
     comparison, wanted, milliseconds = condition
     value, bound = in_milliseconds(row, actual) if milliseconds else actual
-    if wanted == N and "N" in row.layout and isinstance(value, int | str):
-        wanted = row.network.input[row.layout.index("N")]
+    if holds_batch(wanted) and "N" in row.layout and isinstance(value, int | str):
+        batch = row.network.input[row.layout.index("N")]
+        wanted = at_batch([wanted], batch)[0] if isinstance(batch, int) else wanted
     if isinstance(wanted, Fraction) and isinstance(value, float):
         wanted = float(wanted)
-    if bound == UNPROVEN or (value == N != wanted and isinstance(wanted, int | float | Fraction)):
+    if bound == UNPROVEN or (holds_batch(value) and isinstance(wanted, int | float | Fraction)):
         return None
     if value is None and comparison not in ("=", "!="):
         return None

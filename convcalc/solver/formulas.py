@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 
 from convcalc.graph import TensorId
-from convcalc.shapes import Dim, N
+from convcalc.shapes import Dim
 from convcalc.solver import algebra, conditions, notation, regions
 from convcalc.solver.algebra import Expression, Variable
 from convcalc.solver.conditions import Condition
@@ -75,8 +75,8 @@ class Output:
         """Python for one axis, right for every size that works."""
         if not self.same_rank:
             return None
-        if self.shape[axis] == N:
-            return N
+        if isinstance(size := self.shape[axis], str):
+            return size
         pieces = self._pieces(axis)
         for candidate in (*_straight(pieces), *pieces):
             if all(_agree(candidate, other, region) for other, region in pieces.items()):

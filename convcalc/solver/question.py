@@ -10,7 +10,7 @@ from convcalc.errors import Error, SpecError
 from convcalc.graph import TensorId
 from convcalc.report.report import Report
 from convcalc.report.rows import Values
-from convcalc.shapes import Dim, N, Shape, shape_text
+from convcalc.shapes import Dim, Shape, holds_batch, shape_text
 from convcalc.solver import notation
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes
@@ -58,7 +58,11 @@ class Question(NamedTuple):
             return dict(zip(kept, wanted * (len(kept) // len(wanted)), strict=True))
         if (first := len(shape) - len(wanted)) in (0, 1):
             pairs = enumerate(zip(wanted, shape[first:], strict=True), first)
-            return {axis: size for axis, (size, has) in pairs if N not in (size, has)}
+            return {
+                axis: size
+                for axis, (size, has) in pairs
+                if not (holds_batch(size) or holds_batch(has))
+            }
         some = f"its {len(kept)} position axes, or " if kept else ""
         raise SpecError(
             f"--output {shape_text(wanted)} does not match the output, which has {len(shape)} axes",

@@ -9,12 +9,11 @@ from itertools import permutations
 from typing import Any, NamedTuple
 
 from convcalc.analysis.shapes import Rejection, apply_rule
-from convcalc.errors import Place, SpecError
+from convcalc.errors import NeedsBatch, Place, SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
-from convcalc.layers.declare import needs_batch
-from convcalc.shapes import Dim, N, shape_text
+from convcalc.shapes import Dim, shape_text
 from convcalc.solver import algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
@@ -45,6 +44,7 @@ class Refusal(NamedTuple):
     problem: str
     place: Place | None
     fix: str | None
+    needs_batch: bool
 
 
 class Branch:
@@ -156,8 +156,8 @@ class ShapePass:
         return list(found.items())
 
     def _refuse(self, refusal: Refusal, region: Region) -> None:
-        problem, place, fix = refusal
-        if not problem.endswith(needs_batch().problem):
+        problem, place, fix, needs_batch = refusal
+        if not needs_batch:
             size = shape_text(regions.corner(region[0]))
             raise SpecError(f"cannot tell which sizes fit: at {size}, {problem}", place, fix)
         self.needs_batch = True
@@ -172,7 +172,7 @@ class ShapePass:
         except Rejection:
             return None
         except SpecError as error:
-            return Refusal(error.problem, error.place, error.fix)
+            return Refusal(error.problem, error.place, error.fix, isinstance(error, NeedsBatch))
         if shared is not None and fit.weights != {n: _symbols(s, path) for n, s in shared}:
             return None
         lossless: list[Condition] = []
@@ -241,7 +241,9 @@ class ShapePass:
 
 def as_expression(size: Dim | Expression) -> Expression:
     """A free batch counts as zero, which equals no size."""
-    return size if isinstance(size, Expression) else algebra.number(0 if size == N else size)
+    if isinstance(size, Expression):
+        return size
+    return algebra.number(0 if isinstance(size, str) else size)
 
 
 def _symbols(shape: Formulas, path: Path) -> Any:
@@ -263,7 +265,7 @@ def _stands_for(first: Outcome, second: Outcome, region: Region) -> bool:
     if not rest_alike or len(ours.shape) != len(theirs.shape):
         return False
     pairs = [(a, b) for a, b in zip(ours.shape, theirs.shape, strict=True) if a != b]
-    if any(N in pair for pair in pairs):
+    if any(isinstance(size, str) for pair in pairs for size in pair):
         return False
     needed = [conditions.equal(*map(as_expression, pair)) for pair in pairs]
     needed += first.lossless ^ second.lossless

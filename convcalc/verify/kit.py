@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from convcalc.analysis.shapes import Fitted
 from convcalc.graph import Graph, Node, TensorId
 from convcalc.layers.declare import LayerType
-from convcalc.shapes import Dim, N
+from convcalc.shapes import Dim, at_batch
 
 Weights = dict[str, nn.Parameter]
 
@@ -43,7 +43,7 @@ class Setup(NamedTuple):
     dtype: torch.dtype = torch.float32
 
     def sizes(self, shape: Sequence[Dim]) -> tuple[int, ...]:
-        return tuple([self.batch if size == N else size for size in shape])
+        return at_batch(shape, self.batch)
 
 
 class RealLayer:

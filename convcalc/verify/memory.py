@@ -9,7 +9,7 @@ from math import ceil
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, quoted
 from convcalc.graph import TensorId
-from convcalc.shapes import N, Shape, elements
+from convcalc.shapes import N, Shape, at_batch, batch_axes, elements
 
 BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts nor squeezes
 VARIABLE = "CONVCALC_VERIFY_GIB"
@@ -47,7 +47,7 @@ def peak(network: Network) -> tuple[int, str, int]:
     for index, (node, fitted) in enumerate(zip(nodes, network.fitted, strict=False)):
         made = sum(_values(tensor.shape) for tensor in (fitted.output, *fitted.states.values()))
         read = sum(_values(tensor.shape) for tensor in fitted.inputs)
-        scratch = fitted.fit.scratch * (BATCH if N in fitted.output.shape else 1)
+        scratch = fitted.fit.scratch * (BATCH if batch_axes(fitted.output.shape) else 1)
         # Kernels copy their inputs, outputs and weights into layouts of their own.
         weights = kept + 2 * fitted.params
         copies = 3 if index in network.graph.layers else 1
@@ -58,7 +58,7 @@ def peak(network: Network) -> tuple[int, str, int]:
 
 
 def _values(shape: Shape) -> int:
-    return elements(shape) * (BATCH if N in shape else 1)
+    return elements(at_batch(shape, BATCH))
 
 
 def check(network: Network) -> None:

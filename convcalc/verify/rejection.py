@@ -13,7 +13,7 @@ from convcalc.errors import SpecError
 from convcalc.graph import Node
 from convcalc.layers.declare import INFERRED, Call, cannot_rebuild
 from convcalc.layers.kinds import Quirk
-from convcalc.shapes import N, shape_text
+from convcalc.shapes import batch_axes, shape_text
 from convcalc.verify import memory
 from convcalc.verify.kit import RealLayer, Setup, Weights
 from convcalc.verify.results import Refused, Sizes
@@ -41,7 +41,7 @@ def confirm(
     if call.layer.integers == "need" and isinstance(rejection.misfit, Quirk):
         return refused("unchecked", "the layers before it ran on floats, which it never takes")
     # N promises every batch size, and one of them may fit by coincidence.
-    for batch in range(setup.batch, setup.batch + 1 + any(N in shape for shape in call.shapes)):
+    for batch in range(setup.batch, setup.batch + 1 + any(map(batch_axes, call.shapes))):
         outcome = _outcome(node, call, types, setup._replace(batch=batch), shared)
         if isinstance(outcome, str):
             return refused("confirmed", f"torch rejects it too, with {outcome}")

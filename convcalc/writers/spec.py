@@ -27,7 +27,7 @@ from convcalc.readers.spec import document
 from convcalc.readers.spec.reading import Case, Spec
 from convcalc.readers.spec.settings import entries as listed_in
 from convcalc.report.report import Report
-from convcalc.shapes import N
+from convcalc.shapes import holds_batch
 from convcalc.words import counted, visible
 from convcalc.writers.syntax import (
     Namespace,
@@ -380,8 +380,8 @@ def _one(reference: str) -> str | list[str]:
 
 
 def _bare_batch(value: Any) -> Any:
-    if isinstance(value, tuple | list) and N in value:
-        return tuple(ast.Name(N) if size == N else size for size in value)
+    if isinstance(value, tuple | list) and any(map(holds_batch, value)):
+        return tuple(ast.Name(size) if holds_batch(size) else size for size in value)
     return value
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from convcalc import layers
 from convcalc.analysis.shapes import Fitted
-from convcalc.shapes import Dim, N, per_sample
+from convcalc.shapes import Dim, N, batch_axes, elements
 from convcalc.writers.syntax import arguments_of, call, expression
 
 # Python's compiler recurses, so a long sum is cut into statements of about this many nodes.
@@ -139,14 +139,17 @@ class Recorder:
         return self.own
 
     def sizes(self, shape: Sequence[Dim]) -> tuple[Any, ...]:
-        if N in shape:
-            self.snippet.batch = self.snippet.batch or ast.Name("batch")
-        return tuple(self.snippet.batch if size == N else size for size in shape)
+        return tuple(self._times_batch(size) if isinstance(size, str) else size for size in shape)
+
+    def _times_batch(self, size: str) -> ast.expr:
+        batch = self.snippet.batch = self.snippet.batch or ast.Name("batch")
+        return batch if size == N else ast.BinOp(batch, ast.Mult(), ast.Constant(elements([size])))
 
     def ones(self, shape: Sequence[Dim]) -> StandIn:
-        self.snippet.parts = [call("torch.ones", Slot("shape", per_sample(shape)))]
+        stored = tuple(1 if isinstance(size, str) else size for size in shape)
+        self.snippet.parts = [call("torch.ones", Slot("shape", stored))]
         self.snippet.is_buffer = True
-        return self.own.expand(self.sizes(shape)) if N in shape else self.own
+        return self.own.expand(self.sizes(shape)) if batch_axes(shape) else self.own
 
     def parameter(self, shape: Sequence[int]) -> StandIn:
         zeros = call("torch.zeros", Slot("shape", tuple(shape)))

@@ -128,7 +128,7 @@ def test_a_merge_shows_both_shapes(shape, layers, shapes, fix):
     ("shape", "layers", "fix"),
     [
         ("N,30", "conv:4,k3", "put unsqueeze(1) before it"),
-        ("N,4,6,6", "view(-1, 72)", "multiply to 144"),
+        ("N,4,6,6", "view(2, 72)", "write N for the batch"),
         ("N,4,1,1", "squeeze()", "name the other axes"),
     ],
 )

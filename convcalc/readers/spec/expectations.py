@@ -17,7 +17,7 @@ from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, separator_error, value_of
 from convcalc.readers.spec.settings import at, entries, flag_of, is_free_batch, layout_of
-from convcalc.shapes import N
+from convcalc.shapes import N, holds_batch
 
 ANY, ANY_AXES = "_", "..."
 _OPERATOR = r"\s*(==|!=|<=|>=|=|<|>|≤|≥|≠)?\s*(.*?)\s*"
@@ -202,6 +202,8 @@ def _number(name: str, key: Key, operator: str, value: Any, scope: Scope) -> Con
     number = value if text.lower() in ("global", "unbounded") else value_of(value, scope)
     if isinstance(number, tuple) and key.kind != "count":
         return _list_condition(name, key, operator, list(number), scope)
+    if key.kind in ("shape", "shapes") and holds_batch(number):
+        return _equality(f"N in {name}", operator, number)
     if type(number) not in (int, float) or (abs(number) == inf and not can_be_global):
         raise SpecError(f"{name} needs a number, not {quoted(value)}")
     return Condition(operator, number)

@@ -15,7 +15,7 @@ from typing import Any
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError, Unsolved, nearest, quoted
 from convcalc.layers import WORDS
-from convcalc.shapes import N
+from convcalc.shapes import N, elements, holds_batch, times_batch
 
 Expression = ast.expr
 Scope = Mapping[str, Any]
@@ -56,9 +56,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "range": range,
     "torch.Size": tuple,
 }
-# Quoted text, then what Python would misread: 3x5, 032, ? and typographic signs.
+# Quoted text, then what Python would misread: 3x5, 032, 4N, ? and typographic signs.
 _RESPELL = re.compile(
-    r"""'[^']*'|"[^"]*"|(?<![\w.])(?P<sizes>\d+(?:\s*[xX×]\s*\d+)+)|(?<![\w.])0+(?=\d)|[?−‘’“”]"""
+    r"""'[^']*'|"[^"]*"|(?<![\w.])(?P<sizes>\d+(?:\s*[xX×]\s*\d+)+)"""
+    r"""|(?<![\w.])(?P<times>[1-9]\d*)N\b|(?<![\w.])0+(?=\d)|[?−‘’“”]"""
 )
 _SIGNS = {"?": UNKNOWN, "−": "-", "‘": "'", "’": "'", "“": '"', "”": '"'}
 _THOUSANDS = re.compile(r"(?<![\w.])[1-9]\d{0,2},0\d\d(?![\d.])")
@@ -83,6 +84,8 @@ def _respelled(match: re.Match[str]) -> str:
     found = match[0]
     if match["sizes"]:
         return f"({','.join(size.lstrip('0') or '0' for size in re.findall(r'[0-9]+', found))})"
+    if match["times"]:
+        return f"({match['times']}*N)"
     return _SIGNS.get(found, "" if found[0] == "0" else found)
 
 
@@ -167,15 +170,18 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
             return _number(value(operand)) * (-1 if isinstance(sign, ast.USub) else 1)
         case ast.BinOp(left, operation, right) if type(operation) in _BINARY:
-            first, second = _number(value(left)), _number(value(right))
+            operands = [value(left), value(right)]
+            if isinstance(operation, ast.Mult) and any(map(holds_batch, operands)):
+                return _multiple_of_batch(operands)
+            first, second = map(_number, operands)
             if isinstance(operation, ast.Pow) and abs(first) > 1 and second > 64:
                 raise LimitError("a number is past the limit of 2**63")
             return _within_limits(_number(_BINARY[type(operation)](first, second)))
         case ast.Compare(left, [operation], [right]) if type(operation) in _BINARY:
             return _BINARY[type(operation)](value(left), value(right))
-        case ast.BoolOp(operation, operands):
+        case ast.BoolOp(operation, options):
             # As in Python, the result is the operand that decides: `0 or 64` is 64.
-            for operand in operands:
+            for operand in options:
                 result = value(operand)
                 if bool(result) == isinstance(operation, ast.Or):
                     break
@@ -190,6 +196,12 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
         f"{quoted(ast.unparse(node))} is not something a spec can say",
         fix="use numbers, variables, + - * / // % **, comparisons, and " + ", ".join(_FUNCTIONS),
     )
+
+
+def _multiple_of_batch(factors: list[Any]) -> str:
+    if not any(type(factor) is int and factor > 0 for factor in factors):
+        raise TypeError("N can be multiplied only by a whole number from 1")
+    return times_batch(_within_limits(elements(factors)))
 
 
 def _called(name: str, arguments: list[Any]) -> Any:

@@ -15,7 +15,7 @@ from convcalc.readers.spec.expression import Scope, refuse_thousands, value_of
 from convcalc.shapes import Dim, N, Shape
 
 _FREE_BATCH = ("n", "b", "none", "null", "-1", "batch", "batch_size", "~")
-_PLAIN_SIZE = r"(?:-?\d+|[NnBb_]|None|\.\.\.)"
+_PLAIN_SIZE = r"(?:-?\d+N?|[NnBb_]|None|\.\.\.)"
 _CROSSED = re.compile(rf"{_PLAIN_SIZE}(?:(?:\s*[xX]\s*|\s+){_PLAIN_SIZE})+")
 DTYPE_MARK = re.compile(r"([^:]*):\s*([\w.]*)\s*")  # as in N,128:long
 

@@ -7,18 +7,17 @@ from itertools import zip_longest
 from typing import Any
 
 from convcalc import layers
-from convcalc.errors import Error, SpecError
+from convcalc.errors import Error, NeedsBatch, SpecError
 from convcalc.graph import Graph, Input, Node, Output, TensorId
 from convcalc.layers import kinds
-from convcalc.layers.declare import needs_batch
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.torch.outline import Recording
 from convcalc.readers.torch.tape import fitted
-from convcalc.shapes import N, Shape
+from convcalc.shapes import Dim, Shape, at_batch, elements, times_batch
 
 # Two to tell the batch from other sizes; then the ends, where code often takes another path.
 _FIRST, _SECOND, _LARGE = 2, 3, 257
-_CONSTANT, _EXPAND = layers.find("constant"), layers.find("expand")
+_CONSTANT, _EXPAND, _RESHAPE = map(layers.find, ("constant", "expand", "reshape"))
 
 
 def with_free_batch(
@@ -31,7 +30,7 @@ def with_free_batch(
     shapes_in = [one.shape or () for one in inputs]
 
     def at(batch: int) -> Recording:
-        return record([one._replace(shape=_at(one.shape or (), batch)) for one in inputs])
+        return record([one._replace(shape=at_batch(one.shape or (), batch)) for one in inputs])
 
     first, second = at(_FIRST), at(_SECOND)
     nodes = [_freed(*pair) for pair in zip_longest(first.graph.nodes, second.graph.nodes)]
@@ -54,10 +53,6 @@ def with_free_batch(
     )
 
 
-def _at(shape: Shape, batch: int) -> Shape:
-    return tuple(batch if size == N else size for size in shape)
-
-
 def _outline(node: Node) -> tuple[Any, ...]:
     """All but its sizes, which show in its shape."""
     sizes = [param.name for param in node.layer.params if param.kind is kinds.SIZES]
@@ -65,7 +60,7 @@ def _outline(node: Node) -> tuple[Any, ...]:
 
 
 def _refusal(node: Node) -> Error:
-    return needs_batch().at(node.place, node.name)
+    return NeedsBatch().at(node.place, node.name)
 
 
 def _freed(first: Node | None, second: Node | None) -> Node:
@@ -75,10 +70,16 @@ def _freed(first: Node | None, second: Node | None) -> Node:
     for param in first.layer.params:
         if param.kind is kinds.SIZES and param.name in second.args:
             pairs = zip_longest(args[param.name], second.args[param.name])
-            args[param.name] = tuple(N if pair == (_FIRST, _SECOND) else pair[0] for pair in pairs)
+            args[param.name] = tuple(_freed_size(*pair) for pair in pairs)
     if first.layer is _CONSTANT and args.get("value") != second.args.get("value"):
         args.pop("value", None)
     return first._replace(args=args)
+
+
+def _freed_size(first: int, second: int | None) -> Dim:
+    times = (first or 0) // _FIRST
+    follows_batch = times > 0 and (first, second) == (times * _FIRST, times * _SECOND)
+    return times_batch(times) if follows_batch else first
 
 
 def _shapes(nodes: Sequence[Node], inputs: Sequence[Shape], run: Recording) -> list[Shape]:
@@ -102,28 +103,34 @@ def _compare(
     nodes: Sequence[Node], shapes: Sequence[Shape], batch: int, run: Recording, first: Recording
 ) -> None:
     """The nodes with `batch` in place of N must be what that batch really gave."""
-    freed = _steps(nodes, [_at(shape, batch) for shape in shapes], first.graph.outputs)
-    really = _steps(run.graph.nodes, run.shapes, run.graph.outputs)
+    sized = [at_batch(shape, batch) for shape in shapes]
+    freed = _steps(nodes, sized, first.graph.outputs, batch)
+    really = _steps(run.graph.nodes, run.shapes, run.graph.outputs, batch)
     for (node, step), (other, same) in zip_longest(freed, really, fillvalue=(None, None)):
         if step != same:
             raise _refusal(node or other or nodes[-1])
 
 
 def _steps(
-    nodes: Sequence[Node], shapes: Sequence[Shape], outputs: Sequence[Output]
+    nodes: Sequence[Node], shapes: Sequence[Shape], outputs: Sequence[Output], batch: int
 ) -> list[tuple[Node, Any]]:
-    """Each node with what must be equal at every batch size.
+    """Each node, and then each output, with what must be equal in two graphs of one batch size.
 
-    A constant and its `expand` are one step, since a batch of one needs no `expand`.
+    On a batch of one torch leaves out an `expand` and adds reshapes of its own, as in `linear`.
+    There those are passed over, and only the outputs' shapes are compared axis by axis.
     """
     steps: list[tuple[Node, Any]] = []
     numbers: dict[int, int] = {}
     for index, node in enumerate(nodes):
         sources = [(numbers[source.node], source.state) for source in node.sources]
-        step = node.layer.name if node.layer is _CONSTANT else (_outline(node), sources)
-        if node.layer is _EXPAND and node.sources == (TensorId(index - 1),) and steps:
-            step = steps.pop()[1][0] if steps[-1][1][0] == _CONSTANT.name else step
+        if batch == 1 and (node.layer is _EXPAND or node.layer is _RESHAPE):
+            numbers[index] = sources[0][0]
+            continue
         numbers[index] = len(steps)
-        returned = [(one.name, one.tensor.state) for one in outputs if one.tensor.node == index]
-        steps.append((node, (step, shapes[index : index + 1], returned)))
+        size: object = shapes[index : index + 1]  # a layer that failed has none
+        if batch == 1:
+            size = None if node.layer is _CONSTANT else elements(shapes[index])
+        steps.append((node, (None if node.layer is _CONSTANT else _outline(node), sources, size)))
+    for name, (index, state), _ in outputs:
+        steps.append((nodes[index], (name, numbers[index], state, shapes[index : index + 1])))
     return steps

@@ -64,7 +64,7 @@ def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], t
         checked = layer.checked(args, rank)
     except Misfit as misfit:
         raise Quirk(misfit.problem, misfit.fix) from None
-    return layer.rule(Call(layer, shapes, train, None), checked)
+    return layer.fit(Call(layer, shapes, train, None), checked)
 
 
 class Tape:

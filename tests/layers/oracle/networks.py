@@ -24,7 +24,7 @@ LARGEST = 20_000
 
 @dataclass
 class Step:
-    """One layer, and what torch made of it. A size is None if it varies with N but is not N."""
+    """One layer, and what torch made of it. A size is None if it varies, but not in step with N."""
 
     type: str
     text: str
@@ -66,7 +66,16 @@ def _signature(name):
 
 def _shape(tensors):
     sizes = zip(*(tensor.shape for tensor in tensors), strict=False)
-    return tuple(s[0] if len(set(s)) == 1 else "N" if s == BATCHES else None for s in sizes)
+    return tuple(s[0] if len(set(s)) == 1 else "N" if s == BATCHES else _multiple(s) for s in sizes)
+
+
+def _multiple(sizes):
+    times = sizes[0] // BATCHES[0]
+    return f"{times}N" if sizes == tuple(times * batch for batch in BATCHES) else None
+
+
+def _is_count(size):
+    return isinstance(size, int) and size > 0
 
 
 class RandomNetwork:
@@ -100,7 +109,8 @@ class RandomNetwork:
                 del self.steps[-1], self.spec["layers"][-1]
                 step = self._add(self._type(source), source)
             shapes = [step.output, *step.states.values()]
-            if step.error or any(0 in sizes or None in sizes for sizes in shapes):
+            # tests/layers/test_folded_batch.py goes on from a multiple of N.
+            if step.error or not all(size == "N" or _is_count(size) for s in shapes for size in s):
                 return
             if prod(size for size in step.output if size != "N") > LARGEST:
                 return

@@ -175,7 +175,7 @@ def test_a_free_batch():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda m, x: x.reshape(-1, 12),
+        lambda m, x: x.reshape(-1, 12).cumsum(0),
         lambda m, x: x[:2],
         lambda m, x: x.squeeze(),
         lambda m, x: x.view(1, 48),

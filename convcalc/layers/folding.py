@@ -1,0 +1,104 @@
+"""A free batch N that is folded into an axis with other things, as in 64N.
+
+Fields and costs are worked out for one sample, which is right only while samples stay apart.
+So a reshape must leave N whole inside one axis, and no layer may work along a folded axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from convcalc.errors import NeedsBatch
+from convcalc.indexing.steps import Along, Merge, Permute, Route, Split
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import (
+    Dim,
+    Folded,
+    N,
+    Shape,
+    batch_axes,
+    elements,
+    per_sample,
+    shape_text,
+    with_axis,
+)
+
+
+def rearranged(source: Shape, sizes: Sequence[Dim]) -> Shape:
+    """The shape that a reshape to `sizes` gives, with its -1 and the place of N worked out."""
+    if sizes.count(-1) > 1 or any(size < -1 or size == 0 for size in per_sample(sizes)):
+        raise Misfit(f"sizes must be positive, with at most one -1, not {shape_text(sizes)}")
+    old, new = batch_axes(source), batch_axes(sizes)
+    if len(new) > len(old):
+        raise Misfit(f"got {shape_text(source)}, which has no free batch N", "write -1 or its size")
+    known, total = abs(elements(sizes)), elements(source)
+    if old and not new and (-1 not in sizes or total % known):
+        if sizes[:1] != (-1,) or old != [0]:
+            raise NeedsBatch("write N for the batch, or give the input a number in its place")
+        raise Misfit(
+            f"got {shape_text(source)}, which is {total} values a sample, not {known}",
+            f"make the sizes after the -1 multiply to {total}",
+        )
+    if total % known or (-1 not in sizes and known != total):
+        raise Misfit(
+            f"cannot arrange {shape_text(source)}, {total} values, as {shape_text(sizes)}",
+            f"use sizes that multiply to {total}; one of them may be -1",
+        )
+    shape = tuple(total // known if size == -1 else size for size in sizes)
+    return _with_batch(source, shape, new[0] if new else sizes.index(-1)) if old else shape
+
+
+def _with_batch(source: Shape, shape: Shape, axis: int) -> Shape:
+    """`shape` with N inside `axis`, between the same values as it was in `source`."""
+    old, *others = batch_axes(source)
+    folded = source[old]
+    outside = elements(source[:old]) * (folded.outer if isinstance(folded, Folded) else 1)
+    before, size = elements(shape[:axis]), per_sample(shape)[axis]
+    if others:
+        raise NeedsBatch()
+    if size == 1 and outside == before:
+        return with_axis(shape, axis, N)
+    # The solver's symbols pose as integers, but a multiple of N has to be a plain number.
+    if not all(type(count) is int for count in (size, outside, before)):
+        raise NeedsBatch()
+    if outside % before or size % (outside // before):
+        raise NeedsBatch()
+    return with_axis(shape, axis, Folded(size, outside // before))
+
+
+def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | None]) -> Shape:
+    """A layer's output shape, with N where its inputs have it. Raises if it would mix samples."""
+    folded: list[Folded] = []
+    for sizes, route in zip(inputs, routes, strict=True):
+        marks = [_is_multiple(size) for size in sizes]
+        if route is not None and any(marks):
+            _need_no_work_along(marks, route)
+            folded += [size for size in sizes if isinstance(size, Folded)]
+    if not any(map(_is_multiple, shape)):
+        return shape
+    axis, *others = batch_axes(shape)
+    alike = {size for size in folded if size == str(shape[axis])}
+    if others or len(alike) > 1:
+        raise NeedsBatch()
+    if alike and not isinstance(shape[axis], Folded):  # it came from the layer's arguments
+        return with_axis(shape, axis, *alike)
+    return shape
+
+
+def _is_multiple(size: Dim) -> bool:
+    return isinstance(size, str) and size != N
+
+
+def _need_no_work_along(marks: list[bool], route: Route) -> None:
+    """`marks` says which axes are folded. They are followed through the route's steps."""
+    for step in route:
+        if type(step) is Along:
+            if marks[step.axis]:
+                raise NeedsBatch()
+        elif type(step) is Permute:
+            marks = [marks[axis] for axis in step.order]
+        elif type(step) is Split:
+            marks[step.axis : step.axis + 1] = [marks[step.axis]] * len(step.sizes)
+        elif type(step) is Merge:
+            merged = slice(step.axis, step.axis + len(step.sizes))
+            marks[merged] = [any(marks[merged])]
