@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from convcalc.examples import example
     from convcalc.output.plot import plot
     from convcalc.report.report import Report, Row
-    from convcalc.solver import solve
+    from convcalc.solver.solving import solve
     from convcalc.writers import convert
 
 __version__ = "0.2.0"
@@ -40,7 +40,7 @@ _HOMES = {
     "convert": "convcalc.writers",
     "example": "convcalc.examples",
     "plot": "convcalc.output.plot",
-    "solve": "convcalc.solver",
+    "solve": "convcalc.solver.solving",
 }
 
 

@@ -73,7 +73,7 @@ def _after_rejection(
         actual = f"{node.layer.name}, which is an error in the model's code and no misfit"
         found = [outcome._replace(passed=False, actual=actual) for outcome in found]
     if not (found and all(outcome.passed for outcome in found)):
-        from convcalc.solver import nearest_sizes
+        from convcalc.solver.trials import nearest_sizes
 
         sizes = nearest_sizes(network) if network else None
         problems = [problem_of(error, [sizes] if sizes else ())]

@@ -41,8 +41,8 @@ def show(
       convcalc --size 47 -l conv:k3,d1/2/4,causal --expect causal --get rf
     """
     from convcalc.api import lower, report_of
-    from convcalc.output import verdicts
     from convcalc.output.problems import print_problem
+    from convcalc.output.show import print_values, print_verdict
     from convcalc.readers.spec.reading import Spec
     from convcalc.report.problems import Problem
     from convcalc.verdict import ASSUMED, judge
@@ -66,9 +66,9 @@ def show(
         verdict = verdict._replace(problems=[*verdict.problems, skip])
     status = verdict.status(strict)
     if get:
-        verdicts.print_values(verdict, get, layer, status)
+        print_values(verdict, get, layer, status)
     else:
-        verdicts.print_verdict(verdict, form, layer, depth, explain)
+        print_verdict(verdict, form, layer, depth, explain)
     for problem in verdict.problems:
         if problem.fails(strict) or problem.code in (ASSUMED, SKIPPED) or not get:
             print_problem(problem, sys.stderr)

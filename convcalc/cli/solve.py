@@ -37,12 +37,13 @@ def solve(
       convcalc solve specs/unet.yaml --output 388x388 --get min_size
       convcalc solve --size 28 -l 'conv:k5,p?' --expect output=1,1,28
     """
-    from convcalc import solver
     from convcalc.output import solution as printing
     from convcalc.output.problems import print_assumptions
+    from convcalc.output.text import print_json
+    from convcalc.solver import solving
 
     options.refuse_format_with_get(get, form)
-    solution = solver.solve(
+    solution = solving.solve(
         request.origin,
         **request.overrides.keywords(),
         output=output,
@@ -52,8 +53,6 @@ def solve(
         within=within,
     )
     if form == "json":
-        from convcalc.output.formats import print_json
-
         print_json(solution.to_dict())
     print_assumptions(solution.assumptions)
     if solution.error:

@@ -44,12 +44,10 @@ def trace(
     """
     from convcalc.analysis import trace as tracing
     from convcalc.api import lower, report_of
-    from convcalc.output.formats import print_json
     from convcalc.output.problems import print_assumptions
     from convcalc.output.summary import unread_input
-    from convcalc.output.text import say
-    from convcalc.output.trace import print_trace
-    from convcalc.output.trace.values import value_text
+    from convcalc.output.text import print_json, say
+    from convcalc.output.trace import print_trace, value_text
 
     options.refuse_format_with_get(get, form)
     report = report_of(lower(request.origin, request.overrides))

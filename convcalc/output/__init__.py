@@ -1,1 +1,1 @@
-"""Reports as tables, JSON, CSV, Markdown, annotations, pictures and code."""
+"""What the commands print: tables, JSON, CSV, Markdown, annotations and pictures."""

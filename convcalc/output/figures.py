@@ -43,7 +43,7 @@ def spans_text(fields: Sequence[Field], shorten: bool = True) -> str:
 
 
 def local_text(fields: Sequence[Field], shorten: bool = True) -> str:
-    """Empty unless it says more than the field does."""
+    """The local field, or nothing where it equals the field."""
     if all(field.rf == field.local_rf for field in fields):
         return ""
     return across([_number(field, "local_rf") for field in fields], shorten)
@@ -105,3 +105,9 @@ def _setting(param: Param, value: Any, fitted: Fitted) -> str:
         return f"to {text}"
     alone = param.variadic or (len(fitted.layer.params) == 1 and param.default is REQUIRED)
     return text if alone else f"{param.name}={text}"
+
+
+def number_text(number: int | Fraction) -> str:
+    if number >= 10**6:
+        return f"{float(number):.1e}".replace("e+0", "e").replace("e+", "e").replace(".0e", "e")
+    return f"{round(number):,}" if number >= 100 else f"{float(number):.3g}"

@@ -43,7 +43,7 @@ def _natural(column: Column) -> int:
 
 
 def _narrowest(column: Column) -> int:
-    """A number is never broken."""
+    """The least width to which a column wraps without breaking a number."""
     if column.least is None:
         return _natural(column)
     numbers = _NUMBERS.findall(" ".join(set(column.cells)))

@@ -28,10 +28,15 @@ class Outline:
     def __init__(self, report: Report) -> None:
         self.report, self.graph = report, report.network.graph
         self.tree = tree_of(self.graph)
-        self.ending_in: dict[TensorId, list[Block]] = {}
+        # For each tensor, the blocks that return it, outermost first, and their names for it.
+        self.returning: dict[TensorId, list[tuple[Block, str]]] = {}
         for block in self.graph.blocks:
-            if block.nodes:
-                self.ending_in.setdefault(block.output, []).append(block)
+            names = {one.tensor: f"{block.name}.outputs.{one.name}" for one in block.outputs}
+            if sum(not one.is_state for one in block.outputs) < 2:
+                names = {block.output: block.name}
+            for tensor, name in names.items():
+                if tensor.node in block.nodes:
+                    self.returning.setdefault(tensor, []).append((block, name))
         self.folded = 0
 
     def fitting_depth(self) -> int:
@@ -109,8 +114,9 @@ class Outline:
         return "← " + ", ".join(map(tree.local_name, names))
 
     def _name(self, source: TensorId, reader: int, tree: Tree) -> str:
-        """The outermost block that has ended in `source` before the node `reader`, or its layer."""
-        blocks = (b for b in self.ending_in.get(source, ()) if b.nodes.stop <= reader)
-        around = f"{tree.block.name}."
-        ended = (block.name for block in blocks if not around.startswith(f"{block.name}."))
-        return next(ended, self.graph.name_of(source))
+        """What the outermost block that ends before the node `reader` calls it, or its layer."""
+        for block, name in self.returning.get(source, ()):
+            is_around = f"{tree.block.name}.".startswith(f"{block.name}.")
+            if block.nodes.stop <= reader and not is_around:
+                return name
+        return self.graph.name_of(source)

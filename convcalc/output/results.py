@@ -7,7 +7,7 @@ from collections import Counter
 
 from convcalc.checking import Checked, Result
 from convcalc.output.problems import annotation, print_problem, problem_dict
-from convcalc.output.text import say
+from convcalc.output.text import print_json, say
 from convcalc.words import counted, visible
 
 
@@ -40,8 +40,6 @@ def print_github(result: Result) -> None:
 
 
 def print_as_json(result: Result) -> None:
-    from convcalc.output.formats import print_json
-
     networks = [
         {
             "file": checked.file,

@@ -20,7 +20,7 @@ Lines = Iterator[tuple[str, str]]
 
 
 def print_values(solution: Solution, keys: Sequence[str]) -> None:
-    """All of them or, if one is not known, none. JSON stands in where commas would mislead."""
+    """Print each key's value, or none if one is unknown. Nested values are printed as JSON."""
     for value in [solution.get(key) for key in keys]:
         entries = value if isinstance(value, list) else []
         nested = isinstance(value, dict) or any(
@@ -75,7 +75,8 @@ def _other_inputs(solution: Solution) -> Lines:
 def _sizes(solution: Solution) -> Lines:
     if solution.wanted:
         yield "Wanted", f"the output {shape_text(solution.wanted)}"
-    held = f", with {in_words(solution.tied or solution.held)} as given" if solution.held else ""
+    limited = solution.held and (solution.tied or any(solution.max_size) or solution.searched)
+    held = f", with {in_words(solution.tied or solution.held)} as given" if limited else ""
     yield from _by_axis(solution, "Sizes", [rule and rule + held for rule in solution.rule])
     if all(solution.min_size):
         yield "Smallest", shape_text(solution.min_size)
@@ -193,8 +194,8 @@ def _tile(solution: Solution, axis: int) -> str | None:
         line += ", for every output"
     for name in solution.held:
         if scale := solution.tiled_with[axis].get(name):
-            scaled = f", at {_fraction(scale)} times these figures" * (scale != 1)
-            line += f"; cut {name} too{scaled}"
+            scaled = f", scaled by {_fraction(scale)}" * (scale != 1)
+            line += f"; cut {name} at the same places{scaled}"
         else:
             line += f"; give each tile all of {name}"
     return line

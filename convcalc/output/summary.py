@@ -100,7 +100,7 @@ def _several(report: Row) -> Iterator[tuple[str, str]]:
 
 def _states(row: Row) -> Iterator[tuple[str, str]]:
     states = [
-        f"{one.name}: {shape_text(row.network.tensor(one.tensor).shape)}"
+        f"outputs.{one.name} ({shape_text(row.network.tensor(one.tensor).shape)})"
         for one in row.returned
         if one.is_state
     ]

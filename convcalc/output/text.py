@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Iterable, Mapping
+from typing import Any, TextIO
 
 from convcalc.errors import Error
 from convcalc.words import visible
@@ -107,3 +107,16 @@ def print_error(error: Error) -> None:
     say(error.problem, sys.stderr, "error", lead=f"{error.place}: " if error.place else "")
     if error.fix:
         say(error.fix, sys.stderr, "fix", indent=2)
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    """Print JSON with a line for each key and each layer, which suits people, diff and grep."""
+    import json
+
+    def value_text(value: Any) -> str:
+        if value and isinstance(value, list) and isinstance(value[0], dict):
+            return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
+        return json.dumps(value)
+
+    entries = (f"  {json.dumps(key)}: {value_text(value)}" for key, value in content.items())
+    print("{\n" + ",\n".join(entries) + "\n}")

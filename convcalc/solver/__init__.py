@@ -1,22 +1,11 @@
-"""Solving backwards: which input sizes work, which setting meets a target, and how to tile."""
+"""Solving backwards: which input sizes work, which setting meets a target, and how to tile.
 
-from __future__ import annotations
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from convcalc.solver.frame import nearest_sizes
-    from convcalc.solver.solution import Solution
-    from convcalc.solver.solving import solve
-
-__all__ = ["Solution", "nearest_sizes", "solve"]
-
-# Loaded on first use, so that an ordinary error pays for the hint alone.
-_HOMES = {"Solution": "solution", "nearest_sizes": "frame", "solve": "solving"}
+`solving` is the entry. It hands a search for a setting to `variables`. A question about sizes goes
+to `proving`, which runs the layers' own rules on `symbols` (`shape_pass`) and reads the answer off
+sets of sizes (`sizes`, `regions`, `conditions`) and formulas (`algebra`, `formulas`). Where that
+fails, `scanning` tries sizes one by one. Both run the network at single sizes through `trials`.
+"""
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+class Undecided(Exception):
+    """The solver cannot prove an answer in good time. The message says why, as a clause."""

@@ -9,7 +9,7 @@ from math import floor, gcd, lcm, prod
 from typing import NamedTuple
 
 from convcalc import limits
-from convcalc.solver.effort import Undecided
+from convcalc.solver import Undecided
 
 Interval = tuple[int, int]  # both ends included
 

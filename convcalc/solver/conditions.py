@@ -10,9 +10,9 @@ from typing import NamedTuple
 from convcalc import limits
 from convcalc.indexing import runs
 from convcalc.indexing.runs import Runs
-from convcalc.solver import algebra, regions
+from convcalc.limits import Budget
+from convcalc.solver import Undecided, algebra, regions
 from convcalc.solver.algebra import Atom, Expression, Floor, Interval, Product, Variable
-from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
 from convcalc.solver.sizes import END, Sizes, Stretch
 
@@ -112,7 +112,7 @@ def _not_negative(expression: Expression, axis: int, side: Sizes) -> Sizes:
 
 def _bisected(expression: Expression, axis: int, start: int, stop: int) -> Runs:
     """Halves the range until the bounds on each piece agree in sign."""
-    budget = Budget(limits.SOLVE_RUNS, _IRREGULAR)
+    budget = Budget(limits.SOLVE_RUNS, lambda: Undecided(_IRREGULAR))
     found, waiting = [], [(start, stop)] if start < stop else []
     while waiting:
         budget.spend()
@@ -177,7 +177,7 @@ def _modulus(expression: Expression) -> tuple[Product, int] | None:
 
 
 def _divisible(atom: Product, divisor: int, box: Box) -> Region:
-    """Sorts the first factor by how much of the divisor it holds. The rest must hold the rest."""
+    """Where `divisor` divides the product: each way to share it between the factors."""
     first, rest = atom.factors[0], algebra.product_of(atom.factors[1:])
     left, found = [box], list[Box]()
     for share in reversed(_divisors(divisor)):
@@ -209,7 +209,7 @@ def holds_throughout(condition: Condition, region: Region) -> bool:
 
 @lru_cache(maxsize=4096)
 def shortest(expression: Expression) -> Expression:
-    """The same function as one floor, if it is one, as after a pool with ceil_mode."""
+    """The expression as a single floor where that is equal, as after a pool with ceil_mode."""
     plain = len(expression.terms) < 2 and not any(
         len(part.terms) > 1 for atom, _ in expression.terms for part in algebra.parts(atom)
     )

@@ -9,13 +9,12 @@ from operator import or_
 
 from convcalc.graph import TensorId
 from convcalc.shapes import Dim
-from convcalc.solver import algebra, conditions, notation, regions
-from convcalc.solver.algebra import Expression, Variable
+from convcalc.solver import Undecided, algebra, conditions, regions
+from convcalc.solver.algebra import Atom, Expression, Floor, Product, Scaled, Variable
 from convcalc.solver.conditions import Condition
-from convcalc.solver.effort import Undecided
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.shape_pass import Branch, Formulas, as_expression
-from convcalc.solver.sizes import Sizes
+from convcalc.solver.sizes import END, Sizes
 
 Pieces = dict[Expression, Region]
 
@@ -24,7 +23,7 @@ def _variable(axis: int) -> Expression:
     return algebra.alone(Variable(axis))
 
 
-class Output:
+class OutputFormulas:
     """The tensor at `source` in every branch. `shape` is its formula on the largest inputs."""
 
     def __init__(self, branches: Sequence[Branch], source: TensorId) -> None:
@@ -80,7 +79,7 @@ class Output:
         pieces = self._pieces(axis)
         for candidate in (*_straight(pieces), *pieces):
             if all(_agree(candidate, other, region) for other, region in pieces.items()):
-                return notation.python(candidate, names)
+                return _python(candidate, names)
         return _conditional(pieces, names)
 
     def ratio(self, axis: int) -> Fraction | None:
@@ -127,16 +126,71 @@ def _straight(pieces: Pieces) -> list[Expression]:
 def _conditional(pieces: Pieces, names: Sequence[str]) -> str:
     (last, _), *others = pieces.items()
     everywhere = regions.hull([box for region in pieces.values() for box in region])
-    text = notation.python(last, names)
+    text = _python(last, names)
     for expression, region in others:
         tests = [_test(box, everywhere, names) for box in regions.joined(region)]
-        text = f"{notation.python(expression, names)} if {' or '.join(tests)} else {text}"
+        text = f"{_python(expression, names)} if {' or '.join(tests)} else {text}"
     return text
 
 
 def _test(box: Box, everywhere: Box, names: Sequence[str]) -> str:
     sides = zip(box, everywhere, names, strict=False)
-    tests = [notation.membership(side, name) for side, whole, name in sides if whole - side]
+    tests = [_membership(side, name) for side, whole, name in sides if whole - side]
     return " and ".join(
         f"({test})" if len(tests) > 1 and " or " in test else test for test in tests
     )
+
+
+def _membership(sizes: Sizes, name: str) -> str:
+    """A Python condition that holds for just these sizes."""
+    tests = []
+    for start, stop, period, residues in sizes.stretches:
+        test = _within(name, start, stop) if stop < END else f"{name} >= {start}"
+        if period > 1:
+            some = " or ".join(_within(f"{name} % {period}", *run) for run in residues)
+            test += f" and ({some})" if len(residues) > 1 else f" and {some}"
+        tests.append(test)
+    return " or ".join(tests)
+
+
+def _within(text: str, start: int, stop: int) -> str:
+    return f"{text} == {start}" if stop == start + 1 else f"{start} <= {text} <= {stop - 1}"
+
+
+def _python(expression: Expression, names: Sequence[str]) -> str:
+    terms = [(_term(atom, abs(n), names), n) for atom, n in _textbook(expression).terms]
+    terms.sort(key=lambda term: (term[1] < 0, term[0]))
+    constant = _textbook(expression).constant
+    terms += [(str(abs(constant)), constant)] if constant or not terms else []
+    text = "".join(f" {'-' if sign < 0 else '+'} {term}" for term, sign in terms)
+    return text[3:] if terms[0][1] >= 0 else f"0{text}"
+
+
+def _textbook(expression: Expression) -> Expression:
+    """One floor as (L + 31) // 32 if that needs no minus, and else as (L - 400) // 320 + 1."""
+    if len(expression.terms) != 1:
+        return expression
+    ((atom, times),) = expression.terms
+    if not isinstance(atom, Floor) or times != 1 or not atom.inner.constant:
+        return expression
+    outside = int(expression.constant < 0)
+    inner = algebra.shifted(atom.inner, (expression.constant - outside) * atom.divisor)
+    return algebra.shifted(algebra.alone(Floor(inner, atom.divisor)), outside)
+
+
+def _term(atom: Atom, times: int, names: Sequence[str]) -> str:
+    if isinstance(atom, Variable):
+        text = names[atom.axis]
+    elif isinstance(atom, Product):
+        text = " * ".join(_operand(factor, names) for factor in atom.factors)
+    elif isinstance(atom, Scaled):
+        text = f"int({_operand(atom.inner, names)} * {atom.scale!r})"
+    else:
+        text = f"{_operand(atom.inner, names)} // {atom.divisor}"
+        text = text if times == 1 else f"({text})"
+    return text if times == 1 else f"{times} * {text}"
+
+
+def _operand(expression: Expression, names: Sequence[str]) -> str:
+    text = _python(expression, names)
+    return text if text.isalnum() else f"({text})"

@@ -11,13 +11,12 @@ from convcalc.errors import ShapeError
 from convcalc.graph import TensorId
 from convcalc.report.rows import Values, plain
 from convcalc.shapes import shape_text
-from convcalc.solver import notation, regions
-from convcalc.solver.effort import Budget, Undecided
-from convcalc.solver.formulas import Output
+from convcalc.solver import Undecided, regions
+from convcalc.solver.formulas import OutputFormulas
 from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.shape_pass import ShapePass, lossless_region
-from convcalc.solver.sizes import Sizes
+from convcalc.solver.sizes import Sizes, rule
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import confirm
 
@@ -34,8 +33,8 @@ class Proof:
 
     def __init__(self, question: Question, anchor: Point, equal_sides: bool) -> None:
         self.question, self.anchor, self.equal_sides = question, anchor, equal_sides
-        self.trials, self.frame = question.trials, question.trials.frame
-        self.graph, self.count = self.trials.graph(anchor), len(self.frame.axes)
+        self.trials, self.input = question.trials, question.trials.input
+        self.graph, self.count = self.trials.graph(anchor), len(self.input.axes)
         self.given = question.given and question.given[: 1 if equal_sides else None]
         self.solution = question.blank()
         self.solution.equal_sides = self.solution.coupled = equal_sides
@@ -52,7 +51,7 @@ class Proof:
             return self._unsolvable([error.layer], error, "")
         source = self.question.source(network)
         followed = shapes if source == self.graph.output else self._shape_pass(source)
-        output = Output(followed.branches, source)
+        output = OutputFormulas(followed.branches, source)
         axes = self._output_axes(output, network, source)
         self._add_formulas(output, axes, box)
         self._add_lossless(shapes, box)
@@ -68,8 +67,7 @@ class Proof:
 
     def _shape_pass(self, kept: TensorId | None) -> ShapePass:
         steps = limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(self.graph.nodes)
-        budget = Budget(steps, "the layers behave in too many different ways")
-        return self.frame.shape_pass(self.graph, budget, kept, self.equal_sides)
+        return self.input.shape_pass(self.graph, steps, kept, self.equal_sides)
 
     def _each(self, entries: Sequence[Any] | None) -> Any:
         """One entry for each position axis."""
@@ -87,7 +85,7 @@ class Proof:
         if len(region) > 1 and coupling is not None:
             solution.coupled_at = self.graph.nodes[coupling].name
         others = sorted(regions.joined(regions.without(region, [box])), key=regions.corner)
-        solution.alternatives = Values(Values(map(notation.rule, other)) for other in others)
+        solution.alternatives = Values(Values(map(rule, other)) for other in others)
         if given is None:
             return
         low, high = ((min(given),), (max(given),)) if self.equal_sides else (given, given)
@@ -97,7 +95,9 @@ class Proof:
         if solution.fits is None:
             solution.fits = self.trials.fits(given)
 
-    def _output_axes(self, output: Output, network: Network, source: TensorId) -> list[int | None]:
+    def _output_axes(
+        self, output: OutputFormulas, network: Network, source: TensorId
+    ) -> list[int | None]:
         axes = continued_axes(network, source)
         if len(network.tensor(source).shape) != len(output.shape):
             axes = [None] * self.count
@@ -106,8 +106,8 @@ class Proof:
                 axes[index] = following[0]
         return axes
 
-    def _add_formulas(self, output: Output, axes: Sequence[int | None], box: Box) -> None:
-        solution, letters = self.solution, self.frame.letters
+    def _add_formulas(self, output: OutputFormulas, axes: Sequence[int | None], box: Box) -> None:
+        solution, letters = self.solution, self.input.letters
         whole = [output.text(axis, letters) for axis in range(len(output.shape))]
         solution.output_formula = Values(whole) if output.same_rank else None
         solution.formula = Values(None if axis is None else whole[axis] for axis in axes)
@@ -140,14 +140,14 @@ class Proof:
         starts = [max(given)] * self.count if self.equal_sides else given
         sizes = [side.above(at) if side else None for side, at in zip(sides, starts, strict=True)]
         return (
-            Values(None if side is None else notation.rule(side) for side in sides),
+            Values(None if side is None else rule(side) for side in sides),
             Values(sizes),
             Values(
                 size - at if size and at else None for size, at in zip(sizes, given, strict=True)
             ),
         )
 
-    def _narrow(self, output: Output, axes: Sequence[int | None], box: Box) -> None:
+    def _narrow(self, output: OutputFormulas, axes: Sequence[int | None], box: Box) -> None:
         wanted = self.question.wanted_axes(output.shape, axes)
         if region := output.giving(wanted):
             coupled_at = self.solution.coupled_at

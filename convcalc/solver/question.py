@@ -11,9 +11,8 @@ from convcalc.graph import TensorId
 from convcalc.report.report import Report
 from convcalc.report.rows import Values
 from convcalc.shapes import Dim, Shape, holds_batch, shape_text
-from convcalc.solver import notation
 from convcalc.solver.regions import Point
-from convcalc.solver.sizes import Sizes
+from convcalc.solver.sizes import Sizes, as_data, rule
 from convcalc.solver.solution import Solution
 from convcalc.solver.tiling import Tiling, tilings
 from convcalc.solver.trials import Trials, tied_inputs
@@ -34,13 +33,13 @@ class Question(NamedTuple):
     layer: str | None
 
     def blank(self) -> Solution:
-        frame, graph = self.trials.frame, self.trials.first
+        opened, graph = self.trials.input, self.trials.first
         return Solution(
             name=graph.name,
             wrt=graph.input.name,
             held={one.name: one.shape or () for one in graph.inputs if one is not graph.input},
-            layout=frame.layout,
-            axes=Values(frame.letters),
+            layout=opened.layout,
+            axes=Values(opened.letters),
             layer=self.layer,
             assumptions=Values(graph.assumptions),
             size=Values(self.given or ()),
@@ -101,5 +100,5 @@ def continued_axes(network: Network, source: TensorId) -> list[int | None]:
 
 
 def add_sides(solution: Solution, sides: Sequence[Sizes]) -> None:
-    solution.rule = Values(map(notation.rule, sides))
-    solution.sizes = Values(map(notation.data, sides))
+    solution.rule = Values(map(rule, sides))
+    solution.sizes = Values(map(as_data, sides))

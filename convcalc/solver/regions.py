@@ -68,7 +68,7 @@ def joined(region: Region) -> Region:
 
 
 def simplified(region: Region) -> Region:
-    """One box if the axes are independent."""
+    """The same sizes in fewer boxes, and in a single one if the axes are independent."""
     region = joined(region)
     if len(region) < 2:
         return region
@@ -82,7 +82,7 @@ def nearest_point(box: Box, point: Point) -> Point:
 
 
 def main_box(region: Region, given: Point | None) -> Box:
-    """The box to speak of where axes are coupled: that around the input, or with equal sides."""
+    """The box that the answer describes: the one nearest to `given`, or one with equal sides."""
     if len(region) == 1:
         return region[0]
     boxes = list(region)

@@ -11,10 +11,10 @@ from convcalc.errors import SpecError
 from convcalc.indexing import runs
 from convcalc.report.rows import Values
 from convcalc.shapes import shape_text
-from convcalc.solver import notation, regions
+from convcalc.solver import regions
 from convcalc.solver.question import Question, add_sides, continued_axes
 from convcalc.solver.regions import Point
-from convcalc.solver.sizes import Sizes
+from convcalc.solver.sizes import Sizes, rule_so_far
 from convcalc.solver.solution import Solution
 
 Line = Callable[[int], Point]
@@ -37,7 +37,7 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     affordable = 0 if graph.frozen else _LAYERS_FITTED // len(graph.nodes)
     reach = min(max(affordable, _LEAST_REACH), limits.SOLVE_SCAN)
     works = trials.fits if question.wanted is None else cache(partial(_gives_wanted, question))
-    count, centre = len(trials.frame.axes), given or anchor
+    count, centre = len(trials.input.axes), given or anchor
     sides, last, equal_sides, below, above = _scan(works, count, centre, reach)
     held = zip(sides, centre or (), strict=False)
     if any(sides) and not all(sides):
@@ -45,8 +45,8 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     least = regions.corner(sides) if all(sides) else None
     known = [point for point in (above, below, anchor, least) if point and works(point)]
     if not known:
-        error = trials.network(trials.frame.size).error()
-        fault = f"; at {shape_text(trials.frame.size)}, {error.problem}" if error else ""
+        error = trials.network(trials.input.size).error()
+        fault = f"; at {shape_text(trials.input.size)}, {error.problem}" if error else ""
         verb = "works" if question.wanted is None else "gives that output"
         problem = f"no size from 1 to {last} {verb}, and no rule can be proven: {reason}{fault}"
         raise SpecError(problem, *((error.place, error.fix) if error else ()))
@@ -54,7 +54,7 @@ def scanned(question: Question, anchor: Point | None, reason: str) -> Solution:
     solution.equal_sides = equal_sides
     if least:
         add_sides(solution, sides)
-        solution.rule = Values(notation.rule_so_far(side, last) for side in sides)
+        solution.rule = Values(rule_so_far(side, last) for side in sides)
         solution.coupled = least not in known
         if not solution.coupled:
             solution.min_size = Values(least)

@@ -13,11 +13,11 @@ from convcalc.errors import NeedsBatch, Place, SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
+from convcalc.limits import Budget
 from convcalc.shapes import Dim, shape_text
-from convcalc.solver import algebra, conditions, regions
+from convcalc.solver import Undecided, algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
-from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
 from convcalc.solver.symbols import Path, Symbol, decisions, expression_of, results
 
@@ -25,15 +25,15 @@ Formulas = tuple[Dim | Expression, ...]  # a shape
 Padding = tuple[tuple[int, int], ...]  # (axis, how many of its last positions are only padding)
 
 
-class Tensor(NamedTuple):
+class SymbolicTensor(NamedTuple):
     shape: Formulas
     padding: Padding = ()
 
 
-class Outcome(NamedTuple):
+class LayerResult(NamedTuple):
     """What a layer that fits makes."""
 
-    tensors: tuple[tuple[str, Tensor], ...]  # by the name of the state; "" is the output
+    tensors: tuple[tuple[str, SymbolicTensor], ...]  # by the name of the state; "" is the output
     weights: tuple[tuple[str, Formulas], ...]  # only if a later layer shares them
     lossless: frozenset[Condition]
 
@@ -56,10 +56,10 @@ class Branch:
         self.region = region
         self.lossless = lossless  # may reach outside the region; None where it is not known
         self.held = held  # tensors by their source and weights by their layer, while needed
-        self.known: dict[Hashable, Outcome] = {}  # the region only shrinks, so these stay true
+        self.known: dict[Hashable, LayerResult] = {}  # the region only shrinks, so these stay true
 
     def shape(self, source: TensorId) -> Formulas:
-        tensor: Tensor = self.held[source]
+        tensor: SymbolicTensor = self.held[source]
         return tensor.shape
 
     def lossless_part(self) -> Region | None:
@@ -77,7 +77,11 @@ class Narrowing(NamedTuple):
 
 
 class ShapePass:
-    """`branches` hold the sizes that fit. If there are none, the last narrowing is the end."""
+    """Runs every layer's rule on symbols, and splits the sizes where the rules branch.
+
+    Afterwards `region` has the sizes that fit, and `branches` the formulas of the outputs and of
+    `kept`. If no size fits, the last of the `narrowings` names the layer that rejected the rest.
+    """
 
     def __init__(
         self,
@@ -93,7 +97,7 @@ class ShapePass:
         shapes = [
             shape if i == graph.wrt else one.shape or () for i, one in enumerate(graph.inputs)
         ]
-        held: dict[Any, Any] = {TensorId(i): Tensor(some) for i, some in enumerate(shapes)}
+        held: dict[Any, Any] = {TensorId(i): SymbolicTensor(some) for i, some in enumerate(shapes)}
         self.branches = [Branch([box], [box], held)]
         self.region: Region = [box]  # all that the branches hold
         self.narrowings: list[Narrowing] = []
@@ -131,7 +135,7 @@ class ShapePass:
             if len(region) < 2 or self.coupling is None:
                 self.coupling = index if len(region) > 1 else None
 
-    def _outcomes(self, index: int, branch: Branch) -> list[tuple[Outcome, Region]]:
+    def _outcomes(self, index: int, branch: Branch) -> list[tuple[LayerResult, Region]]:
         node = self.graph.nodes[index]
         if not all(source in branch.held for source in node.sources):
             return []
@@ -142,7 +146,7 @@ class ShapePass:
             return [(known, branch.region)]
         run = partial(self._run, index, inputs, shared)
         tree = decisions(run, regions.hull(branch.region), self.budget)
-        found: dict[Outcome, Region] = {}
+        found: dict[LayerResult, Region] = {}
         for outcome, part in results(tree, branch.region):
             if type(outcome) is Refusal:
                 self._refuse(outcome, part)
@@ -163,8 +167,8 @@ class ShapePass:
         self.needs_batch = True
 
     def _run(
-        self, index: int, inputs: Sequence[Tensor], shared: Any, path: Path
-    ) -> Outcome | Refusal | None:
+        self, index: int, inputs: Sequence[SymbolicTensor], shared: Any, path: Path
+    ) -> LayerResult | Refusal | None:
         """One layer's rule along one path. None if the layer does not fit."""
         shapes = [_symbols(tensor.shape, path) for tensor in inputs]
         try:
@@ -181,22 +185,24 @@ class ShapePass:
             if route:
                 found, padding = _lossless(route, tensor.padding)
                 lossless += found
-        states = [(name, Tensor(_formulas(state.shape))) for name, state in fit.states.items()]
+        states = [
+            (name, SymbolicTensor(_formulas(state.shape))) for name, state in fit.states.items()
+        ]
         weights = fit.weights.items() if index in self._shared else ()
-        return Outcome(
-            (("", Tensor(_formulas(fit.shape), padding)), *states),
+        return LayerResult(
+            (("", SymbolicTensor(_formulas(fit.shape), padding)), *states),
             tuple([(name, _formulas(shape)) for name, shape in weights]),
             frozenset([c for c in lossless if not conditions.settled(c, path.box)]),
         )
 
-    def _time_axis(self, inputs: Sequence[Tensor]) -> int | None:
+    def _time_axis(self, inputs: Sequence[SymbolicTensor]) -> int | None:
         if not inputs or not isinstance(self.time, Expression):
             return None
         axes = algebra.axes_of(self.time)
         found = enumerate(map(as_expression, inputs[0].shape))
         return next((a for a, size in found if algebra.axes_of(size) == axes), None)
 
-    def _advanced(self, index: int, branch: Branch, outcome: Outcome) -> Branch:
+    def _advanced(self, index: int, branch: Branch, outcome: LayerResult) -> Branch:
         node, held = self.graph.nodes[index], branch.held
         for source in node.sources:
             if self._last_use[source] == index:
@@ -254,7 +260,7 @@ def _formulas(shape: Iterable[Any]) -> Formulas:
     return tuple([conditions.shortest(s.expression) if type(s) is Symbol else s for s in shape])
 
 
-def _stands_for(first: Outcome, second: Outcome, region: Region) -> bool:
+def _stands_for(first: LayerResult, second: LayerResult, region: Region) -> bool:
     """Whether two formulas are the same in effect, as those on either side of a `max` often are."""
     ours, theirs = first.tensors[0][1], second.tensors[0][1]
     rest_alike = (ours.padding, first.tensors[1:], first.weights) == (

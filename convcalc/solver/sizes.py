@@ -1,4 +1,4 @@
-"""Sets of sizes on one axis, as stretches of a repeating pattern, so that length costs nothing."""
+"""Sets of sizes on one axis, as stretches of a repeating pattern, and those sets in words."""
 
 from __future__ import annotations
 
@@ -6,14 +6,19 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from math import gcd, lcm
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.indexing import runs
 from convcalc.indexing.runs import Run, Runs
-from convcalc.solver.effort import Budget
+from convcalc.limits import Budget
+from convcalc.solver import Undecided
 
 END = limits.NUMBER + 1  # a set that reaches it has no largest size
+_TOO_LONG = "the pattern of working sizes is too long to list"
+_LISTED = 12
+
+
 _ALL: Runs = ((0, 1),)
 
 
@@ -203,7 +208,7 @@ def _common_pattern(a: Stretch, b: Stretch) -> tuple[int, Runs]:
     coarse, fine = (a, b) if a.period >= b.period else (b, a)
     if fine.period == 1:
         return coarse.period, coarse.residues
-    budget = Budget(limits.SOLVE_RUNS, "the pattern of working sizes is too long to list")
+    budget = Budget(limits.SOLVE_RUNS, lambda: Undecided(_TOO_LONG))
     period, residues = lcm(a.period, b.period), []
     for start, stop in coarse.between(0, period):
         budget.spend()
@@ -211,3 +216,56 @@ def _common_pattern(a: Stretch, b: Stretch) -> tuple[int, Runs]:
             budget.spend()
             residues.append(run)
     return period, tuple(residues)
+
+
+def rule(sizes: Sizes) -> str:
+    """The set in words, such as "multiples of 16, from 16"."""
+    if not sizes:
+        return "none"
+    if sizes.least == sizes.most:
+        return f"only {sizes.least}"
+    return "; ".join(_shortened(map(_stretch_rule, sizes.stretches)))
+
+
+def rule_so_far(sizes: Sizes, last: int) -> str:
+    """The rule of sizes that were tried up to `last`, which must not read as the largest."""
+    *earlier, final = sizes.stretches
+    if final.up(final.stop) <= last:
+        return f"{rule(sizes)} (larger sizes that were not tried may work too)"
+    return f"{rule(Sizes([*earlier, final._replace(stop=END)]))} (as far as tried)"
+
+
+def _shortened(items: Iterable[str]) -> list[str]:
+    listed = list(items)
+    return listed if len(listed) <= _LISTED else [*listed[: _LISTED - 1], "…", listed[-1]]
+
+
+def _run(start: int, stop: int) -> str:
+    return str(start) if stop == start + 1 else f"{start} to {stop - 1}"
+
+
+def _stretch_rule(stretch: Stretch) -> str:
+    start, stop, period, residues = stretch
+    if period == 1:
+        return _run(start, stop) if stop < END else f"any size from {start}"
+    ends = f"from {start}" + (f" to {stop - 1}" if stop < END else "")
+    if residues == ((0, 1),):
+        return f"multiples of {period}, {ends}"
+    if period == 2:
+        return f"odd sizes, {ends}"
+    *first, last = _shortened(_run(*run) for run in residues)
+    remainders = f"{', '.join(first)} or {last}" if first else last
+    return f"{remainders} more than a multiple of {period}, {ends}"
+
+
+def as_data(sizes: Sizes) -> list[dict[str, Any]]:
+    """The whole set for a program. Every range includes both of its ends."""
+    return [
+        {
+            "from": start,
+            "to": stop - 1 if stop < END else None,
+            "period": period,
+            "remainders": [[first, after - 1] for first, after in residues],
+        }
+        for start, stop, period, residues in sizes.stretches
+    ]

@@ -128,7 +128,7 @@ class Solution:
         return value[int(index)] if index else value
 
     def _why_unknown(self, key: str, value: Any, axes: Sequence[int]) -> str | None:
-        """None if the value is known. A null in it then means that there is no such thing."""
+        """Why a value is not known. If it is known, a null in it means that there is none."""
         if key in _PER_AXIS and not self.axes:
             return "the network's sizes could not be solved for"
         missing = [axis for axis in axes if value[axis] is None]

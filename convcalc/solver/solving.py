@@ -20,15 +20,14 @@ from convcalc.readers.spec.expression import UNKNOWN
 from convcalc.readers.spec.settings import shape_of
 from convcalc.report.rows import Values
 from convcalc.shapes import Shape
+from convcalc.solver import Undecided
 from convcalc.solver.conditions import Entangled
-from convcalc.solver.effort import Undecided
-from convcalc.solver.frame import frame_of
 from convcalc.solver.proving import Proof
 from convcalc.solver.question import Question, Unsolvable
 from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
-from convcalc.solver.trials import Trials, working_size
-from convcalc.solver.variables import Variable
+from convcalc.solver.trials import Trials, open_input_of, working_size
+from convcalc.solver.variables import VariableSearch
 
 _ANY_SIZE = 256  # stands in for a size while the layout is worked out
 
@@ -99,10 +98,10 @@ def _sizes(
     if missing := [one.name for one in graph.inputs if one.shape is None]:
         problem = f"only {graph.input.name} is solved for, so {missing[0]} needs a shape"
         raise NoInput(problem, fix=f"give -i {missing[0]}=SHAPE")
-    frame = frame_of(graph, graph.input.shape)
-    if not frame.axes:
+    opened = open_input_of(graph, graph.input.shape)
+    if not opened.axes:
         raise SpecError(
-            f"there is no size to solve for: layout {frame.layout or 'none'} has no position axis",
+            f"there is no size to solve for: layout {opened.layout or 'none'} has no position axis",
             fix="if one axis is a position, say so with a layout such as NL",
         )
     if given:
@@ -110,8 +109,8 @@ def _sizes(
         outputs = () if network.rejection else network.outputs
         if any(network.rests_on_a_guess(output.tensor) for output in outputs):
             raise network.needs_layout("what there is to solve")
-    trials = Trials(origin, overrides, graph, frame)
-    question = Question(trials, frame.size if given else None, wanted, layer)
+    trials = Trials(origin, overrides, graph, opened)
+    question = Question(trials, opened.size if given else None, wanted, layer)
     solution = _of_model(question) if graph.frozen else _of_spec(question)
     question.add_ties(solution)
     if solution.error and solution.held:
@@ -120,7 +119,7 @@ def _sizes(
 
 
 def _of_spec(question: Question) -> Solution:
-    size = question.trials.frame.size
+    size = question.trials.input.size
     try:
         with suppress(Entangled):
             return Proof(question, size, equal_sides=False).solved()
@@ -165,7 +164,7 @@ def _value(
     shown = "?" if name == UNKNOWN else name
     if name in overrides.vars:
         raise SpecError(f"{shown} is both set and searched for", fix="leave it out of --set")
-    variable = Variable(origin, overrides, name, expectations)
+    variable = VariableSearch(origin, overrides, name, expectations)
     tried, report, misses, known = variable.smallest(values)
     ends = Values((tried.start, tried.stop - 1))
     if report is None:

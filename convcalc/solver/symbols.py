@@ -24,10 +24,10 @@ from contextlib import suppress
 from math import ceil, floor
 from typing import Any, NamedTuple, NoReturn
 
-from convcalc.solver import algebra, conditions
+from convcalc.limits import Budget
+from convcalc.solver import Undecided, algebra, conditions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
-from convcalc.solver.effort import Budget, Undecided
 from convcalc.solver.regions import Box, Region
 from convcalc.solver.sizes import Sizes
 

@@ -1,6 +1,6 @@
-"""The network tried at single sizes.
+"""The network at other sizes of its input: whether it fits, and the nearest sizes that do.
 
-A model is recorded anew for each: one recording suggests its rule, and the others test that.
+A model is recorded anew for each size: one recording suggests its rule, and the others test that.
 """
 
 from __future__ import annotations
@@ -8,32 +8,139 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, combinations
+from typing import Any, NamedTuple
 
 from convcalc import limits
+from convcalc.analysis import layout
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Rejection, walk
 from convcalc.errors import SpecError
-from convcalc.graph import Graph
+from convcalc.graph import Graph, TensorId
+from convcalc.limits import Budget
 from convcalc.readers.origin import Origin, Overrides
-from convcalc.shapes import Shape, shape_text
-from convcalc.solver import regions
-from convcalc.solver.effort import Budget, Undecided
-from convcalc.solver.frame import Frame
+from convcalc.shapes import N, Shape, per_sample, shape_text
+from convcalc.solver import Undecided, algebra, regions
 from convcalc.solver.regions import Box, Point
 from convcalc.solver.shape_pass import ShapePass
+from convcalc.solver.sizes import Sizes
+
+_LONGER = 2**12
+_MOST_AXES = 5
+_USUAL_SIDES = (224, 256, 32, 28, 64, 128, 512, 384, 299, 1024)
+_MOST_GUESSES = 16
+_STEPS = (1, 2, 3, 4, 8, 16, 32, 64)
+# In rising steps, so that code which loops over a long input is found out before it gets slow.
+_HUGE_SIDES = (2**9, 2**13, 2**17, 2**21, 2**25)
+_MOST_ELEMENTS = 2**56  # torch counts a tensor's bytes in 63 bits, even if it has no storage
+
+
+class OpenInput(NamedTuple):
+    """The input that is solved for, with the sizes of its position axes left open."""
+
+    shape: Shape
+    layout: str
+
+    @property
+    def axes(self) -> list[int]:
+        return layout.position_axes(self.layout)
+
+    @property
+    def letters(self) -> list[str]:
+        return [self.layout[axis] for axis in self.axes]
+
+    @property
+    def size(self) -> Point:
+        return tuple(per_sample(self.shape)[axis] for axis in self.axes)
+
+    def at(self, sizes: Sequence[Any]) -> tuple[Any, ...]:
+        """The shape with other sizes on its position axes."""
+        changed = dict(zip(self.axes, sizes, strict=True))
+        return tuple(changed.get(axis, size) for axis, size in enumerate(self.shape))
+
+    def fits(self, graph: Graph, point: Point) -> bool:
+        return _fitted(graph, self.at(point)) == len(graph.nodes)
+
+    def shape_pass(
+        self, graph: Graph, steps: int, kept: TensorId | None = None, equal_sides: bool = False
+    ) -> ShapePass:
+        """With `equal_sides`, one variable stands for all the axes."""
+        count = len(self.axes)
+        sizes = [algebra.alone(algebra.Variable(0 if equal_sides else a)) for a in range(count)]
+        box = (Sizes.span(),) * (1 if equal_sides else count)
+        budget = Budget(steps, lambda: Undecided("the layers behave in too many different ways"))
+        return ShapePass(graph, self.at(sizes), box, layout.time_axis(self.layout), budget, kept)
+
+
+def open_input_of(graph: Graph, shape: Shape) -> OpenInput:
+    """An input that is too short may be rejected by the very layer that shows its layout.
+
+    The positions are then the axes that get past that layer when they are made longer.
+    """
+    opened, reached = OpenInput(shape, _layout(graph, shape)), _fitted(graph, shape)
+    if graph.input.layout or reached == len(graph.nodes) or len(shape) > _MOST_AXES:
+        return opened
+    start = graph._replace(nodes=graph.nodes[: reached + 1])
+    free = [axis for axis, size in enumerate(shape) if size != N]
+    for axes in (opened.axes, *map(list, combinations(free, len(opened.axes)))):
+        sizes = enumerate(zip(shape, per_sample(shape), strict=True))
+        longer = tuple(n + _LONGER if axis in axes else size for axis, (size, n) in sizes)
+        with suppress(SpecError):
+            other = OpenInput(shape, _layout(start, longer))
+            if other.axes == axes and _fitted(start, longer) > reached:
+                return opened if axes == opened.axes else other
+    return opened
+
+
+def _layout(graph: Graph, shape: Shape) -> str:
+    return layout.layouts_of(graph.with_input(shape=shape))[graph.wrt]
+
+
+def _fitted(graph: Graph, shape: Shape) -> int:
+    """How many layers fit before one is rejected."""
+    try:
+        return sum(1 for _ in walk(graph.with_input(shape=shape)))
+    except Rejection as rejection:
+        return rejection.index
+
+
+def nearest_sizes(network: Network) -> str | None:
+    """A sentence for the error about a misfit; None if no size helps or the search is slow."""
+    graph = network.graph
+    too_long = len(graph.nodes) > limits.SOLVE_HINT_STEPS
+    if network.rejection is None or graph.frozen or too_long or not network.position_axes:
+        return None
+    try:
+        opened = open_input_of(graph, network.input)
+        region = opened.shape_pass(graph, limits.SOLVE_HINT_STEPS).region
+        if not region:
+            return None
+        box = regions.main_box(region, opened.size)
+        points = [*filter(None, regions.around([box], opened.size))]
+        points = points or [regions.nearest_point(box, opened.size)]
+        sizes = [shape_text(point) for point in points if opened.fits(graph, point)]
+    except (Undecided, SpecError):
+        return None
+    of = f" of {graph.input.name}" if len(graph.inputs) > 1 else ""
+    held = ", with the other inputs as given" if of else ""
+    if len(sizes) == 2:
+        return f"the nearest sizes{of} that work are {sizes[0]} and {sizes[1]}{held}"
+    return f"the nearest size{of} that works is {sizes[0]}{held}" if sizes else None
 
 
 class Trials:
-    def __init__(self, origin: Origin, overrides: Overrides, graph: Graph, frame: Frame) -> None:
-        self.origin, self.overrides, self.frame = origin, overrides, frame
+    """Gives the network at other sizes, and remembers which of them fit."""
+
+    def __init__(
+        self, origin: Origin, overrides: Overrides, graph: Graph, opened: OpenInput
+    ) -> None:
+        self.origin, self.overrides, self.input = origin, overrides, opened
         self.first = graph
         self.tried: dict[Point, bool] = {}
-        self.for_all_sizes: Graph | None = None  # a recording that every size tried has repeated
         self._recorded = {tuple(one.shape or () for one in graph.inputs): graph}
 
     def graph(self, point: Point) -> Graph:
         """With the other inputs as given."""
-        inputs = self.first.with_input(shape=self.frame.at(point)).inputs
+        inputs = self.first.with_input(shape=self.input.at(point)).inputs
         return self._graph_on(tuple(one.shape or () for one in inputs))
 
     def _graph_on(self, shapes: tuple[Shape, ...]) -> Graph:
@@ -50,25 +157,23 @@ class Trials:
 
     def fits(self, point: Point) -> bool:
         if point not in self.tried:
-            self.tried[point] = self.frame.fits(self.graph(point), point)
+            self.tried[point] = self.input.fits(self.graph(point), point)
         return self.tried[point]
 
     def network(self, point: Point) -> Network:
-        network = Network(self.graph(point).with_input(layout=self.frame.layout))
+        network = Network(self.graph(point).with_input(layout=self.input.layout))
         self.tried[point] = network.rejection is None
         return network
 
     def fitting(self, shapes: tuple[Shape, ...], layouts: Sequence[str]) -> Network | None:
         """The network on inputs of these shapes, if they are known to fit."""
         with suppress(SpecError):
-            graph = self.for_all_sizes or self._graph_on(shapes)
+            graph = self._graph_on(shapes)
             inputs = [
-                one._replace(shape=shape, layout=layout)
-                for one, shape, layout in zip(graph.inputs, shapes, layouts, strict=True)
+                one._replace(layout=layout)
+                for one, layout in zip(graph.inputs, layouts, strict=True)
             ]
             network = Network(graph._replace(inputs=inputs))
-            if not self.for_all_sizes and len(shapes) == 1:
-                self.tried[tuple(network.input_sizes)] = network.rejection is None
             return None if network.rejection else network
         return None
 
@@ -76,33 +181,25 @@ class Trials:
         """Ever larger inputs, which cost a recording no memory, until torch could not hold them."""
         for point in map(at_least, _HUGE_SIDES):
             with suppress(Rejection):
-                for fitted in walk(graph.with_input(shape=self.frame.at(point))):
+                for fitted in walk(graph.with_input(shape=self.input.at(point))):
                     if fitted.activations + fitted.fit.scratch > _MOST_ELEMENTS:
                         return
             yield point
 
 
-_USUAL_SIDES = (224, 256, 32, 28, 64, 128, 512, 384, 299, 1024)
-_MOST_GUESSES = 16
-_STEPS = (1, 2, 3, 4, 8, 16, 32, 64)
-# In rising steps, so that code which loops over a long input is found out before it gets slow.
-_HUGE_SIDES = (2**9, 2**13, 2**17, 2**21, 2**25)
-_MOST_ELEMENTS = 2**56  # torch counts a tensor's bytes in 63 bits, even if it has no storage
-
-
 def working_size(trials: Trials) -> Point | None:
-    """Each failed recording says what its own layers need, which gets the next one further."""
-    frame = trials.frame
-    point = frame.size
+    """A size at which a model runs. Each failed recording suggests the next size to try."""
+    opened = trials.input
+    point = opened.size
     for _ in range(_MOST_GUESSES):
         if trials.fits(point):
             return point
         region = []
         with suppress(Undecided):
-            region = frame.shape_pass(trials.graph(point), Budget(limits.SOLVE_STEPS, "")).region
+            region = opened.shape_pass(trials.graph(point), limits.SOLVE_STEPS).region
         if not region:
             break
-        point = regions.nearest_point(regions.main_box(region, frame.size), frame.size)
+        point = regions.nearest_point(regions.main_box(region, opened.size), opened.size)
     return next(filter(trials.fits, ((side,) * len(point) for side in _USUAL_SIDES)), None)
 
 
@@ -123,9 +220,6 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
         if fits != expected or (fits and not _alike(graph, trials.graph(point))):
             problem = "the model's code computes with its input's size"
             raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
-    # Neither constants nor other inputs were varied, so with those tiling has to record again.
-    if all(node.sources and node.checksum is None for node in graph.nodes[1:]):
-        trials.for_all_sizes = graph
 
 
 def tied_inputs(trials: Trials, network: Network) -> dict[str, Shape]:

@@ -20,7 +20,7 @@ _LARGEST_LEAP = 4_000  # layers
 _WITH_A_VALUE_IN_SIGHT = 25  # times the usual work
 
 
-class Search(NamedTuple):
+class Searched(NamedTuple):
     tried: range
     report: Report | None  # at the last value tried, if that meets the expectations
     misses: Sequence[str] = ()  # what was wrong with the most telling values
@@ -40,8 +40,8 @@ class _Attempt(NamedTuple):
         return isinstance(self.error, LimitError)
 
 
-class Variable(NamedTuple):
-    """With nothing `wanted`, the spec's own expectations count."""
+class VariableSearch(NamedTuple):
+    """Looks for a value of `name` that meets `wanted`, or else the spec's own expectations."""
 
     origin: Origin
     overrides: Overrides
@@ -51,7 +51,7 @@ class Variable(NamedTuple):
     def overrides_at(self, value: int) -> Overrides:
         return self.overrides._replace(vars={**self.overrides.vars, self.name: value})
 
-    def smallest(self, values: range | None) -> Search:
+    def smallest(self, values: range | None) -> Searched:
         """Tries every value in turn, since nothing says that more of it is better."""
         known, work = None, inf
         if values is None:
@@ -61,7 +61,7 @@ class Variable(NamedTuple):
         attempts: list[_Attempt] = []
         for attempt in map(self._attempt, values):
             if attempt.report:
-                return Search(range(values.start, attempt.value + 1), attempt.report)
+                return Searched(range(values.start, attempt.value + 1), attempt.report)
             if attempt.unproven:
                 problem = f"cannot tell whether {attempt.value} works: {attempt.miss}"
                 raise SpecError(problem, fix="search past it with --range, or expect less")
@@ -71,7 +71,7 @@ class Variable(NamedTuple):
             if (work := work - attempt.layers - _OVERHEAD) < 0:
                 break
         _refuse_if_unusable(attempts)
-        return Search(values[: len(attempts)], None, _misses(attempts), known)
+        return Searched(values[: len(attempts)], None, _misses(attempts), known)
 
     def _leap(self) -> int | None:
         """Some value that meets them, looked for in doubling steps, to know how far to search."""

@@ -76,3 +76,33 @@ def test_every_command_says_what_it_assumed(cli, tmp_path, command):
     note = cli("-", "--size", 9, "--get", "rf", stdin=printed).stderr
     picture = ("-o", tmp_path / "a.svg") if command == "plot" else ()
     assert note and cli(command, "-", "--size", 9, *picture, stdin=printed).stderr == note
+
+
+MODEL = """
+from torch import nn
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Conv1d(1, 4, 3, 2, 1), nn.Conv1d(4, 4, 3, 2, 1)
+
+    def forward(self, x):
+        return [y := self.a(x), self.b(y)]
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.gru = Encoder(), nn.GRU(4, 6, batch_first=True)
+
+    def forward(self, x):
+        return self.gru(self.encoder(x)[0].transpose(1, 2))
+"""
+
+
+def test_a_block_lists_its_outputs_and_a_state_is_called_one(cli, tmp_path):
+    (tmp_path / "net.py").write_text(MODEL)
+    printed = cli("--model", tmp_path / "net.py:Net", "-i", "1,1,32", "--depth", 0).stdout
+    assert re.search(r"^  outputs.1 +← b +1×4×8 +7 +4 ", printed, re.M)
+    assert "← encoder.outputs.0" in row(printed, "transpose1")
+    assert re.search(r"^outputs.1 +state ← gru.h +1×1×6$", printed, re.M)
+    assert row(printed, "States").endswith("outputs.1 (1×1×6)")

@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 import convcalc
-from convcalc.solver import nearest_sizes
+from convcalc.solver.trials import nearest_sizes
 from tests.solver.networks import EVERY_KIND, Network, seeds
 from tests.solver.reading import computed, in_data, in_rule
 

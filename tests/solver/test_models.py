@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convcalc
-from convcalc.solver import nearest_sizes
+from convcalc.solver.trials import nearest_sizes
 from tests.solver.models import Asserts, LeNet, Resizes, Skips
 
 NAMED = ("min_size", "max_size", "below", "above", "nearest", "lossless_size", "proportional_size")

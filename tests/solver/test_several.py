@@ -93,3 +93,10 @@ def test_history_needs_a_known_time_axis(cli):
     assert (result.returncode, result.stdout) == (2, "")
     assert "--layout NCTW or --layout NCHT" in result.stderr
     assert cli(*arguments, "--layout", "NCHT").stdout == "none,2\n"
+
+
+def test_a_model_is_tiled_as_its_spec_is():
+    model = convcalc.solve(Vocoder(), [(1, 1, 64), (1, 5, 16)]).to_dict()
+    spec = convcalc.solve(VOCODER).to_dict()
+    for key in ("halo_before", "halo_after", "align", "tiled_with", "tied"):
+        assert model[key] == spec[key]

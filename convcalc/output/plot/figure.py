@@ -1,32 +1,32 @@
-"""The whole picture: the field's growth beside what one output reads."""
+"""The whole plot: which layers it shows, and its two panels side by side."""
 
 from __future__ import annotations
 
 import io
 import warnings
+from itertools import groupby
 from math import prod
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.style import context
 
+from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace, trace
+from convcalc.analysis.trace.sweep import links_into
 from convcalc.graph import TensorId
-from convcalc.output.plot import style
-from convcalc.output.plot.cone import draw_cone
-from convcalc.output.plot.growth import draw_growth
-from convcalc.output.plot.paths import draw_paths
-from convcalc.output.plot.stages import Stage, stages_to
-from convcalc.output.trace.words import position_text
+from convcalc.output.plot.panels import INK, SETTINGS, Stage, draw_cone, draw_growth, draw_paths
+from convcalc.output.trace import position_text
 from convcalc.report.report import Report
 from convcalc.shapes import shape_text
 from convcalc.words import visible
 
 _NAME_LENGTH = 28
+_MOST_STAGES = 40
 
 
 def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
-    stages = stages_to(report.network, source)
+    stages = _stages_to(report.network, source)
     # A summary reads everything alike; the last layer that has positions tells more.
     spread = [
         stage for stage in stages[1:] if prod(report.network.reads.places(stage.last).sizes) > 1
@@ -35,7 +35,7 @@ def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
         source = spread[-1].last
     found = trace(report.network, source, at)
     content = io.BytesIO()
-    with context(["default", style.SETTINGS]), warnings.catch_warnings():
+    with context(["default", SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         metadata = {"Date": None, "Creator": None} if form == "svg" else {"Software": None}
         _figure(report, stages, found).savefig(content, format=form, dpi=130, metadata=metadata)
@@ -57,7 +57,7 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
         range(len(stages)), [_short(report.network.graph.name_of(s.first)) for s in stages]
     )
     growth.set_ylim(-0.5, len(stages) - 0.5)
-    growth.tick_params(axis="y", length=0, labelcolor=style.INK, labelsize=8)
+    growth.tick_params(axis="y", length=0, labelcolor=INK, labelsize=8)
     if series:
         draw_cone(reads, found, [stage for stage in stages if stage.last.node <= found.source.node])
         reads.tick_params(axis="y", length=0)
@@ -74,3 +74,31 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
         title += f", with respect to {_short(report.network.graph.input.name)}"
     figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
     return figure
+
+
+def _stages_to(network: Network, source: TensorId) -> list[Stage]:
+    """The stages on the widest path from the input to `source`; of very many, an even sample."""
+
+    def reach(tensor: TensorId) -> list[tuple[bool, int]]:
+        return [(field.rf is None, field.local_rf or 0) for field in network.fields(tensor)]
+
+    def look(tensor: TensorId) -> object:
+        figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
+        return figures, network.reads.places(tensor).sizes
+
+    path = [source]
+    while path[-1] != network.input_id:
+        read = (link.read for link in links_into(network, path[-1]))
+        path.append(max(read, key=reach, default=network.input_id))
+    groups = [list(group) for _, group in groupby(reversed(path), look)]
+    # Pointwise layers at the start are the input's stage, unless there is nothing else to show.
+    groups[:1] = (
+        [[network.input_id]]
+        if len(groups) > 1 or source == network.input_id
+        else [[network.input_id], [source]]
+    )
+    if len(groups) > _MOST_STAGES:
+        groups = [
+            groups[slot * (len(groups) - 1) // (_MOST_STAGES - 1)] for slot in range(_MOST_STAGES)
+        ]
+    return [Stage(group[0], group[-1], network.fields(group[-1])) for group in groups]

@@ -1,24 +1,94 @@
-"""A report for programs and documents: JSON, CSV and Markdown."""
+"""What `convcalc show` prints on standard output: values, the table, JSON, CSV or Markdown."""
 
 from __future__ import annotations
 
 import csv
-import json
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from convcalc.errors import ShapeError
 from convcalc.keys import KEYS
 from convcalc.output.figures import settings_text
+from convcalc.output.problems import problem_dict
 from convcalc.output.summary import layout_note
-from convcalc.output.text import printable, say, with_ascii_signs
+from convcalc.output.text import print_json, printable, say, say_labelled, with_ascii_signs
+from convcalc.report.problems import problem_of
 from convcalc.report.report import Report, Row
-from convcalc.report.values import bare, field_value
+from convcalc.report.values import bare, exact_value, field_value
+from convcalc.verdict import Verdict
 
 _FIELD_KEYS = [name for name, key in KEYS.items() if key.kind == "axes"]
 _TEXT_COLUMNS = ("name", "type", "from", "settings")
+_IN_MARKDOWN = ("name", "type", "settings", "output", "rf", "jump", "lookahead", "params", "macs")
+
+
+def print_values(verdict: Verdict, keys: Sequence[str], layer: str | None, status: int) -> None:
+    """Print the value of each key for `--get`. If anything fails, none is printed."""
+    if verdict.error and not status:
+        raise verdict.error
+    if verdict.report and not verdict.error:
+        lines = [bare(exact_value(verdict.report.row(layer), key)) for key in keys]
+        if not status:
+            print(*map(printable, lines), sep="\n")
+
+
+def print_verdict(
+    verdict: Verdict, form: str, layer: str | None, depth: int | None, explain: bool
+) -> None:
+    report = verdict.report
+    if report is None:
+        return
+    layer = None if verdict.error else layer
+    report.row(layer)  # an unknown name is refused before anything is printed
+    if form != "table":
+        if form == "json":
+            print_json(_content(verdict))
+        else:
+            (_print_csv if form == "csv" else _print_markdown)(report)
+        return
+    from convcalc.output.table import print_explanation, print_report
+
+    print_report(report, depth, layer)
+    if verdict.outcomes:
+        passed = sum(outcome.passed for outcome in verdict.outcomes)
+        say_labelled([("Expected", f"{passed:,} of {len(verdict.outcomes):,} met")])
+    if explain:
+        print_explanation(report, layer)
+    if verdict.verification:
+        from convcalc.output.verification import print_verification
+
+        print_verification(verdict.verification)
+    if verdict.problems:
+        say()
+
+
+def _content(verdict: Verdict) -> dict[str, Any]:
+    assert verdict.report
+    content = verdict.report.to_dict()
+    if isinstance(verdict.error, ShapeError):
+        # No figure of the whole, which a script could take for the answer.
+        content = {key: content[key] for key in ("version", "name", "input", "layout", "layers")}
+        content["error"] = problem_dict(problem_of(verdict.error)) | {"index": verdict.error.index}
+    if assumptions := verdict.report.network.graph.assumptions:
+        content["assumptions"] = list(assumptions)
+    if verdict.outcomes:
+        content["expectations"] = [
+            {
+                "layer": o.expectation.layer,
+                "expected": o.expected,
+                "actual": o.actual,
+                "ok": o.passed,
+            }
+            for o in verdict.outcomes
+        ]
+    if verdict.verification:
+        content["verify"] = verdict.verification.to_dict()
+    return content
+
+
 _COLUMNS = (
     *_TEXT_COLUMNS,
     "output",
@@ -29,19 +99,6 @@ _COLUMNS = (
     "macs",
     "activations",
 )
-_IN_MARKDOWN = ("name", "type", "settings", "output", "rf", "jump", "lookahead", "params", "macs")
-
-
-def print_json(content: Mapping[str, Any]) -> None:
-    """A key a line, and a layer a line, which suits people, diff and grep alike."""
-
-    def value_text(value: Any) -> str:
-        if value and isinstance(value, list) and isinstance(value[0], dict):
-            return "[\n    " + ",\n    ".join(map(json.dumps, value)) + "\n  ]"
-        return json.dumps(value)
-
-    entries = (f"  {json.dumps(key)}: {value_text(value)}" for key, value in content.items())
-    print("{\n" + ",\n".join(entries) + "\n}")
 
 
 def _records(report: Report) -> Iterator[dict[str, str]]:
@@ -98,7 +155,7 @@ def _guessed_keys(row: Row) -> Iterator[str]:
         yield "exact"
 
 
-def print_csv(report: Report) -> None:
+def _print_csv(report: Report) -> None:
     writer = csv.DictWriter(sys.stdout, _COLUMNS, lineterminator="\n")
     writer.writeheader()
     for record in _records(report):
@@ -108,15 +165,15 @@ def print_csv(report: Report) -> None:
         writer.writerow({key: printable(cell) for key, cell in record.items()})
 
 
-def markdown_text(cell: str) -> str:
+def _markdown_text(cell: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(cell))
 
 
-def print_markdown(report: Report) -> None:
+def _print_markdown(report: Report) -> None:
     print(f"| {' | '.join(_IN_MARKDOWN)} |")
     print(
         "|"
         + "".join("---|" if key in (*_TEXT_COLUMNS, "output") else "--:|" for key in _IN_MARKDOWN)
     )
     for record in _records(report):
-        print(f"| {' | '.join(markdown_text(record[key]) for key in _IN_MARKDOWN)} |")
+        print(f"| {' | '.join(_markdown_text(record[key]) for key in _IN_MARKDOWN)} |")

@@ -1,4 +1,4 @@
-"""Strips, grids and charts in characters."""
+"""Positions along an axis or in a plane, drawn with characters."""
 
 from __future__ import annotations
 
@@ -6,18 +6,66 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from math import ceil
+from typing import NamedTuple
 
 from convcalc.analysis.trace.grids import Grid
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.regions import Region, shadow
 from convcalc.indexing.runs import Runs
-from convcalc.output.trace.views import View
-from convcalc.output.trace.words import number_text
+from convcalc.output.figures import number_text
 
 ALL, SOME, PADDING, NONE = "█", "▒", "░", "."
 SHADES = "░▒▓█"
 _ROWS = 24
 _CHART_ROWS = 6
+
+
+class View(NamedTuple):
+    """The stretch of an axis that a picture shows, cut into cells of `scale` positions.
+
+    Cell i holds the positions from i·scale on, so no cell straddles the start of the input.
+    """
+
+    start: int
+    stop: int
+    scale: int
+
+    @staticmethod
+    def of(shown: Runs, size: int, room: int) -> View:
+        """The whole axis, unless `shown` would lose detail or shrink to a speck on it."""
+        first, end = (shown[0][0], shown[-1][1]) if shown else (0, size)
+        start, stop = min(first, 0), max(end, size)
+        if stop - start > room and (end - first <= room or 2 * (end - first) < stop - start):
+            spare = room - (end - first)
+            margin = min(spare // 2, max(end - first, 4)) if spare >= 0 else (end - first) // 8
+            start, stop = max(first - margin, start), min(end + margin, stop)
+        view = View(start, stop, -((stop - start) // -room))
+        return (
+            view if len(view.cells) <= room else View(start, stop, -((stop - start) // (1 - room)))
+        )
+
+    @property
+    def cells(self) -> range:
+        return range(self.start // self.scale, (self.stop - 1) // self.scale + 1)
+
+    def slot(self, position: int) -> int:
+        return position // self.scale - self.start // self.scale
+
+    def tally(self, some: Runs) -> list[int]:
+        """How many of the positions lie in each cell."""
+        cells, scale = self.cells, self.scale
+        counts = [0] * len(cells)
+        for start, stop in runs.clipped(some, cells.start * scale, cells.stop * scale):
+            for cell in range(start // scale, (stop - 1) // scale + 1):
+                counts[cell - cells.start] += min(stop, (cell + 1) * scale) - max(
+                    start, cell * scale
+                )
+        return counts
+
+    def edges(self, size: int) -> tuple[int, int]:
+        """The first and last position in its cells; past `size`, only padding that is shown."""
+        end = min(self.cells.stop * self.scale, max(size, self.stop))
+        return max(self.cells.start * self.scale, min(self.start, 0)), end - 1
 
 
 def _sign(held: int, real: int, in_field: int) -> str:

@@ -1,25 +1,29 @@
-"""A trace in the terminal."""
+"""What `convcalc trace` prints: a trace in words and pictures, or one of its values."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from math import prod
+from typing import Any
 
 from convcalc.analysis.trace import Trace
 from convcalc.analysis.trace.grids import Grid
+from convcalc.errors import SpecError, quoted, unknown
 from convcalc.indexing import runs
-from convcalc.output import text
+from convcalc.indexing.runs import Run, Runs
+from convcalc.output import strips, text
+from convcalc.output.figures import duration_text, number_text
+from convcalc.output.strips import View
 from convcalc.output.text import say
-from convcalc.output.trace import drawing
-from convcalc.output.trace.views import View
-from convcalc.output.trace.words import number_text, position_text, ranges_text
+from convcalc.report.values import bare
 from convcalc.shapes import shape_text
 from convcalc.words import counted
 
 _INDENT = 2
 _MOST_BOXES = 6
+_MOST_PIECES = 12
 
 
 def print_trace(trace: Trace, name: str) -> None:
@@ -65,8 +69,6 @@ def _duration(trace: Trace, axis: int) -> str:
     rate, some = trace.network.rate, trace.runs[axis]
     if trace.forward or not rate or axis != trace.network.time:
         return ""
-    from convcalc.output.figures import duration_text
-
     return f" ({duration_text(some[-1][1] - some[0][0], rate)})"
 
 
@@ -110,13 +112,13 @@ def _print_region(trace: Trace, room: int) -> None:
     # Each axis's field says where its padding is, but not how the axes combine.
     fields = [(field or ()) if trace.rectangular else () for field in trace.fields]
     verb = "reached" if trace.forward else "read"
-    signs = {drawing.ALL: verb, drawing.SOME: "in part", drawing.PADDING: "padding"}
+    signs = {strips.ALL: verb, strips.SOME: "in part", strips.PADDING: "padding"}
     if len(trace.axes) == 2:
-        pictures = [("", *drawing.plane(trace.region, fields, trace.sizes, room))]
+        pictures = [("", *strips.plane(trace.region, fields, trace.sizes, room))]
     else:
         titles = [f"along {letter}" if len(trace.axes) > 1 else "" for letter in trace.axes]
         pictures = [
-            (title, *drawing.strip(trace.runs[axis], fields[axis], trace.sizes[axis], room))
+            (title, *strips.strip(trace.runs[axis], fields[axis], trace.sizes[axis], room))
             for axis, title in enumerate(titles)
         ]
     for title, lines, views in pictures:
@@ -127,16 +129,16 @@ def _print_region(trace: Trace, room: int) -> None:
 
 def _print_counts(trace: Trace, grid: Grid, room: int) -> None:
     rank = len(trace.axes)
-    if rank < 3 and (table := drawing.numbers(grid, trace.runs, room)):
+    if rank < 3 and (table := strips.numbers(grid, trace.runs, room)):
         _print_picture(table)
     elif rank == 2:
-        lines, views = drawing.shaded(grid, trace.region, trace.sizes, room)
+        lines, views = strips.shaded(grid, trace.region, trace.sizes, room)
         _print_picture(lines)
-        key = f"{' '.join(drawing.SHADES)} paths, in quarters of the most"
+        key = f"{' '.join(strips.SHADES)} paths, in quarters of the most"
         say("   ".join([key, *_scale(views)]), indent=_INDENT)
     else:
         for axis, letter in enumerate(trace.axes):
-            lines, views = drawing.chart(grid.summed_onto([axis]), trace.sizes[axis], room)
+            lines, views = strips.chart(grid.summed_onto([axis]), trace.sizes[axis], room)
             _print_picture(lines, f"paths along {letter}" if rank > 1 else "")
             for scale in _scale(views):
                 say(f"{scale}, and shows their mean", indent=_INDENT)
@@ -147,3 +149,65 @@ def _print_counts(trace: Trace, grid: Grid, room: int) -> None:
     uneven = f"; half of them go through {counted(half, 'position')}" * (falling[0] > falling[-1])
     print()
     say(f"{number_text(running[-1])} path{'s' * (running[-1] > 1)}, {each} a position{uneven}")
+
+
+def _run_text(run: Run) -> str:
+    start, stop = run
+    return str(start) if stop - start == 1 else f"{start}{'–' if start >= 0 else ' to '}{stop - 1}"
+
+
+def _pieces(some: Runs) -> Iterator[str]:
+    """Each run, or several that repeat at an even step."""
+    first = 0
+    while first < len(some):
+        last, step = first, some[min(first + 1, len(some) - 1)][0] - some[first][0]
+        while last + 1 < len(some) and some[last + 1] == tuple(e + step for e in some[last]):
+            last += 1
+        if last - first < 4:
+            last = first
+            yield _run_text(some[first])
+        else:
+            yield "{}, {}, …, {}".format(*(_run_text(some[i]) for i in (first, first + 1, last)))
+        first = last + 1
+
+
+def ranges_text(some: Runs) -> str:
+    """An ellipsis continues the step before it; a count stands for stretches that are left out."""
+    pieces = list(_pieces(some))
+    if len(pieces) <= _MOST_PIECES:
+        return ", ".join(pieces) or "none"
+    shown = ", ".join(map(_run_text, some[:6]))
+    return f"{shown} and {len(some) - 6:,} more stretches, up to {some[-1][1] - 1}"
+
+
+def position_text(trace: Trace) -> str:
+    return ",".join("_" if index is None else str(index) for index in trace.at)
+
+
+def value_text(trace: Trace, path: str) -> str:
+    """Commas part a list's entries, and spaces part lists: the axes, or the rows of the counts."""
+    key, *indices = path.strip().split(".")
+    figures = trace.to_dict()
+    if key not in figures.keys() - {"boxes"}:
+        raise unknown("key", key, [known for known in figures if known != "boxes"])
+    if not trace.exact and key not in ("axes", "at", "input_at", "size", "exact"):
+        raise SpecError(
+            f"{key} is only a bound: what {trace.unknown} reads is not known exactly",
+            fix="trace an earlier layer with --layer, or read the bound from --format json",
+        )
+    value: Any = trace.positions if key == "positions" else figures[key]
+    if key == "ranges":
+        value = [[f"{first}-{last}" for first, last in axis] for axis in value]
+    for index in indices:
+        size = len(value) if isinstance(value, list) else 0
+        if not (index.removeprefix("-").isdecimal() and len(index) < 20):
+            raise SpecError(f"{key} takes a whole number after the dot, not {quoted(index)}")
+        if not -size <= int(index) < size:
+            raise SpecError(f"{key} has no entry {index}")
+        value = value[int(index)]
+    return _flat(value)
+
+
+def _flat(value: Any) -> str:
+    nested = isinstance(value, list) and value and isinstance(value[0], list)
+    return " ".join(map(_flat, value)) if nested else bare(value)
