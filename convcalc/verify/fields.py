@@ -395,21 +395,18 @@ class Watch:
     def measure(self, probe: Probe, output: int, hurried: bool, whole: bool) -> str | None:
         """Finds what the output reads, and says how that contradicts the prediction, if it does."""
         field, predicted = self.field, self.prediction(output)
-        last = first = probe.edge(output, 1, predicted and predicted.last, hurried)
+        claims = {-1: predicted and predicted.first, 1: predicted and predicted.last}
         if predicted and predicted.first < predicted.last and hurried and not whole:
-            predicted = Extent(predicted.last, predicted.last)
-        else:
-            first = probe.edge(output, -1, predicted and predicted.first, hurried)
-        if first and last:
+            del claims[-1]
+        edges = {side: probe.edge(output, side, claim, hurried) for side, claim in claims.items()}
+        if (last := edges[1]) and (first := edges.get(-1, last)):
             self.reads[output] = Extent(first.position, last.position)
             if first.certain and last.certain:
                 self.certain[output] = self.reads[output]
-        for edge, side, claim in zip((last, first), (1, -1), (predicted or ())[::-1], strict=False):
-            if (
-                edge
-                and edge.position != claim
-                and (edge.certain or side * (edge.position - claim) > 0)
-            ):
+        for side, claim in claims.items():
+            if claim is None or (edge := edges[side]) is None or edge.position == claim:
+                continue
+            if edge.certain or side * (edge.position - claim) > 0:
                 return f"output {output} reads as far as input {edge.position}, not {claim}"
         if (read := self.reads.get(output)) is None:
             return None

@@ -6,6 +6,8 @@ A block's code turns `x` into a new `x`, for any batch size and without mixing s
   `x`: `n`, `c`, `t` (time) and `f` (the other position axis). `length` is the input's time.
 - `<<...>>` is built in `__init__`, as are the lines of `init`.
 - `spec` says the same in one-line layers, where it can be said.
+- `side` adds an input, called `{side}`: its layout, the sizes after the batch, and its dtype.
+- `tap` adds an output, called `{tap}`: its layout, or STATE. `{here}` is a name for a spec's `x`.
 
 Reads must not vanish, or the oracle would miss them: hence no ReLU, and no norm over two values.
 An axis is never split into a single piece: no shape tells that from collapsing it.
@@ -22,6 +24,7 @@ REJECTED = "torch rejects it"
 
 # Forms: the order of axes that a block takes. HW is T and F, in the input's order.
 FIRST, LAST, IMAGE = "NCT", "NTC", "NCHW"
+STATE = "state"
 
 
 class Block:
@@ -36,10 +39,13 @@ class Block:
         gives=None,
         needs="True",
         traits=(),
+        side=None,
+        tap=None,
         **choices,
     ):
         self.name, self.form, self.code, self.spec, self.init = name, form, code, spec, init
         self.gives, self.needs, self.traits, self.choices = gives, needs, set(traits), choices
+        self.side, self.tap = side, tap
 
 
 # fmt: off
@@ -444,6 +450,67 @@ HEADS = [
           gives="NC", needs="t > 1", traits=[SIZED, SUMMARY, WINDOW]),
     Block("2-D mean head", IMAGE, "x = x.mean((2, 3))", "gap flatten",
           gives="NC", traits=[SIZED, SUMMARY, WINDOW]),
+]
+
+# Each of these adds an input.
+SIDE_INPUTS = [
+    Block("gate", FIRST, "x = (x + 1) * {side}", side=("NCT", "1, t", "float")),
+    Block("mask", LAST, "x = (x + 1) * {side}[..., None]", side=("NT", "t,", "bool")),
+    Block("filled mask", FIRST, "x = x.masked_fill(~{side}[:, None], 3.0)",
+          side=("NT", "t,", "bool")),
+    Block("masked keys", LAST, QKV + """
+          seen = {side}[:, None, None] | torch.eye(x.shape[1]).bool()
+          x = F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)""",
+          side=("NT", "t,", "bool"), traits=[SUMMARY]),
+    Block("second ids", LAST, "x = x + <<nn.Embedding(50, {c})>>({side})",
+          "identity:name={here} identity:from={side} Embedding(50,{c}) add:from={here}",
+          side=("NT", "t,", "long")),
+    Block("second series", FIRST,
+          "x = torch.cat([x, <<nn.Conv1d(2, 2, 3)>>(F.pad({side}, ({left}, {2 - left})))], 1)",
+          side=("NCT", "2, t", "float"), left=(2, 2, 1)),
+    Block("slower series", FIRST, """
+          y = <<nn.Conv1d(3, {c}, 3)>>(F.pad({side}, ({left}, {2 - left})))
+          x = x + F.interpolate(y, scale_factor={s})""",
+          "identity:name={here} identity:from={side} pad(({left},{2 - left}))"
+          " conv:{c},k3 upsample:{s} add:from={here}",
+          side=("NCT", "3, t // s", "float"), left=(2, 2, 1), s=(2, 4), needs="t % s == 0"),
+    Block("faster series", FIRST,
+          "x = x + <<nn.Conv1d(1, {c}, {2 * s}, {s})>>(F.pad({side}, ({s - by}, {by})))",
+          "identity:name={here} identity:from={side} pad(({s - by},{by}))"
+          " conv:{c},k{2 * s},s{s} add:from={here}",
+          side=("NCT", "1, t * s", "float"), s=(2, 3), by=(0, 0, 1), needs="t <= 26"),
+    Block("series with its channels last", LAST,
+          "x = x + <<nn.GRU(3, {c}, batch_first=True)>>({side})[0]",
+          "identity:name={here} gru:{c},batch_first,from={side} add:from={here}",
+          side=("NTC", "t, 3", "float")),
+    Block("conditioning vector", FIRST, "x = x + <<nn.Linear(5, {c})>>({side})[..., None]",
+          "identity:name={here} linear:{c},from={side} unsqueeze(2) add:from={here}",
+          side=("NC", "5,", "float")),
+    Block("first state given", LAST,
+          "x = <<nn.GRU({c}, 4, batch_first=True)>>(x, {side}[None])[0]",
+          side=("NC", "4,", "float")),
+    Block("cross-attention", LAST, """
+          attention = <<nn.MultiheadAttention({c}, 1, batch_first=True)>>
+          x = x + attention(x.tanh(), {side}, {side})[0]""",
+          side=("NTC", "t + more, c", "float"), more=(0, 3), needs="t > 1", traits=[SUMMARY]),
+]
+
+# Each of these adds an output.
+TAPS = [
+    Block("tap", FIRST, "{tap} = x", "identity:name={tap}", tap=FIRST),
+    Block("second head", FIRST,
+          "{tap} = <<nn.Conv1d({c}, 2, 3)>>(F.pad(x, ({left}, {2 - left})))",
+          "identity:name={here} pad(({left},{2 - left})) conv:2,k3,name={tap} identity:from={here}",
+          tap=FIRST, left=(2, 2, 1)),
+    Block("pyramid level", FIRST, """
+          {tap} = x
+          x = <<nn.Conv1d({c}, 4, 3, 2)>>(F.pad(x, ({left}, {2 - left})))""",
+          "identity:name={tap} pad(({left},{2 - left})) conv:4,k3,s2", tap=FIRST, left=(2, 1)),
+    Block("pooled head", FIRST, "{tap} = x.mean(2)",
+          "identity:name={here} mean:2,name={tap} identity:from={here}",
+          tap="NC", traits=[SIZED, SUMMARY]),
+    Block("returned state", LAST, "x, {tap} = <<nn.GRU({c}, 4, batch_first=True)>>(x)",
+          tap=STATE),
 ]
 # fmt: on
 

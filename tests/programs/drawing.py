@@ -9,7 +9,16 @@ from textwrap import dedent, indent
 import torch
 
 from tests.programs.aliasing import aliasing
-from tests.programs.blocks import BLOCKS, EMBEDDING, IMAGE, REJECTED, Block
+from tests.programs.blocks import (
+    BLOCKS,
+    EMBEDDING,
+    IMAGE,
+    REJECTED,
+    SCRAMBLES,
+    SIDE_INPUTS,
+    TAPS,
+    Block,
+)
 
 SIZES = {
     "N": (1, 1, 2, 4),
@@ -34,9 +43,9 @@ class Program(nn.Module):
         super().__init__()
 {init}
 
-    def forward(self, x):
+    def forward(self, {inputs}):
 {forward}
-        return x
+        return {returned}
 """
 
 
@@ -46,6 +55,7 @@ class Port:
 
     layout: str
     shape: tuple
+    dtype: str = "float"
 
     @property
     def positions(self):
@@ -56,10 +66,12 @@ class Port:
 
     def resized(self, letter, size):
         sizes = dict(zip(self.layout, self.shape, strict=True)) | {letter: size}
-        return Port(self.layout, tuple(sizes.values()))
+        return replace(self, shape=tuple(sizes.values()))
 
     def sample(self):
-        return torch.randn(self.shape) if "C" in self.layout else torch.randint(50, self.shape)
+        if self.dtype == "bool":
+            return torch.rand(self.shape) < 0.8
+        return torch.randint(50, self.shape) if self.dtype == "long" else torch.randn(self.shape)
 
 
 @dataclass(frozen=True)
@@ -71,11 +83,20 @@ class Program:
     forward: tuple = ()
     spec: tuple | None = ()  # None if one-line layers cannot say it
     before: "Program | None" = field(default=None, repr=False)  # without its last block
+    sides: tuple = ()  # the inputs after `x`, as pairs of name and port
+    taps: tuple = ()  # the tensors that it returns beside `x`, as pairs of variable and layout
+    returned: str = "x"
+    names: tuple = (("0", "x"),)  # of its outputs, each with its variable
+
+    @property
+    def inputs(self):
+        return {"x": self.input, **dict(self.sides)}
 
     @property
     def source(self):
         init, forward = (indent("\n".join(lines), " " * 8) for lines in (self.init, self.forward))
-        return SOURCE.format(init=init, forward=forward)
+        inputs = ", ".join(self.inputs)
+        return SOURCE.format(init=init, forward=forward, inputs=inputs, returned=self.returned)
 
     def has(self, *traits):
         return any(block.traits.intersection(traits) for block in self.blocks)
@@ -87,9 +108,8 @@ class Program:
 
     def __str__(self):
         spec = f"# as a spec: {' '.join(self.spec)}\n" if self.spec else ""
-        return (
-            f"# input {self.input.shape}, whose axes are {self.input.layout}\n{spec}{self.source}"
-        )
+        inputs = "".join(f"# {name}: {port}\n" for name, port in self.inputs.items())
+        return f"{inputs}{spec}{self.source}"
 
 
 def draw(seed):
@@ -112,10 +132,53 @@ def draw(seed):
         layout = rng.choice(LAYOUTS[rank]) if lap else lead.form.replace("HW", "TF")
         shape = tuple(rng.choice(SIZES[letter]) for letter in layout)
         if (lap or shape[layout.index("T")] > 4 or "t in" in lead.needs) and (
-            program := _assemble(Port(layout, shape), blocks, rng, may_misfit=bool(lap))
+            program := _assemble(_port(layout, shape), blocks, rng, may_misfit=bool(lap))
         ):
             return program
     raise AssertionError(f"no input fits the block {lead.name!r}")
+
+
+def draw_several(seed):
+    """A program with several inputs or outputs. Each block that adds one leads in turn."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    adding = [*SIDE_INPUTS, *TAPS]
+    lap, turn = divmod(seed, len(adding))
+    for _ in range(2000):
+        as_spec = adding[turn].spec and rng.random() < 0.5
+        adders, plain = (
+            [block for block in table if block.spec or not as_spec] for table in (adding, BLOCKS)
+        )
+        plain = [b for b in plain if len(b.form) == 3 and not (_ends(b) or SCRAMBLES in b.traits)]
+        blocks = [adding[turn], *rng.choices(adders, k=rng.randint(0, 2))]
+        blocks += rng.choices(plain, k=rng.randint(0, 2) if lap else 0)
+        rng.shuffle(blocks)
+        layout = rng.choice(LAYOUTS[1])
+        port = _port(layout, tuple(rng.choice(SIZES[letter]) for letter in layout))
+        if port.size("T") > 4 and (program := _assemble(port, blocks, rng, may_misfit=False)):
+            return _returning_all(program, rng)
+    raise AssertionError(f"no input fits the block {adding[turn].name!r}")
+
+
+def _returning_all(program, rng):
+    """As a tuple, a dict, or a tuple that holds a list."""
+    if not program.taps:
+        return program
+    variables = ["x", *dict(program.taps)]
+    rng.shuffle(variables)
+    first, *rest = variables
+    returned, names = rng.choice(
+        [
+            (", ".join(variables), map(str, count())),
+            (f"dict({', '.join(f'y_{v}={v}' for v in variables)})", (f"y_{v}" for v in variables)),
+            (f"{first}, [{', '.join(rest)}]", ["0", *(f"1.{i}" for i in range(len(rest)))]),
+        ]
+    )
+    return replace(program, returned=returned, names=tuple(zip(names, variables, strict=False)))
+
+
+def _port(layout, shape):
+    return Port(layout, shape, "float" if "C" in layout else "long")
 
 
 def _ends(block):
@@ -141,6 +204,7 @@ def _extended(program, block, rng):
     now = program.output
     values = {letter.lower(): now.size(letter) for letter in "NCTF"}
     values["length"] = program.input.size("T")
+    values |= {name: f"{name}{len(program.blocks)}" for name in ("side", "tap", "here")}
     values |= {name: rng.choice(options) for name, options in block.choices.items()}
     if not eval(block.needs, dict(values)):
         return None
@@ -184,6 +248,12 @@ def _written(program, block, values):
     spec = None
     if program.spec is not None and block.spec:
         spec = (*program.spec, *filled(block.spec).split())
+    if block.side:
+        layout, sizes, dtype = block.side
+        port = Port(layout, (values["n"], *eval(sizes, dict(values))), dtype)
+        program = replace(program, sides=(*program.sides, (values["side"], port)))
+    if block.tap:
+        program = replace(program, taps=(*program.taps, (values["tap"], block.tap)))
     return replace(
         program,
         blocks=(*program.blocks, block),
@@ -201,7 +271,7 @@ def _run(program, layout):
         return None
     try:
         with torch.no_grad():
-            shape = tuple(model(program.input.sample()).shape)
+            shape = tuple(model(*(port.sample() for port in program.inputs.values())).shape)
     except TORCH_ERRORS:
         return replace(program, output=None)
     if min(shape) == 0 or max(shape) > LONGEST:

@@ -26,11 +26,7 @@ def judge(program, seed):
         solved = None
     faults = []
     for trial in trials:
-        found = list(trial.figures())
-        if found and program.output:
-            # A read that a few draws missed must not be held against convcalc.
-            trial.draws = THOROUGH
-            found = list(trial.figures())
+        found = trial.faults()
         if trial.report and program.output:
             found += trial.verification() if trial is verified else []
             found += trial.tiling() if trial is solved else []
@@ -48,7 +44,6 @@ class Trial:
     def __init__(self, program, kind, stated, oracles):
         self.program, self.kind, self._oracles = program, kind, oracles
         self.layout = program.input.layout if stated else None
-        self.source = list(program.spec) if kind == "spec" else program.build()
         self.draws = QUICK
         self.report = self.error = None
         try:
@@ -58,6 +53,10 @@ class Trial:
 
     def __str__(self):
         return f"{self.kind}, layout {self.layout}"
+
+    @cached_property
+    def source(self):
+        return list(self.program.spec) if self.kind == "spec" else self.program.build()
 
     def analyze(self, port):
         return convcalc.analyze(self.source, port.shape, layout=self.layout)
@@ -102,6 +101,13 @@ class Trial:
             return False  # as much a summary as a position
         return self.output_sizes.get(letter) == output.size(letter)
 
+    def faults(self):
+        if (found := list(self.figures())) and self.program.output:
+            # A read that a few draws missed must not be held against convcalc.
+            self.draws = THOROUGH
+            return list(self.figures())
+        return found
+
     def figures(self):
         program, report = self.program, self.report
         if program.output is None:
@@ -115,7 +121,7 @@ class Trial:
         if report.output != program.output.shape:
             yield f"shape: {report.output}, but torch gives {program.output.shape}"
             return
-        yield from self.costs()
+        yield from self.costs(report)
         yield from self.causality()
         if self.axes == program.input.positions and all(map(self.shares_positions, self.axes)):
             for letter in self.axes:
@@ -124,8 +130,8 @@ class Trial:
                 yield from self.jump(letter)
             yield from self.traces()
 
-    def costs(self):
-        report, oracle = self.report, self.oracle()
+    def costs(self, report):
+        oracle = self.oracle()
         params = sum(weight.numel() for weight in oracle.model.parameters())
         if report.params != params:
             yield f"params: {report.params}, but torch has {params}"

@@ -101,6 +101,8 @@ class Oracle:
         x = self.sample(spread)[:1].expand(nudged.shape).contiguous()
         if x.is_floating_point():
             other = x + nudge * torch.randn(x.shape, dtype=x.dtype)
+        elif x.dtype == torch.bool:
+            other = ~x
         else:
             other = (x + torch.randint(1, 50, x.shape)) % 50
         # Two runs of one shape round alike, so any difference at all is a read.

@@ -12,21 +12,33 @@ import traceback
 import pytest
 import torch
 
-from tests.programs.drawing import draw
+from tests.programs.drawing import draw, draw_several
 from tests.programs.judging import judge
+from tests.programs.several import judge_several
 
 CASES = int(os.environ.get("CONVCALC_CASES", 200))
 SEED = os.environ.get("CONVCALC_SEED")
 SEEDS = [int(SEED)] if SEED else range(CASES)
+SEVERAL = SEEDS[: len(SEEDS) // 4 or 1]  # a program with several inputs or outputs costs more
 CHUNK = 100
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("start", range(0, len(SEEDS), CHUNK))
 def test_no_figure_is_wrong(start):
+    hold(draw, judge, SEEDS[start : start + CHUNK])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("start", range(0, len(SEVERAL), CHUNK))
+def test_no_figure_of_any_output_for_any_input_is_wrong(start):
+    hold(draw_several, judge_several, SEVERAL[start : start + CHUNK])
+
+
+def hold(draw, judge, seeds):
     torch.set_num_threads(1)
     failures, reports = [], []
-    for seed in SEEDS[start : start + CHUNK]:
+    for seed in seeds:
         program = draw(seed)
         if SEED:
             print(program)
