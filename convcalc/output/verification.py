@@ -14,7 +14,7 @@ from convcalc.shapes import shape_text
 from convcalc.words import counted
 
 if TYPE_CHECKING:
-    from convcalc.verify.results import Compared, Measurement, Progress, Sizes, Verification
+    from convcalc.verify.results import Compared, Measurement, Progress, RealShape, Verification
 
 _MARKS = {True: "✓", False: "✗", None: "?"}
 _STYLES = {"✓": "green", "✗": "bold red", "?": "yellow"}
@@ -55,7 +55,7 @@ def _layer_lines(layer: Compared) -> Iterator[_Line]:
         _MARKS[layer.agrees],
     )
     for name, sizes in ours.states.items():
-        state: Sizes | None = real.states.get(name) if real else None
+        state: RealShape | None = real.states.get(name) if real else None
         shown = "" if state is None else shape_text(state)
         yield f"  .{name}", shape_text(sizes), shown, "", "", _MARKS[state == sizes]
 

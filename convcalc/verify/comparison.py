@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from convcalc.analysis.network import Network
-from convcalc.analysis.shapes import Fitted
-from convcalc.graph import TensorId
-from convcalc.layers.declare import cannot_rebuild
+from convcalc.analysis.shapes import Fitted, Rejection
+from convcalc.graph import Node, TensorId
+from convcalc.layers.declare import INFERRED, Call, cannot_rebuild
+from convcalc.layers.kinds import Quirk
+from convcalc.shapes import batch_axes, shape_text
 from convcalc.verify import memory
-from convcalc.verify.kit import Ran, RealLayer, Setup, Weights, token_ids
-from convcalc.verify.rejection import complaint, confirm
-from convcalc.verify.results import Compared, LayerSizes, Progress, Sizes, Verification
+from convcalc.verify.real_layers import Ran, RealLayer, Setup, Weights, complaint, token_ids
+from convcalc.verify.results import Compared, LayerSizes, Progress, RealShape, Refused, Verification
 
 
 def compare(network: Network, progress: Progress | None) -> Verification:
@@ -29,7 +32,7 @@ def compare(network: Network, progress: Progress | None) -> Verification:
         node = network.graph.nodes[rejection.index]
         types = [run.tensors[source].dtype for source in node.sources]
         run.tensors.clear()
-        refused = confirm(node, rejection, types, run.setup, run.shared.get(node.shares, {}))
+        refused = _put_to_torch(node, rejection, types, run.setup, run.shared.get(node.shares, {}))
     pairs = zip(network.graph.nodes[network.graph.layers.start :], layers, strict=False)
     predicted = sum(layer.predicted.params for node, layer in pairs if node.shares is None)
     counted = all(layer.real or not layer.predicted.params for layer in layers)
@@ -49,7 +52,7 @@ class _Run:
     def __init__(self, network: Network) -> None:
         self.network, nodes = network, network.graph.nodes
         self.setup = Setup(network.graph.train, memory.BATCH)
-        self.last_uses = memory.last_uses(network)
+        self.last_uses = network.graph.last_uses()
         self.shared: dict[int | None, Weights] = {node.shares: {} for node in nodes}
         self.params = 0
         self.ids = token_ids(network.graph)
@@ -69,8 +72,7 @@ class _Run:
             # Going on from the predicted shapes, one fault is reported once.
             for state in ("", *fitted.states):
                 self._stand_in(TensorId(index, state))
-        for source in self.last_uses[index]:
-            del self.tensors[source]
+        self.tensors = memory.still_needed(self.tensors, self.last_uses, index)
         return compared
 
     def _run(self, index: int) -> Ran:
@@ -105,5 +107,75 @@ def _real(ran: Ran) -> LayerSizes:
     return LayerSizes(tuple(ran.output.shape), _sizes(ran.states), params, _sizes(ran.weights))
 
 
-def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, Sizes]:
+def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, RealShape]:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _put_to_torch(
+    node: Node, rejection: Rejection, types: Sequence[torch.dtype], setup: Setup, shared: Weights
+) -> Refused:
+    """What torch makes of the layer that convcalc rejects."""
+
+    def refused(verdict: str, message: str) -> Refused:
+        return Refused(node.name, rejection.call.layer.name, verdict, message)
+
+    call = rejection.call
+    if call.layer.torch_form is cannot_rebuild:
+        return refused("unchecked", "it cannot be rebuilt in torch")
+    if call.layer.integers == "need" and isinstance(rejection.misfit, Quirk):
+        return refused("unchecked", "the layers before it ran on floats, which it never takes")
+    # N promises every batch size, and one of them may fit by coincidence.
+    for batch in range(setup.batch, setup.batch + 1 + any(map(batch_axes, call.shapes))):
+        outcome = _outcome(node, call, types, setup._replace(batch=batch), shared)
+        if isinstance(outcome, str):
+            return refused("confirmed", f"torch rejects it too, with {outcome}")
+    shape = shape_text(outcome)
+    if 0 in outcome:
+        return refused("empty", f"torch gives an empty tensor, {shape}, which convcalc refuses")
+    if isinstance(rejection.misfit, Quirk):
+        return refused("quirk", f"torch lets it pass, as {shape}; convcalc refuses it on purpose")
+    return refused("disagrees", f"convcalc rejects it, but torch gives {shape}")
+
+
+def _outcome(
+    node: Node, call: Call, types: Sequence[torch.dtype], setup: Setup, shared: Weights
+) -> RealShape | str:
+    """The output's shape if torch takes the layer in any reading, else its first complaint."""
+    complaints = []
+    for arguments in _readings(node, call, setup):
+        try:
+            with _Rationed(node.name):
+                pairs = zip(call.shapes, types, strict=True)
+                inputs = [torch.zeros(setup.sizes(shape), dtype=dtype) for shape, dtype in pairs]
+                ran = RealLayer(call.layer, arguments, call.time_axis, setup, shared)(inputs)
+            return tuple(ran.output.shape)
+        except Exception as error:
+            complaints.append(complaint(node.name, error))
+    return complaints[0]
+
+
+def _readings(node: Node, call: Call, setup: Setup) -> Iterator[Mapping[str, Any]]:
+    """A size that the rule had not yet inferred may be that of any axis."""
+    settled = {**node.args, **call.inferred}
+    unsettled = [p.name for p in call.layer.params if p.default is INFERRED]
+    sizes = setup.sizes(call.shape) or (1,)
+    likeliest_first = dict.fromkeys((*sizes[1:2], *reversed(sizes)))
+    for size in likeliest_first if set(unsettled) - set(settled) else sizes[:1]:
+        yield dict.fromkeys(unsettled, size) | settled
+
+
+class _Rationed(TorchFunctionMode):
+    """A rejected layer has no predicted weights, so they are counted as torch asks for them."""
+
+    def __init__(self, layer: str) -> None:
+        self.layer, self.bytes = layer, 0
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.ones):
+            self.bytes += func(*args, **kwargs | {"device": "meta"}).nbytes
+            if self.bytes > memory.allowance():
+                raise memory.too_large(self.layer, self.bytes, "fix that layer first")
+        return func(*args, **kwargs)

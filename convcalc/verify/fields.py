@@ -8,40 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from fractions import Fraction
 from itertools import count
 from math import ceil, gcd, inf, lcm
-from typing import NamedTuple
 
-from convcalc import limits
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
-from convcalc.analysis.trace import Trace
 from convcalc.errors import SpecError
 from convcalc.graph import Output, TensorId
 from convcalc.shapes import shape_text
-from convcalc.verify.probe import CLEAR, NAN, Probe
-from convcalc.verify.rejection import complaint
 from convcalc.verify.results import FieldCheck, Measurement, Progress
-from convcalc.verify.runners import (
-    TOO_LARGE,
-    ModuleRunner,
-    Runner,
-    Unmeasurable,
-    run_cost,
-    runner_of,
-)
-
-Number = int | float | Fraction  # infinite where unbounded
-
-_MOST_CUTS = 12  # places from which the rest of the input is disturbed, in search of a leak
-
-
-class Extent(NamedTuple):
-    """The first and last input that one output reads."""
-
-    first: int
-    last: int
+from convcalc.verify.runners import Contradiction, ModuleRunner, Runner, Unmeasurable, runner_of
+from convcalc.verify.watch import Number, Watch
 
 
 def measure(network: Network, progress: Progress | None = None) -> Measurement:
@@ -67,33 +44,17 @@ def measure(network: Network, progress: Progress | None = None) -> Measurement:
 
 def _compare_returned(runner: ModuleRunner, found: Measurement) -> None:
     """The shape of all that a model's own forward returns, states included."""
-    outputs = runner.captured.outputs
+    first, *others = runner.captured.outputs
+    output = first
     try:
-        inputs, first = runner.undisturbed(outputs[0].tensor)
-        returned = runner.returned(inputs) if outputs[1:] else {outputs[0].name: first}
-    except Exception as error:
-        if obstacle := _obstacle(runner, error):
-            found.notes.append(f"the shapes that forward returns were not compared: {obstacle}")
-        else:
-            found.disagreements.append(("forward", f"torch raises {complaint('forward', error)}"))
-        return
-    for name, tensor, _ in outputs:
-        real = shape_text(returned[name].shape) if name in returned else "nothing"
-        if real != (predicted := shape_text(runner.shape(tensor))):
-            name, problem = f"outputs.{name}", f"torch gives {real}, not {predicted}"
-            if runner.takes_any_values:
-                found.disagreements.append((name, problem))
-            else:
-                found.notes.append(f"{name} may depend on the values: on dummy ones {problem}")
-
-
-def _obstacle(runner: Runner, error: Exception) -> str | None:
-    """Why nothing can be measured, unless the error is one that convcalc should have foreseen."""
-    if isinstance(error, Unmeasurable | SpecError):
-        return str(getattr(error, "problem", error))
-    if runner.takes_any_values:
-        return None
-    return f"on dummy values torch raises {complaint('forward', error)}"
+        inputs, _ = runner.undisturbed(first.tensor)
+        returned = runner.returned(inputs) if others else {}
+        for output in others:
+            runner.expect_shape(output.tensor, returned.get(output.name))
+    except Contradiction as error:
+        found.disagreements.append((f"outputs.{output.name}", str(error)))
+    except Unmeasurable as error:
+        found.notes.append(f"the shapes that forward returns were not compared: {error}")
 
 
 class Evidence:
@@ -175,8 +136,14 @@ class Evidence:
     def _watch(self, runner: Runner, network: Network, tensor: TensorId, keys: list[str]) -> None:
         """`network` is this one, or the same on an input of another size."""
         name, watch = network.graph.name_of(tensor), Watch(network, tensor, self.position)
+        is_time = self.position == network.series_axis
+        wants_witness = network is self.network and (is_time or bool(self.field.doubt))
         try:
-            fault, witness = self._probe(runner, watch, keys)
+            claims = {key: self.claims[key] for key in keys}
+            watch.look(runner, claims, bool(self.field.doubt), wants_witness, self._ran)
+            fault = watch.fault and f"along {self.letter}{self.of_input}, in torch {watch.fault}"
+        except Contradiction as error:
+            fault = str(error)
         except Unmeasurable as error:
             self.obstacle = str(error)
             return
@@ -189,55 +156,12 @@ class Evidence:
                 self.seen[key] = max(self.seen.get(key, -inf), shown)
             if watch.figure(key, watch.certain) == self.claims[key]:
                 self.confirmed.add(key)
-        if witness:
-            ahead, output, last = witness
+        if watch.witness:
+            ahead, output, last = watch.witness
             of = self.of_output if tensor == self.output else f" of {name}"
             along = f"(along input axis {network.position_axes[self.position]})"
             words = f"output {output}{of} reads input {last}{self.of_input} {along}"
             self.witnesses.append((ahead, words))
-
-    def _probe(
-        self, runner: Runner, watch: Watch, keys: list[str]
-    ) -> tuple[str | None, tuple[int, int, int] | None]:
-        """Fills in the watch. Gives what contradicts the prediction, and what reads ahead."""
-        network, tensor, doubt = watch.network, watch.tensor, self.field.doubt
-        cost = run_cost(network, tensor)
-        spare = int(limits.MEASURE_SPARE / max(cost, 1))  # runs beyond those that the figures need
-        needed = watch.outputs_showing({key: self.claims[key] for key in keys})
-        if not (needed or doubt or self.field.rf == 0 or spare >= _MOST_CUTS):
-            self.obstacle = TOO_LARGE if cost > limits.MEASURE_RUN else self.obstacle
-            return None, None
-        try:
-            probe = Probe(runner, network, tensor, self.position, self._ran)
-        except Exception as error:
-            if obstacle := _obstacle(runner, error):
-                raise Unmeasurable(obstacle) from None
-            return f"torch raises {complaint(network.graph.name_of(tensor), error)}", None
-        if probe.y.shape != runner.shape(tensor):
-            problem = (
-                f"torch gives {shape_text(probe.y.shape)}, not {shape_text(runner.shape(tensor))}"
-            )
-            if runner.takes_any_values:
-                return problem, None
-            raise Unmeasurable(f"on dummy values {problem}")
-        cuts = min(spare // 2, _MOST_CUTS) or int(bool(doubt))
-        hurried = spare < 8 * _MOST_CUTS
-        more = watch.more_outputs(probe, cuts)[: spare // 8 or cuts]
-        outputs = needed | {output: True for output in more if not (hurried and output in needed)}
-        faults = (watch.measure(probe, t, hurried, whole) for t, whole in outputs.items())
-        fault = next(filter(None, faults), None)
-        if self.field.rf == 0 and not any(
-            any(probe.changes(0, probe.length, draw) or ()) for draw in (NAN, 0, 1)
-        ):
-            watch.reads[0] = watch.certain[0] = Extent(0, -1)
-        is_time = self.position == network.series_axis
-        witness = watch.witness(probe) if network is self.network and (is_time or doubt) else None
-        if fault or (witness and doubt):
-            probe.repeat()
-        if probe.refused_noise:
-            self.obstacle = "the network does not run on every disturbed input"
-            watch.certain.clear()
-        return fault and f"along {self.letter}{self.of_input}, in torch {fault}", witness
 
     def _ran(self) -> None:
         if self.progress:
@@ -334,118 +258,3 @@ def _text(key: str, number: Number) -> str:
     if number == inf:
         return "unbounded" if key == "lookahead" else "global"
     return str(int(number)) if number == int(number) else f"{float(number):g}"
-
-
-class Watch:
-    """What the outputs of one tensor are predicted to read along one axis, and were seen to."""
-
-    def __init__(self, network: Network, tensor: TensorId, position: int) -> None:
-        self.network, self.tensor, self.position = network, tensor, position
-        self.field, self.length = network.fields(tensor)[position], network.input_sizes[position]
-        self.size = network.reads.length(tensor, position)
-        self.timed = network.reads.has_axis(tensor, position)
-        self.predicted: dict[int, Extent | None] = {}
-        self.reads: dict[int, Extent] = {}  # each output reads at least this far
-        self.certain: dict[int, Extent] = {}  # and these no further
-
-    def prediction(self, output: int) -> Extent | None:
-        """None where it is only a bound, or the output reads nothing."""
-        if output not in self.predicted:
-            self.predicted[output] = None
-            axes = range(len(self.network.position_axes))
-            at = tuple(output if axis == self.position else None for axis in axes)
-            with suppress(SpecError):
-                trace = Trace(self.network, self.tensor, at, forward=False)
-                if trace.exact and output < self.size and (runs := trace.runs[self.position]):
-                    self.predicted[output] = Extent(runs[0][0], runs[-1][1] - 1)
-        return self.predicted[output]
-
-    def outputs_showing(self, claims: dict[str, Number]) -> dict[int, bool]:
-        """Few outputs that would confirm the claims, and whether their first input matters."""
-        telling = self.network.reads.telling_outputs(self.tensor, self.position)
-        steps = int(self.network.reads.period(self.position) / (self.field.jump or 1))
-        chosen: dict[int, bool] = {}
-        for key, claim in claims.items():
-            for output in (*chosen, *telling):
-                outputs = [output, output + steps] if key == "jump" else [output]
-                reads = {t: read for t in outputs if t < self.size and (read := self.prediction(t))}
-                if self.figure(key, reads) == claim:
-                    chosen |= {t: chosen.get(t, False) or "rf" in key for t in outputs}
-                    break
-        return chosen
-
-    def more_outputs(self, probe: Probe, cuts: int) -> list[int]:
-        """Those that change the earliest when the end of the input does, then the usual ones."""
-        ahead = {}
-        for cut in range(self.length - 1, 0, -max(self.length // max(cuts, 1), 1))[:cuts]:
-            changes = probe.changes(cut, self.length, 0) or []
-            self.size = len(changes) or self.size
-            self.timed |= self.size == self.length > 1 and bool(self.field.doubt)
-            if CLEAR in changes:
-                output = changes.index(CLEAR)
-                ahead[output] = cut - (self._frame_end(output) or 0)
-        worst = sorted(ahead, key=ahead.__getitem__, reverse=True)[:1]
-        return [*worst, *self.network.reads.telling_outputs(self.tensor, self.position)]
-
-    def _frame_end(self, output: int) -> int | None:
-        if self.size == self.length > 1:
-            return output
-        return self.network.reads.frame_end(self.tensor, self.position, output)
-
-    def measure(self, probe: Probe, output: int, hurried: bool, whole: bool) -> str | None:
-        """Finds what the output reads, and says how that contradicts the prediction, if it does."""
-        field, predicted = self.field, self.prediction(output)
-        claims = {-1: predicted and predicted.first, 1: predicted and predicted.last}
-        if predicted and predicted.first < predicted.last and hurried and not whole:
-            del claims[-1]
-        edges = {side: probe.edge(output, side, claim, hurried) for side, claim in claims.items()}
-        if (last := edges[1]) and (first := edges.get(-1, last)):
-            self.reads[output] = Extent(first.position, last.position)
-            if first.certain and last.certain:
-                self.certain[output] = self.reads[output]
-        for side, claim in claims.items():
-            if claim is None or (edge := edges[side]) is None or edge.position == claim:
-                continue
-            if edge.certain or side * (edge.position - claim) > 0:
-                return f"output {output} reads as far as input {edge.position}, not {claim}"
-        if (read := self.reads.get(output)) is None:
-            return None
-        reads = f"output {output} reads inputs {read.first} to {read.last}"
-        wraps = self.network.reads.copies_borders
-        if field.rf is not None and read.last - read.first >= field.rf and not wraps:
-            return f"{reads}, which is more than a field of {field.rf}"
-        ahead = self._ahead(output, read)
-        if field.lookahead is not None and ahead is not None and ahead > field.lookahead:
-            return f"{reads}, which is more than a lookahead of {field.lookahead}"
-        return None
-
-    def _ahead(self, output: int, read: Extent) -> int | None:
-        frame = self._frame_end(output) if self.timed else None
-        return None if frame is None else read.last - frame
-
-    def witness(self, probe: Probe) -> tuple[int, int, int] | None:
-        """How far ahead some output reads, that output, and its last input. Noise proves it."""
-        found = [(self._ahead(t, read) or 0, t, read.last) for t, read in self.reads.items()]
-        for ahead, output, last in sorted(found, reverse=True):
-            if ahead > 0 and any(probe.level(output, last, 1, draw) for draw in range(4)):
-                return ahead, output, last
-        return None
-
-    def figure(self, key: str, reads: dict[int, Extent]) -> Number | None:
-        """The figure as far as these outputs show it."""
-        field = self.field
-        if key == "jump":
-            steps = int(self.network.reads.period(self.position) / (field.jump or 1))
-            pairs = [(read, reads[t + steps]) for t, read in reads.items() if t + steps in reads]
-            moves = [later.last - read.last for read, later in pairs if steps]
-            return Fraction(max(moves), steps) if moves else None
-        # An output that reads to the end of the input shows all that an unbounded figure can.
-        end = self.length - max(field.jump or 1, 1)
-        if key == "lookahead":
-            ahead = [(self._ahead(t, read), t, read) for t, read in reads.items()]
-            if field.lookahead is None and any(t == 0 and r.last >= end and a for a, t, r in ahead):
-                return inf
-            return max((a for a, _, _ in ahead if a is not None), default=None)
-        widest = max((read.last - read.first + 1 for read in reads.values()), default=None)
-        beyond = widest is not None and (widest >= end or widest > (field.local_rf or inf))
-        return inf if key == "rf" and field.rf is None and beyond else widest

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
+from collections.abc import Mapping
 from math import ceil
+from typing import TypeVar
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError, quoted
@@ -16,6 +17,7 @@ VARIABLE = "CONVCALC_VERIFY_GIB"
 _DEFAULT_GIB = 4
 _GIB = 2**30
 FLOAT_BYTES = 4
+T = TypeVar("T")
 
 
 def allowance() -> float:
@@ -26,34 +28,32 @@ def allowance() -> float:
     return float(text) * _GIB
 
 
-def last_uses(network: Network) -> dict[int, list[TensorId]]:
-    """For each node, the tensors that nothing reads after it."""
-    last = network.graph.last_uses()
-    for index, fitted in enumerate(network.fitted):
-        for state in ("", *fitted.states):
-            last.setdefault(TensorId(index, state), index)
-    uses = defaultdict(list)
-    for source, index in last.items():
-        uses[index].append(source)
-    return uses
+def still_needed(
+    held: Mapping[TensorId, T], last_uses: Mapping[TensorId, int], node: int
+) -> dict[TensorId, T]:
+    """What is held for the tensors that something after `node` reads."""
+    return {tensor: value for tensor, value in held.items() if last_uses.get(tensor, 0) > node}
 
 
 def peak(network: Network) -> tuple[int, str, int]:
     """The most bytes held at once, the layer where that is, and how many of them are weights."""
-    nodes, uses = network.graph.nodes, last_uses(network)
+    nodes, last_uses = network.graph.nodes, network.graph.last_uses()
     owners = {node.shares for node in nodes}
-    live = kept = 0
+    live: dict[TensorId, int] = {}
+    kept = 0
     most = (0, "input", 0)
     for index, (node, fitted) in enumerate(zip(nodes, network.fitted, strict=False)):
-        made = sum(_values(tensor.shape) for tensor in (fitted.output, *fitted.states.values()))
+        named = {"": fitted.output, **fitted.states}
+        made = {TensorId(index, state): _values(one.shape) for state, one in named.items()}
         read = sum(_values(tensor.shape) for tensor in fitted.inputs)
         scratch = fitted.fit.scratch * (BATCH if batch_axes(fitted.output.shape) else 1)
         # Kernels copy their inputs, outputs and weights into layouts of their own.
         weights = kept + 2 * fitted.params
         copies = 3 if index in network.graph.layers else 1
-        most = max(most, (live + read + copies * made + scratch + weights, node.name, weights))
+        held = sum(live.values()) + read + copies * sum(made.values()) + scratch + weights
+        most = max(most, (held, node.name, weights))
         kept += fitted.params * (index in owners)
-        live += made - sum(_values(network.tensor(source).shape) for source in uses[index])
+        live = still_needed(live | made, last_uses, index)
     return most[0] * FLOAT_BYTES, most[1], most[2] * FLOAT_BYTES
 
 

@@ -43,7 +43,7 @@ class Probe:
         position: int,
         ran: Callable[[], None],
     ) -> None:
-        """Raises whatever the network raises. `ran` is called after each run."""
+        """Raises Contradiction or Unmeasurable. `ran` is called after each run."""
         self.runner, self.tensor, self.ran, self.wrt = runner, tensor, ran, network.graph.wrt
         self.axis, self.length = network.position_axes[position], network.input_sizes[position]
         self.places, self.position = network.reads.places(tensor), position

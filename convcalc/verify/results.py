@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from convcalc.shapes import shape_text
 
 Progress = Callable[[str, int, int], None]  # the stage, steps done, steps in all or 0
-Sizes = tuple[int, ...]
+RealShape = tuple[int, ...]
 
 
 class LayerSizes(NamedTuple):
     """What is compared of one layer, with the real batch size in place of N."""
 
-    output: Sizes
-    states: Mapping[str, Sizes]
+    output: RealShape
+    states: Mapping[str, RealShape]
     params: int
-    weights: Mapping[str, Sizes]
+    weights: Mapping[str, RealShape]
 
     def texts(self) -> dict[str, str]:
         return {
@@ -109,7 +109,7 @@ class Measurement(NamedTuple):
 
 class Verification(NamedTuple):
     torch_version: str
-    inputs: Mapping[str, Sizes]
+    inputs: Mapping[str, RealShape]
     train: bool
     layers: Sequence[Compared]
     params: tuple[int, int | None]  # in all, predicted and real; None if some were not counted

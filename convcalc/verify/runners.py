@@ -21,9 +21,9 @@ from convcalc.layers.declare import cannot_rebuild
 from convcalc.readers.torch import usercode
 from convcalc.readers.torch.forward import named_tensors
 from convcalc.readers.torch.state import preserved
-from convcalc.shapes import per_sample
+from convcalc.shapes import per_sample, shape_text
 from convcalc.verify import memory
-from convcalc.verify.kit import RealLayer, Setup, token_ids
+from convcalc.verify.real_layers import RealLayer, Setup, complaint, token_ids
 
 # What an activation and a layer cost to run, in MACs.
 _ELEMENT_COST, _LAYER_COST = 30, 2_000_000
@@ -34,6 +34,10 @@ UNSTEADY = "the model gives different results for the same input"
 
 class Unmeasurable(Exception):
     """Running the network can show nothing. The message says why."""
+
+
+class Contradiction(Exception):
+    """The undisturbed network does not run as predicted. The message says how."""
 
 
 def run_cost(network: Network, tensor: TensorId) -> float:
@@ -85,8 +89,26 @@ class Runner(ABC):
         if run_cost(self.network, tensor) > limits.MEASURE_RUN:
             raise Unmeasurable(TOO_LARGE)
         if tensor not in self._undisturbed:
-            self._undisturbed[tensor] = self._first_run(tensor)
+            try:
+                self._undisturbed[tensor] = self._first_run(tensor)
+            except SpecError as error:
+                raise Unmeasurable(error.problem) from None
+            except Unmeasurable:
+                raise
+            except Exception as error:
+                raise self._unexpected(f"torch raises {complaint('the network', error)}") from None
+        self.expect_shape(tensor, self._undisturbed[tensor][1])
         return self._undisturbed[tensor]
+
+    def expect_shape(self, tensor: TensorId, real: Tensor | None) -> None:
+        if real is None or real.shape != self.shape(tensor):
+            given = "nothing" if real is None else shape_text(real.shape)
+            raise self._unexpected(f"torch gives {given}, not {shape_text(self.shape(tensor))}")
+
+    def _unexpected(self, problem: str) -> Exception:
+        if self.takes_any_values:
+            return Contradiction(problem)
+        return Unmeasurable(f"on dummy values {problem}")
 
     def _first_run(self, tensor: TensorId) -> tuple[list[Tensor], Tensor]:
         """Ids and masks are all ones, or zeros if the network makes nothing of ones."""
@@ -145,9 +167,8 @@ class LayerRunner(Runner):
                     layer(given)  # drawing its weights would change the dropout that follows
                 torch.default_generator.manual_seed(index)
             tensors |= layer(given).tensors(index)
-            for source in set(sources):
-                if self.last_uses[source] == index:
-                    del tensors[source]
+            if index < tensor.node:
+                tensors = memory.still_needed(tensors, self.last_uses, index)
         return tensors[tensor]
 
     def carries_nan(self) -> bool:

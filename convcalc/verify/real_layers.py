@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from convcalc.analysis.shapes import Fitted
+from convcalc.errors import SpecError
 from convcalc.graph import Graph, Node, TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.shapes import Dim, at_batch
+from convcalc.verify import memory
 
 Weights = dict[str, nn.Parameter]
 
@@ -44,6 +46,16 @@ class Setup(NamedTuple):
 
     def sizes(self, shape: Sequence[Dim]) -> tuple[int, ...]:
         return at_batch(shape, self.batch)
+
+
+def complaint(layer: str, error: Exception) -> str:
+    """What torch raised, in one line. Running out of memory is no verdict on the layer."""
+    if isinstance(error, SpecError):
+        raise error
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+        raise memory.exhausted(layer) from None
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"
 
 
 class RealLayer:
