@@ -16,7 +16,15 @@ from torch import Tensor
 
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
-from convcalc.verify.runners import UNSTEADY, Runner, Unmeasurable, differs, has_fractions, uniform
+from convcalc.verify.runners import (
+    UNSTEADY,
+    Runner,
+    Unmeasurable,
+    differs,
+    folds_batch,
+    has_fractions,
+    uniform,
+)
 
 # How much an output changed. Rounding alone can spread a faint change, as through an FFT.
 UNCHANGED, FAINT, CLEAR, POISONED = range(4)
@@ -48,6 +56,8 @@ class Probe:
         self.axis, self.length = network.position_axes[position], network.input_sizes[position]
         self.places, self.position = network.reads.places(tensor), position
         self.output_axis = self.places.axes[position]
+        if runner.setup.batch > 1 and folds_batch(network.tensor(tensor).shape):
+            raise Unmeasurable("the batch shares an axis with something else: give 1 for N")
         self.inputs, self.y = runner.undisturbed(tensor)
         if self.output_axis is None and network.fields(tensor)[position].doubt:
             # The analysis has lost the axis. One of the input's length stands for it.

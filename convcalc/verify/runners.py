@@ -21,7 +21,7 @@ from convcalc.layers.declare import cannot_rebuild
 from convcalc.readers.torch import usercode
 from convcalc.readers.torch.forward import named_tensors
 from convcalc.readers.torch.state import preserved
-from convcalc.shapes import per_sample, shape_text
+from convcalc.shapes import Shape, batch_axes, per_sample, shape_text
 from convcalc.verify import memory
 from convcalc.verify.real_layers import RealLayer, Setup, complaint, token_ids
 
@@ -47,6 +47,11 @@ def run_cost(network: Network, tensor: TensorId) -> float:
         return inf
     work = sum(layer.fit.macs + _ELEMENT_COST * layer.activations for layer in layers)
     return work + _LAYER_COST * len(layers)
+
+
+def folds_batch(shape: Shape) -> bool:
+    """Whether one axis holds a free batch together with something else."""
+    return any(per_sample(shape)[axis] > 1 for axis in batch_axes(shape))
 
 
 def uniform(shape: Sequence[int], seed: int) -> Tensor:
@@ -187,9 +192,9 @@ class LayerRunner(Runner):
 
 
 def _cheapest_batch(network: Network) -> int:
-    """What a free N runs as: 1 in a costly network, if no layer can tell the difference."""
-    graph = network.graph
-    if not graph.train and run_cost(network, network.output) > _COSTLY:
+    """What a free N runs as: 1 where that is cheaper or plainer, if no layer can tell."""
+    graph, folds = network.graph, any(folds_batch(one.output.shape) for one in network.fitted)
+    if not graph.train and (folds or run_cost(network, network.output) > _COSTLY):
         inputs = [one._replace(shape=per_sample(one.shape or ())) for one in graph.inputs]
         with suppress(SpecError):
             alone = [one.output.shape for one in shapes_of(graph._replace(inputs=inputs)).fitted]

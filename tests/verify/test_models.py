@@ -151,3 +151,10 @@ def test_a_mask_beside_ids_hides_nothing():
     verification = analyze(Tagger(), inputs).verify()
     assert verification.agrees
     assert {row.measured for row in verification.measurement.figures if "rf" in row.figure} == {"5"}
+
+
+def test_a_batch_folded_into_time_is_no_alarm():
+    layers = ["conv:4,k3,causal permute(2,0,1) flatten(0,1)"]
+    assert analyze(layers, input="N,4,16").verify().complete
+    model = Model(lambda self, x: self.conv(x).permute(2, 0, 1).flatten(0, 1))
+    assert analyze(model, input="N,4,16").verify().agrees
