@@ -42,9 +42,7 @@ class Several(NamedTuple):
         # Torch does not count its fused attention kernel for the CPU.
         with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as flops:
             returned = model(**tensors, **self.forward)
-        ours = sorted(
-            map(tuple, [*(row.output for row in report.outputs), *report.states.values()])
-        )
+        ours = sorted(map(tuple, [*(row.output for row in report.outputs), *report.state.values()]))
         same("outputs", ours, sorted(tuple(tensor.shape) for tensor in _tensors(returned)))
         same("params", report.params, sum(weight.numel() for weight in model.parameters()))
         same("macs", (report.macs, report.macs_exact), (flops.get_total_flops() // 2, True))

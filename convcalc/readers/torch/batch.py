@@ -11,8 +11,8 @@ from convcalc.errors import Error, NeedsBatch, SpecError
 from convcalc.graph import Graph, Input, Node, Output, TensorId
 from convcalc.layers import kinds
 from convcalc.layers.kinds import Misfit
-from convcalc.readers.torch.outline import Recording
-from convcalc.readers.torch.tape import fitted
+from convcalc.readers.ops.log import fitted
+from convcalc.readers.torch.naming import Recording
 from convcalc.shapes import Dim, Shape, at_batch, elements, times_batch
 
 # Two to tell the batch from other sizes; then the ends, where code often takes another path.

@@ -1,4 +1,4 @@
-"""How a model's `forward` is called: where each input goes, and what each output is named."""
+"""How a model's `forward` is called: the inputs that it gets, and the names of its outputs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import Graph
 from convcalc.readers.torch.state import is_helper
+from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -70,6 +73,23 @@ def _option_for(parameter: Parameter) -> str:
     return f"--forward {parameter.name}=VALUE" if plain else f"-i {parameter.name}=SHAPE"
 
 
+def input_values(
+    shape: Sequence[int], dtype: torch.dtype, example: Tensor | None, is_ids: bool, again: bool
+) -> Tensor:
+    """For a run on real values. `again` asks for unlike ones, though given integers stay."""
+    floats = dtype.is_floating_point or dtype.is_complex
+    if example is not None and example.shape == shape and not (floats and again):
+        return example.detach()
+    x = torch.rand(shape)
+    if floats:
+        return (x > 0.5) * torch.randn_like(x) if again else x
+    if is_ids:  # 0 is in any table
+        return (x > 0.5) * again
+    if len(shape) < 2:  # lengths or steps
+        return x.fill_(1 + again)
+    return x >= 0.5 * again  # a mask, which at first hides nothing
+
+
 def call(settings: Graph, model: nn.Module, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     """Runs the model on one tensor for each input, and gives its outputs by name."""
     args, kwargs = arguments(model, settings, tensors)
@@ -101,3 +121,43 @@ def _members(value: Any) -> list[tuple[Any, Any]]:
     if is_helper(value) and not isinstance(value, nn.Module):  # such as a cache or a distribution
         return [(name, item) for name, item in vars(value).items() if not name.startswith("_")]
     return []
+
+
+_WIDTHS = ("in_channels", "num_features", "input_size", "embed_dim", "in_features")
+_CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+
+
+def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Shape]:
+    """What `--size` may mean, likeliest first: a batch of one, with the first layer's channels."""
+    first = next((m for m in model.modules() if _width(m) or isinstance(m, nn.Embedding)), model)
+    if layout:
+        return [batch_of_one(layout, _width(first) or 1, for_each_position(size, layout))]
+    kernels = (m.kernel_size for m in model.modules() if isinstance(m, _CONVOLUTIONS))
+    size = size * len(next(kernels, (1,))) if len(size) == 1 else size
+    patterns = ["NC{}", "N{}C", "N{}"]
+    if isinstance(first, nn.Embedding):
+        patterns = ["N{}"]
+    elif not getattr(first, "batch_first", True):
+        patterns = ["{}NC", *patterns]
+    elif isinstance(first, nn.Linear | nn.RNNBase | nn.MultiheadAttention):
+        patterns = ["N{}C", "NC{}", "N{}"]
+    return [
+        batch_of_one(pattern.format("P" * len(size)), channels, size)
+        for channels in dict.fromkeys((_width(first) or 1, 1))
+        for pattern in patterns
+    ]
+
+
+def _width(module: nn.Module) -> int | None:
+    """The channels that a layer with weights of its own expects."""
+    if next(module.parameters(recurse=False), None) is None and not is_parametrized(module):
+        return None
+    widths = (getattr(module, name, None) for name in _WIDTHS)
+    return next((width for width in widths if type(width) is int and width), None)

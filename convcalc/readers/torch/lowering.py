@@ -1,7 +1,9 @@
-"""What the rules for operations are written against: tensors as sources, and their weights."""
+"""What the rules are written against: torch's tensors as tensors of the log, and their weights."""
 
 from __future__ import annotations
 
+import ctypes
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -11,11 +13,11 @@ from torch import Tensor, nn
 
 from convcalc.graph import TensorId
 from convcalc.layers.declare import LayerType
-from convcalc.readers.torch import internals, recorded, variation
-from convcalc.readers.torch.ghosts import has_values, tensors_in
-from convcalc.readers.torch.memory import Memory, Value
-from convcalc.readers.torch.tape import Tape
-from convcalc.readers.torch.views import viewed
+from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.composites import viewed
+from convcalc.readers.ops.log import LayerLog
+from convcalc.readers.torch import internals
+from convcalc.readers.torch.tensors import Tracked, Tracker, has_values, tensors_in
 
 # Added or subtracted before a softmax, a value this large hides entries as infinity does.
 _HIDING = 1e4
@@ -24,35 +26,37 @@ _CHANCE = 10_000
 
 
 class Lowering:
-    def __init__(self, tape: Tape, model: nn.Module) -> None:
-        self.tape = tape
-        self.memory = Memory(tape, model, self._constant)
-        self.escape: str | None = None  # how values of the input, or random ones, first left torch
+    """A rule gets this and a call's arguments, adds layers to `log`, and returns the last."""
+
+    def __init__(self, log: LayerLog, model: nn.Module) -> None:
+        self.log = log
+        self.tracker = Tracker(log, model, self._constant)
+        self.read_by: str | None = None  # how values of the input, or random ones, first left torch
         self.hidden_work = False  # whether the model may have computed with them out of sight
         self.counted: set[int] = set()  # parameters, each on one layer
-        self._escaped: dict[TensorId, TensorId] = {}
+        self._after_read: dict[TensorId, TensorId] = {}
         self._users: dict[tuple[Any, ...], int] = {}
         self._parameters: dict[int, TensorId] = {}
 
     def is_live(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and self.memory.is_live(tensor)
+        return isinstance(tensor, Tensor) and self.tracker.is_live(tensor)
 
     def source(self, tensor: Tensor) -> TensorId:
-        """Once values have left torch, any number or branch may depend on the whole input."""
-        source = self.memory.content(self.memory.value(tensor))()
-        if self.escape is None or source in self.tape.unknown:
+        """The log's tensor for it. Once values have left torch, it may read all of any input."""
+        source = self.tracker.content(self.tracker.value(tensor))()
+        if self.read_by is None or source in self.log.unknown:
             return source
-        if source not in self._escaped:
-            self._escaped[source] = self.tape.opaque(
-                self.escape, tensor.shape, source, *self.tape.inputs
+        if source not in self._after_read:
+            self._after_read[source] = self.log.opaque(
+                self.read_by, tensor.shape, source, *self.log.inputs
             )
-            self.tape.unknown.add(self._escaped[source])
-        return self._escaped[source]
+            self.log.unknown.add(self._after_read[source])
+        return self._after_read[source]
 
     def add(
         self, layer: LayerType | str, args: Mapping[str, Any], *tensors: Tensor, stem: str = ""
     ) -> TensorId:
-        return self.tape.add(layer, args, *map(self.source, tensors), stem=stem)
+        return self.log.add(layer, args, *map(self.source, tensors), stem=stem)
 
     def weighted(
         self,
@@ -62,12 +66,12 @@ class Lowering:
         weights: Sequence[Tensor | None],
         before: Callable[[TensorId], TensorId] | None = None,
     ) -> TensorId | None:
-        """The layer as the owner or sharer of `weights`, if each stands for one parameter.
+        """Adds a layer that owns or shares `weights`. None unless each is one whole parameter.
 
-        In that case `before` may put rows between `x` and the layer, which keep its shape.
+        `before` may put rows between `x` and the layer, which keep its shape.
         """
-        entry, fit = self.tape.draft(layer, args, self.source(x))
-        values = [self.memory.value(weight) for weight in weights if weight is not None]
+        entry, fit = self.log.draft(layer, args, self.source(x))
+        values = [self.tracker.value(weight) for weight in weights if weight is not None]
         owners = [_parameter_behind(value) for value in values]
         key = (layer, *fit.weights.values(), *map(id, owners))
         sizes = sorted(prod(value.shape) for value in values)
@@ -84,7 +88,7 @@ class Lowering:
             self.count(value)
         if before:
             entry = entry._replace(sources=(before(entry.sources[0]),))
-        source = self.tape.keep(entry, fit)
+        source = self.log.keep(entry, fit)
         if owners:
             self._users.setdefault(key, source.node)
         return source
@@ -98,48 +102,48 @@ class Lowering:
             if self.is_live(tensor):
                 live.append(self.source(tensor))
             else:
-                self.count(self.memory.value(tensor))
-        return self.tape.add(recorded.also_reading(name), {}, source, *live) if live else source
+                self.count(self.tracker.value(tensor))
+        return self.log.add(fallbacks.also_reading(name), {}, source, *live) if live else source
 
-    def count(self, value: Value) -> None:
+    def count(self, value: Tracked) -> None:
         """Give a row to each parameter behind a constant that has none yet."""
         for key, parameter in value.root.learned.items():
             if key not in self.counted and parameter.numel():
                 self.counted.add(key)
-                entry, fit = self.tape.draft("Parameter", {"shape": parameter.shape})
-                name, _ = self.memory.parameters[key]
-                self._parameters[key] = self.tape.keep(entry._replace(name=name), fit)
+                entry, fit = self.log.draft("Parameter", {"shape": parameter.shape})
+                name, _ = self.tracker.parameters[key]
+                self._parameters[key] = self.log.keep(entry._replace(name=name), fit)
 
-    def _constant(self, value: Value) -> TensorId:
+    def _constant(self, value: Tracked) -> TensorId:
         self.count(value)
         if row := self._parameters.get(id(value.parameter)):
             return row
         if value.base and value.view and id(value.root.parameter) in self._parameters:
-            return viewed(self.tape, value.view, self.memory.content(value.base)())
+            return viewed(self.log, value.view, self.tracker.content(value.base)())
         with internals.unrecorded():
             return self._described(value)
 
-    def _described(self, value: Value) -> TensorId:
+    def _described(self, value: Tracked) -> TensorId:
         """A constant with its one value; or else without the axes that only repeat it."""
         root, shape = value.root, value.shape
         tensor = value.tensor() if root.sample is None else root.sample
         if tensor is None or tensor.layout != torch.strided or not tensor.numel():
-            return self.tape.add("constant", {"shape": shape})
+            return self.log.add("constant", {"shape": shape})
         fixed = has_values(tensor) and not (root.free or root.random or root.learned)
-        core = variation.narrowed(getattr(tensor, "twin", tensor), by_values=fixed)
-        number = variation.only_value(core) if fixed else None
+        core = _narrowed(getattr(tensor, "backing", tensor), by_values=fixed)
+        number = _only_value(core) if fixed else None
         args = {"shape": core.shape} if number is None else {"shape": shape, "value": number}
-        entry, fit = self.tape.draft("constant", args)
+        entry, fit = self.log.draft("constant", args)
         if root.parameter is None:
-            checksum = variation.checksum(core)
+            checksum = _checksum(core)
         else:  # its place in the parameter tells as much, and a large one is slow to read
             checksum = hash((id(root.parameter), core.storage_offset(), core.stride()))
-        source = self.tape.keep(entry._replace(checksum=checksum), fit)
-        return source if fit.shape == shape else self.tape.add("expand", {"sizes": shape}, source)
+        source = self.log.keep(entry._replace(checksum=checksum), fit)
+        return source if fit.shape == shape else self.log.add("expand", {"sizes": shape}, source)
 
     def _fixed(self, tensor: Tensor) -> Tensor | None:
         """Its values or a sample of them, if it is a constant that could not hold other ones."""
-        root = self.memory.value(tensor).root
+        root = self.tracker.value(tensor).root
         return None if root.live or root.free else tensor if root.sample is None else root.sample
 
     def has_zeros(self, tensor: Tensor) -> bool:
@@ -153,7 +157,7 @@ class Lowering:
         size = values.numel()
         zeros = size - int(values.count_nonzero())
         return (
-            size // _CHANCE < zeros < size if self.memory.value(tensor).root.learned else zeros > 0
+            size // _CHANCE < zeros < size if self.tracker.value(tensor).root.learned else zeros > 0
         )
 
     def hides(self, tensor: Tensor) -> bool:
@@ -168,8 +172,38 @@ def hiding(mask: Tensor) -> Tensor:
     return mask.abs() >= _HIDING
 
 
-def _parameter_behind(value: Value) -> Tensor | None:
-    """As a weight-normed kernel stands for its direction, which has as many entries."""
+def _parameter_behind(value: Tracked) -> Tensor | None:
+    """The parameter that it is, or one of its size that it was made from, as by a weight norm."""
     if value.root.live or value.parameter is not None:
         return None if value.root.live else value.parameter
     return next((p for p in value.root.learned.values() if p.numel() == prod(value.shape)), None)
+
+
+def _narrowed(tensor: Tensor, by_values: bool) -> Tensor:
+    """The tensor cut to size 1 along each axis on which it does not vary.
+
+    Without `by_values`, only the axes that `expand` repeats count: weights that are equal today
+    may differ after training.
+    """
+    for axis in range(tensor.dim()):
+        if tensor.size(axis) > 1:
+            first = tensor.narrow(axis, 0, 1)
+            repeated = tensor.stride(axis) == 0
+            if repeated or (by_values and torch.equal(tensor, first.expand_as(tensor))):
+                tensor = first
+    return tensor
+
+
+def _only_value(tensor: Tensor) -> float | None:
+    """The number in a tensor of one element, if a spec can write it."""
+    if tensor.numel() > 1 or tensor.is_complex() or tensor.isnan():
+        return None
+    number = tensor.item()
+    return int(number) if float(number).is_integer() and abs(number) < 2**53 else number
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    if not has_values(tensor):
+        return None
+    plain = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+    return zlib.crc32(ctypes.string_at(plain.data_ptr(), plain.nbytes))

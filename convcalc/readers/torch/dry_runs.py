@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from convcalc.layers.kinds import Misfit
-from convcalc.readers.torch.ghosts import ATOMS, hollow, tensors_in
-from convcalc.readers.torch.signatures import Call
-from convcalc.readers.torch.tape import builtin
+from convcalc.readers.ops.log import ATOMS, builtin
+from convcalc.readers.torch.operators import OpCall
+from convcalc.readers.torch.tensors import meta_tensor, tensors_in
 from convcalc.readers.torch.usercode import message_of
 
 
@@ -39,8 +39,10 @@ class Sketch(NamedTuple):
 
 
 def enlarged(small: Tensor, shape: Sequence[int]) -> Tensor:
-    """A storage-free tensor of `shape`, with the type and order of axes of a miniature's result."""
-    return hollow(shape, small.dtype, _enlarged_strides(small.shape, small.stride(), tuple(shape)))
+    """A storage-free tensor of `shape`, with the type and order of axes of a dry run's result."""
+    return meta_tensor(
+        shape, small.dtype, _enlarged_strides(small.shape, small.stride(), tuple(shape))
+    )
 
 
 @lru_cache(1024)
@@ -96,15 +98,15 @@ def cast_to(dtype: torch.dtype) -> str:
     return _CASTS.get(dtype, f".to({dtype})")
 
 
-class Miniatures:
-    """Each distinct miniature runs once."""
+class DryRuns:
+    """Each distinct dry run runs once."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = torch.device("cpu") if device.type == "meta" else device
         self._known: dict[Any, Any] = {}
 
-    def results(self, call: Call) -> Any:
-        """What the miniature returns, or None if it fails for another reason than its types.
+    def results(self, call: OpCall) -> Any:
+        """What the dry run returns, or None if it fails for another reason than its types.
 
         Raises Misfit if it fails, and works once its operands are converted.
         """
@@ -123,7 +125,7 @@ class Miniatures:
                 self._known[key] = None
         return self._known[key]
 
-    def _run(self, call: Call, given: dict[str, Any]) -> Any:
+    def _run(self, call: OpCall, given: dict[str, Any]) -> Any:
         # Zero is an index into any table, and one is a divisor.
         fill = int(call.sig.pointwise or call.sig.name == "floor_divide")
 
@@ -135,7 +137,7 @@ class Miniatures:
         args = [real.pop(name) for name in call.sig.arguments[: len(call.args)]]
         return call.op(*args, **real)
 
-    def _blame_types(self, call: Call, given: dict[str, Any], error: Exception) -> None:
+    def _blame_types(self, call: OpCall, given: dict[str, Any], error: Exception) -> None:
         for fix, converted in _conversions(call, given):
             try:
                 self._run(call, converted)
@@ -144,7 +146,7 @@ class Miniatures:
             raise Misfit(message_of(error), fix) from None
 
 
-def _shrunk_arguments(call: Call) -> dict[str, Any]:
+def _shrunk_arguments(call: OpCall) -> dict[str, Any]:
     given = dict(zip(call.sig.arguments, call.args, strict=False)) | call.kwargs
     for name, value in given.items():
         if type(value) not in ATOMS:
@@ -174,7 +176,7 @@ def _with_sketches(change: Callable[[Sketch], Any], value: Any) -> Any:
     return value
 
 
-def _conversions(call: Call, given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _conversions(call: OpCall, given: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Casts that may cure the call, likeliest first: of one operand, and then of all."""
     present = [tensor.dtype for tensor in (*call.tensors, *call.targets)]
     floats = [dtype for dtype in reversed(present) if dtype.is_floating_point or dtype.is_complex]
@@ -189,8 +191,8 @@ def _conversions(call: Call, given: dict[str, Any]) -> Iterator[tuple[str, dict[
             yield f"convert the {subject} of {call.sig.name} with {cast_to(dtype)}", given | cast
 
 
-def order_is_certain(call: Call) -> bool:
-    """Whether the result's axes lie in memory as the miniature's do.
+def order_is_certain(call: OpCall) -> bool:
+    """Whether the result's axes lie in memory as the dry run's do.
 
     Torch picks among its kernels for convolution and attention by size, and they order some
     results differently.
@@ -206,7 +208,7 @@ def order_is_certain(call: Call) -> bool:
     return bool(named.weight.size(1) > 1) or not _has_channels_last(named.weight)
 
 
-def _is_convolution(call: Call) -> bool:
+def _is_convolution(call: OpCall) -> bool:
     return "groups" in call.sig.arguments and "weight" in call.sig.arguments
 
 

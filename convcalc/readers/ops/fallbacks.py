@@ -1,4 +1,4 @@
-"""Layer types that only a recording can hold: they are in no spec, and have no torch form."""
+"""Layer types for operations that no spec can write. They have no torch form."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Pointwise operations, reductions, products and attention, and the masks among their operands."""
+"""Rules for pointwise operations, reductions and products, and the masks among their operands."""
 
 from __future__ import annotations
 
@@ -11,40 +11,18 @@ from torch import Tensor
 
 from convcalc import layers
 from convcalc.graph import TensorId
-from convcalc.layers import activation, captured
-from convcalc.readers.torch import recorded
-from convcalc.readers.torch.ghosts import mapped, tensors_in
+from convcalc.layers import captured
+from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.composites import contracted, contraction_terms
+from convcalc.readers.torch.layer_rules import Rule
 from convcalc.readers.torch.lowering import Lowering
-from convcalc.readers.torch.signatures import Named, Signature
+from convcalc.readers.torch.operators import ACTIVATIONS, REDUCTIONS, Named
+from convcalc.readers.torch.tensors import mapped, tensors_in
 
-# By torch's name of the operation, folded.
-ACTIVATIONS = {
-    layers.folded(layer.name): layer.name for layer in activation.TYPES if layer.pointwise
-} | {"featuredropout": "Dropout"}
 _OPERATORS = ("add", "sub", "mul", "div")
 _ADDING = ("add", "sub", "rsub")
-_UNTAGGED = ("masked_fill", "floor_divide", "rsub", "where")
 _SELECTING = ("where", "masked_fill")
 _SCALING = ("mul", "addcmul", "lerp", "logical_and", "bitwise_and", "addcdiv", "div", "pow")
-_REDUCTIONS = {
-    "mean": "mean",
-    "sum": "sum",
-    "amax": "max",
-    "amin": "min",
-    "max": "max",
-    "min": "min",
-}
-REDUCING = frozenset(
-    (*_REDUCTIONS, "var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm", "norm")
-) | {"prod", "argmax", "argmin", "any", "all", "median", "nansum", "nanmean", "aminmax"}
-
-
-def is_pointwise(sig: Signature) -> bool:
-    """By torch's own tag, or by name. An operation made of others is judged by its parts."""
-    if sig.name == "where" and len(sig.arguments) == 1:
-        return False
-    tagged = sig.pointwise and (not sig.composite or sig.name in captured.FUNCTIONS)
-    return tagged or sig.name in _UNTAGGED or layers.folded(sig.name) in ACTIVATIONS
 
 
 def pointwise(
@@ -66,23 +44,23 @@ def pointwise(
     elif name == "clamp" and len(tensors) == 1 and numbers.count(None) == 1:
         bound = Named(self=call.self, other=numbers[numbers[0] is None])
         return pointwise("clamp_max" if numbers[0] is None else "clamp_min", low, bound, {})
-    elif spelled and not low.escape and captured.FUNCTIONS.get(name) == len(operands):
+    elif spelled and not low.read_by and captured.FUNCTIONS.get(name) == len(operands):
         args = dict(zip(("function", "number", "second_number"), (name, *numbers), strict=False))
         source = low.add("pointwise", args, *tensors, stem=name)
     else:
         source = _elementwise(name, low, call)
     dims = {dim for tensor in tensors if _is_mask(name, low, tensor) for dim in varying(tensor)}
     if name == "mul" and numbers == [0]:
-        dims = set(range(len(low.tape.shapes[source])))
-    return low.tape.masked(source, list(dims))
+        dims = set(range(len(low.log.shapes[source])))
+    return low.log.masked(source, list(dims))
 
 
 def _elementwise(name: str, low: Lowering, call: Named) -> TensorId:
     """Its row has no arguments, so a checksum tells whether two recordings had the same numbers."""
     sources = map(low.source, tensors_in(vars(call)))
-    entry, fit = low.tape.draft(recorded.elementwise(name), {}, *sources)
+    entry, fit = low.log.draft(fallbacks.elementwise(name), {}, *sources)
     numbers = repr(mapped(lambda tensor: None, vars(call)))
-    return low.tape.keep(entry._replace(checksum=zlib.crc32(numbers.encode())), fit)
+    return low.log.keep(entry._replace(checksum=zlib.crc32(numbers.encode())), fit)
 
 
 def _is_mask(name: str, low: Lowering, tensor: Tensor) -> bool:
@@ -105,11 +83,57 @@ def reduction(name: str, low: Lowering, call: Named) -> TensorId | None:
         "dim": getattr(call, "dim", None) if call.self.dim() else None
     }
     function = "vector_norm" if name.endswith("norm") else name
-    if name in _REDUCTIONS:
-        return low.add(_REDUCTIONS[name], args, call.self)
+    if name in REDUCTIONS:
+        return low.add(REDUCTIONS[name], args, call.self)
     order, correction = args.get("ord", args.get("p")), args.get("correction")
     args["ord"] = 2 if order is None else order
     args["correction"] = int(args.get("unbiased", 1)) if correction is None else correction
     if function in captured.STATISTICS and isfinite(args["ord"]):
         return low.add("statistic", args | {"function": function}, call.self, stem=function)
-    return low.add(recorded.reduction(name), args, call.self)
+    return low.add(fallbacks.reduction(name), args, call.self)
+
+
+def _matmul(low: Lowering, call: Named) -> TensorId:
+    left, right = tensors_in(vars(call))
+    sources = [low.source(left), low.source(right)]
+    if low.has_zeros(right):
+        sources[0] = low.log.masked(sources[0], range(-left.dim(), 0) if right.dim() > 2 else [-1])
+    if low.has_zeros(left):
+        inner = [-min(right.dim(), 2)]
+        sources[1] = low.log.masked(sources[1], range(-right.dim(), 0) if left.dim() > 2 else inner)
+    return low.log.add("matmul", {}, *sources)
+
+
+def _scaled(low: Lowering, source: TensorId, factor: float) -> TensorId:
+    scale = {"function": "mul", "number": factor}
+    return source if factor == 1 else low.log.add("pointwise", scale, source, stem="mul")
+
+
+def _add_product(low: Lowering, call: Named) -> TensorId | None:
+    bias, left, right = tensors_in(vars(call))
+    if not call.alpha:
+        return None
+    source = _scaled(low, _matmul(low, Named(self=left, other=right)), call.alpha)
+    if not call.beta:
+        return source
+    source = low.log.add("add", {}, source, _scaled(low, low.source(bias), call.beta))
+    return low.log.masked(source, varying(bias)) if low.hides(bias) else source
+
+
+def _einsum(low: Lowering, call: Named) -> TensorId | None:
+    terms = contraction_terms(call.self, [tensor.shape for tensor in call.tensors])
+    if terms is None:
+        return None
+    operands = [low.source(tensor) for tensor in call.tensors]
+    for index, other in ((0, 1), (1, 0)):
+        if low.has_zeros(call.tensors[other]):
+            shared = [axis for axis, letter in enumerate(terms[index]) if letter in terms[other]]
+            operands[index] = low.log.masked(operands[index], shared)
+    return contracted(low.log, operands, terms)
+
+
+PRODUCT_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
+    **dict.fromkeys(("addmm", "baddbmm"), _add_product),
+    "einsum": _einsum,
+}

@@ -1,20 +1,32 @@
-"""Torch's operations that are layers: convolutions, pools, norms, resizes and the like."""
+"""Rules for the operations that are layers or views: convolutions, pools, norms, slices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from math import isnan, prod
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from convcalc.graph import TensorId
-from convcalc.readers.torch import recorded
-from convcalc.readers.torch.ghosts import tensors_in
+from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.composites import (
+    SAME,
+    View,
+    as_pairs,
+    repeated,
+    rolled,
+    sliced,
+    stacked,
+    tiled,
+)
 from convcalc.readers.torch.lowering import Lowering
-from convcalc.readers.torch.signatures import Named
+from convcalc.readers.torch.operators import COPIES, Named
+from convcalc.readers.torch.tensors import tensors_in
 
 # A rule gives None where it does not apply; torch's own parts of the operation are tried next.
 Rule = Callable[[Lowering, Named], TensorId | None]
@@ -33,11 +45,11 @@ def _convolution(transposed: bool, low: Lowering, call: Named) -> TensorId | Non
     args = vars(call) | {"kernel_size": weight.shape[2:], "bias": bias is not None}
     args |= {"in_channels": channels[0], "out_channels": channels[1], "transposed": transposed}
     layer = f"Conv{'Transpose' * transposed}{rank}d"
-    masked = partial(low.tape.masked, dims=range(-rank - 1, 0) if low.has_zeros(weight) else ())
+    masked = partial(low.log.masked, dims=range(-rank - 1, 0) if low.has_zeros(weight) else ())
     source = low.weighted(layer, args, x, (weight, bias), masked)
     if source is None and x.dim() == weight.dim():
         kernels = map(low.source, tensors_in((weight, bias)))
-        return low.tape.add("convolve", args, masked(low.source(x)), *kernels)
+        return low.log.add("convolve", args, masked(low.source(x)), *kernels)
     return source
 
 
@@ -46,7 +58,7 @@ def _linear(low: Lowering, call: Named) -> TensorId | None:
     if weight.dim() != 2 or not low.is_live(x):
         return None
     args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
-    masked = partial(low.tape.masked, dims=[-1] if low.has_zeros(weight) else [])
+    masked = partial(low.log.masked, dims=[-1] if low.has_zeros(weight) else [])
     return low.weighted("Linear", args, x, (weight, bias), masked)
 
 
@@ -57,11 +69,11 @@ def looked_up_in(
         return None
     count, width = table.shape
     args = options | {"num_embeddings": count, "embedding_dim": width}
-    raw = low.source(ids) in low.tape.raw
+    raw = low.source(ids) in low.log.raw
     if raw and (source := low.weighted("Embedding", args, ids, [table])):
         return source
     # A fixed or shared table, or one for computed ids, reads each id just as an Embedding does.
-    low.count(low.memory.value(table))
+    low.count(low.tracker.value(table))
     return _looked_up(low, ids, width, "mul")
 
 
@@ -78,20 +90,20 @@ def _one_hot(low: Lowering, call: Named) -> TensorId | None:
 
 
 def _looked_up(low: Lowering, ids: Tensor, width: int, function: str) -> TensorId:
-    operands = low.add("unsqueeze", {"dim": -1}, ids), low.tape.add("constant", {"shape": [width]})
-    return low.tape.add("pointwise", {"function": function}, *operands, stem="lookup")
+    operands = low.add("unsqueeze", {"dim": -1}, ids), low.log.add("constant", {"shape": [width]})
+    return low.log.add("pointwise", {"function": function}, *operands, stem="lookup")
 
 
 def _overwritten(low: Lowering, call: Named) -> TensorId:
     """By copy_, fill_ or zero_."""
     target, new = call.self, getattr(call, "src", getattr(call, "value", 0))
     if not isinstance(new, Tensor):
-        return low.tape.add("constant", {"shape": target.shape, "value": _number(new)})
+        return low.log.add("constant", {"shape": target.shape, "value": _number(new)})
     source, extra = low.source(new), new.dim() - target.dim()
     if extra > 0:
-        source = low.tape.add("squeeze", {"dim": tuple(range(extra))}, source)
-    same = low.tape.shapes[source] == target.shape
-    return source if same else low.tape.add("expand", {"sizes": target.shape}, source)
+        source = low.log.add("squeeze", {"dim": tuple(range(extra))}, source)
+    same = low.log.shapes[source] == target.shape
+    return source if same else low.log.add("expand", {"sizes": target.shape}, source)
 
 
 def _number(scalar: complex) -> float | None:
@@ -118,8 +130,8 @@ def _normalised(
             operand = low.source(factor)
             if affine == "affine" and x.dim() > 2:
                 shape = (-1, *[1] * (x.dim() - 2))
-                operand = low.tape.add("reshape", {"shape": shape}, operand)
-            source = low.tape.add(operator, {}, source, operand)
+                operand = low.log.add("reshape", {"shape": shape}, operand)
+            source = low.log.add(operator, {}, source, operand)
     return source
 
 
@@ -131,9 +143,9 @@ def _running_norm(kind: str, flag: str, low: Lowering, call: Named) -> TensorId 
     sized = next((t for t in (call.weight, call.running_mean) if t is not None), None)
     args = {
         "num_features": x.size(1) if sized is None else sized.numel(),
-        "track_running_stats": tracked and measures == low.tape.train,
+        "track_running_stats": tracked and measures == low.log.train,
     }
-    frozen = low.tape.train and not measures
+    frozen = low.log.train and not measures
     return _normalised(low, call, None if frozen else f"{kind}{max(x.dim() - 2, 1)}d", args)
 
 
@@ -173,18 +185,12 @@ def _stft(low: Lowering, call: Named) -> TensorId | None:
     args = {"n_fft": call.n_fft, "hop_length": hop, "onesided": call.onesided is not False}
     source = low.source(call.self)
     if call.window is not None:
-        low.count(low.memory.value(call.window))
+        low.count(low.tracker.value(call.window))
     shortened = (call.win_length or call.n_fft) < call.n_fft
     if shortened or (call.window is not None and low.has_zeros(call.window)):
-        source = low.tape.masked(source, [-1])
-    source = low.tape.add(recorded.STFT, args, source)
-    return source if call.return_complex else _as_pairs(low, source)
-
-
-def _as_pairs(low: Lowering, source: TensorId) -> TensorId:
-    """Complex numbers as their real and imaginary parts, on a new last axis."""
-    sizes = [*[-1] * len(low.tape.shapes[source]), 2]
-    return low.tape.add("expand", {"sizes": sizes}, low.tape.add("unsqueeze", {"dim": -1}, source))
+        source = low.log.masked(source, [-1])
+    source = low.log.add(fallbacks.STFT, args, source)
+    return source if call.return_complex else as_pairs(low.log, source)
 
 
 def _cat(low: Lowering, call: Named) -> TensorId:
@@ -193,54 +199,27 @@ def _cat(low: Lowering, call: Named) -> TensorId:
 
 
 def _stack(low: Lowering, call: Named) -> TensorId:
-    pieces = [low.add("unsqueeze", vars(call), tensor) for tensor in call.self]
-    return low.tape.add("cat", vars(call), *pieces, stem="stack") if pieces[1:] else pieces[0]
+    return stacked(low.log, [low.source(tensor) for tensor in call.self], call.dim)
 
 
 def _roll(low: Lowering, call: Named) -> TensorId | None:
     if len(call.dims) != len(call.shifts):
         return None
-    source = low.source(call.self)
-    for dim, shift in zip(call.dims, call.shifts, strict=True):
-        if cut := -shift % call.self.size(dim):
-            tail = low.tape.add("slice", {"dim": dim, "start": cut}, source)
-            head = low.tape.add("slice", {"dim": dim, "stop": cut}, source)
-            source = low.tape.add("cat", {"dim": dim}, tail, head, stem="roll")
-    return source
+    return rolled(low.log, low.source(call.self), zip(call.dims, call.shifts, strict=True))
 
 
 def _repeat_interleave(low: Lowering, call: Named) -> TensorId | None:
     if not isinstance(getattr(call, "repeats", None), int) or call.dim is None or call.repeats < 1:
         return None
-    return repeated(low, low.source(call.self), call.dim, call.repeats)
-
-
-def repeated(low: Lowering, source: TensorId, dim: int, times: int) -> TensorId:
-    """Each entry of an axis, several times in a row."""
-    source = low.tape.add("unsqueeze", {"dim": dim + (dim >= 0)}, source)
-    rank = len(low.tape.shapes[source])
-    axis = dim % (rank - 1)
-    sizes = [times if index == axis + 1 else -1 for index in range(rank)]
-    copies = low.tape.add("expand", {"sizes": sizes}, source)
-    return low.tape.add("Flatten", {"start_dim": axis, "end_dim": axis + 1}, copies)
+    return repeated(low.log, low.source(call.self), call.dim, call.repeats)
 
 
 def _repeat(low: Lowering, call: Named) -> TensorId | None:
     if len(call.repeats) < call.self.dim() or min(call.repeats, default=1) < 1:
         return None
-    source = low.source(call.self)
-    for _ in range(len(call.repeats) - call.self.dim()):
-        source = low.tape.add("unsqueeze", {"dim": 0}, source)
-    pairs = list(zip(low.tape.shapes[source], call.repeats, strict=True))
-    sizes = [times if size == 1 and times > 1 else -1 for size, times in pairs]
-    source = low.tape.add("expand", {"sizes": sizes}, source)
-    for dim, (size, times) in enumerate(pairs):
-        if size != 1 and times > 1:
-            source = low.tape.add("cat", {"dim": dim}, *[source] * times, stem="repeat")
-    return source
+    return tiled(low.log, low.source(call.self), call.repeats)
 
 
-COPIES = ("clone", "_to_copy")
 _RESIZES = {
     "nearest": ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"),
     "nearest-exact": tuple(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)),
@@ -264,7 +243,7 @@ _PLAIN = {
 }
 _POOLS = {"max_pool{}d": "MaxPool", "max_pool{}d_with_indices": "MaxPool", "avg_pool{}d": "AvgPool"}
 
-RULES: dict[str, Rule] = {
+LAYER_RULES: dict[str, Rule] = {
     **{name: partial(as_layer, layer) for name, layer in _PLAIN.items()},
     **{name: partial(_resize, mode) for mode, names in _RESIZES.items() for name in names},
     **{
@@ -295,4 +274,93 @@ RULES: dict[str, Rule] = {
     "roll": _roll,
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
+}
+
+
+# Functions of torch.nn.functional that are one layer, though their operators would not show it.
+DROPOUTS = {
+    "dropout": "Dropout",
+    "alpha_dropout": "AlphaDropout",
+    "feature_alpha_dropout": "FeatureAlphaDropout",
+    **{f"dropout{rank}d": f"Dropout{rank}d" for rank in (1, 2, 3)},
+}
+# Their arguments have the names of the layer's.
+_LAYERS = {
+    **DROPOUTS,
+    "local_response_norm": "LocalResponseNorm",
+    "softmin": "Softmin",
+    "softsign": "Softsign",
+    "tanhshrink": "Tanhshrink",
+    **{f"lp_pool{rank}d": f"LPPool{rank}d" for rank in (1, 2, 3)},
+    **{f"adaptive_avg_pool{rank}d": f"AdaptiveAvgPool{rank}d" for rank in (2, 3)},
+}
+
+
+def _interpolate(low: Lowering, call: Named) -> TensorId | None:
+    sized_by_tensors = any(True for _ in tensors_in([call.size, call.scale_factor]))
+    return None if call.antialias or sized_by_tensors else as_layer("Upsample", low, call)
+
+
+def _embedding(low: Lowering, call: Named) -> TensorId | None:
+    return looked_up_in(low, call.weight, call.self, vars(call))
+
+
+FUNCTION_RULES: dict[str, Rule] = {
+    **{name: partial(as_layer, layer) for name, layer in _LAYERS.items()},
+    "interpolate": _interpolate,
+    "embedding": _embedding,
+}
+WHOLE_FUNCTIONS: frozenset[Callable[..., Any]] = frozenset(
+    (F.multi_head_attention_forward, *(getattr(F, name) for name in FUNCTION_RULES))
+)
+
+
+def _slice(call: Named) -> list[View]:
+    stop = None if call.end is None or call.end >= 2**62 else call.end
+    whole = not call.start and stop is None and call.step == 1
+    return [SAME if whole else sliced(call.dim, call.start, stop, call.step)]
+
+
+def _pieces(dim: int, sizes: Sequence[int]) -> list[View]:
+    return [sliced(dim, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def _split(call: Named) -> list[View]:
+    if isinstance(call.split_size, list):
+        return _pieces(call.dim, call.split_size)
+    whole, rest = divmod(call.self.size(call.dim), max(call.split_size, 1))
+    return _pieces(call.dim, [call.split_size] * whole + [rest] * bool(rest))
+
+
+def _one(layer: str, **renamed: str) -> Callable[[Named], list[View]]:
+    def rule(call: Named) -> list[View]:
+        args = {name: value for name, value in vars(call).items() if name != "self"}
+        return [View(layer, args | {name: args[torch] for name, torch in renamed.items()})]
+
+    return rule
+
+
+# Each gives one view for each result. Others are either made of these, or unknown.
+VIEWS: dict[str, Callable[[Named], list[View]]] = {
+    **dict.fromkeys(("alias", "detach", "lift_fresh"), lambda call: [SAME]),
+    "view.default": _one("reshape", shape="size"),
+    "_unsafe_view": _one("reshape", shape="size"),
+    "reshape": _one("reshape"),
+    "flatten": _one("Flatten"),
+    "unflatten": _one("Unflatten", unflattened_size="sizes"),
+    "squeeze": _one("squeeze"),
+    "unsqueeze": _one("unsqueeze"),
+    "transpose": _one("transpose"),
+    "permute": _one("permute"),
+    "t": lambda call: [View("transpose", {"dim0": 0, "dim1": -1})],
+    "expand": _one("expand", sizes="size"),
+    "select": _one("select"),
+    "slice": _slice,
+    "unfold": _one("frames", dim="dimension"),
+    **dict.fromkeys(("split", "unsafe_split"), _split),
+    "split_with_sizes": lambda call: _pieces(call.dim, call.split_sizes),
+    "unbind": lambda call: [
+        View("select", {"dim": call.dim, "index": index})
+        for index in range(call.self.size(call.dim))
+    ],
 }

@@ -1,4 +1,4 @@
-"""The layers of one run in the order that they happen, each inside the call of a module."""
+"""The layers that a reader has seen, in order, each checked and filed under its module's call."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from convcalc.errors import LimitError, Place
 from convcalc.graph import INPUT_TYPE, Output, TensorId
 from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
-from convcalc.readers.torch import recorded
-from convcalc.readers.torch.ghosts import ATOMS
+from convcalc.readers.ops import fallbacks
 from convcalc.shapes import Shape
 
+ATOMS = frozenset({int, float, bool, str, type(None)})
 # The keys under which libraries return a cache, whatever was done to its tensors.
 _CACHE = re.compile(r"(^|[._])(past_key_values?|caches?|cache_params)(\.|$)")
 
 
-class Entry(NamedTuple):
+class LoggedLayer(NamedTuple):
     """A node before it has its name."""
 
     layer: LayerType
     args: Mapping[str, Any]
     sources: tuple[TensorId, ...]
-    stem: str  # what it is numbered after, unless it is all that its module does
+    stem: str  # of its automatic name, as add is of add1
     place: Place | None
     shares: int | None = None
     name: str | None = None  # a parameter's own
@@ -36,19 +36,19 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Frame:
+class ModuleCall:
     """One call of a module. Its items are inner calls and indices of entries."""
 
     module: Any
     place: Place | None = None
-    items: list[Frame | int] = field(default_factory=list)
+    items: list[ModuleCall | int] = field(default_factory=list)
     outputs: Sequence[Output] = ()  # those that depend on an input
 
 
 class Rejected(RuntimeError):
     """A layer does not fit. A model may catch this, as it may catch torch's own error."""
 
-    def __init__(self, entry: Entry, misfit: Misfit) -> None:
+    def __init__(self, entry: LoggedLayer, misfit: Misfit) -> None:
         super().__init__(misfit.problem)
         self.entry = entry
         self.certain = not isinstance(misfit, Quirk)  # whether torch is sure to reject it too
@@ -67,33 +67,35 @@ def fitted(layer: LayerType, args: Mapping[str, Any], shapes: Sequence[Shape], t
     return layer.fit(Call(layer, shapes, train, None), checked)
 
 
-class Tape:
+class LayerLog:
+    """Its TensorIds index `entries`, whose order is not yet that of the graph's nodes."""
+
     def __init__(
         self, shapes: Sequence[Shape], train: bool, place: Callable[[], Place | None]
     ) -> None:
         self.train, self.place = train, place
         self.inputs = [TensorId(index) for index in range(len(shapes))]
-        self.entries = [Entry(INPUT_TYPE, {}, (), "input", None) for _ in shapes]
+        self.entries = [LoggedLayer(INPUT_TYPE, {}, (), "input", None) for _ in shapes]
         self.shapes = dict(zip(self.inputs, shapes, strict=True))
         self.raw = set(self.inputs)  # tensors that may still hold token ids
         self.unknown: set[TensorId] = set()  # tensors that may read any input
         self.macs = 0
-        self._aside: set[int] = set()
+        self._aside: set[int] = set()  # the entries that `precomputed` made
         self._states: set[TensorId] = set()  # of recurrent layers, and views of them
         self._keys_and_values: list[tuple[TensorId, ...]] = []  # of each attention
         self._drafts: dict[Hashable, tuple[dict[str, Any], Fit]] = {}  # most layers repeat
-        self.stack = [Frame(None)]
+        self.stack = [ModuleCall(None)]
 
     def draft(
         self, layer: LayerType | str, args: Mapping[str, Any], *sources: TensorId, stem: str = ""
-    ) -> tuple[Entry, Fit]:
-        """A layer checked against its inputs, but not yet on the tape."""
+    ) -> tuple[LoggedLayer, Fit]:
+        """A layer checked against its inputs, but not yet in the log: `keep` adds it."""
         layer = layers.find(layer) if isinstance(layer, str) else layer
         shapes, place = [self.shapes[source] for source in sources], self.place()
         given = {param.name: args[param.name] for param in layer.params if param.name in args}
         key = layer.rule, layer.name, repr(given), *shapes
         plain, fit = self._drafts.get(key) or (plainest(layer, given), None)
-        entry = Entry(layer, plain, sources, stem or layer.name, place)
+        entry = LoggedLayer(layer, plain, sources, stem or layer.name, place)
         if fit is None:
             try:
                 fit = fitted(layer, plain, shapes, self.train)
@@ -102,7 +104,7 @@ class Tape:
             self._drafts[key] = plain, fit
         return entry, fit
 
-    def keep(self, entry: Entry, fit: Fit) -> TensorId:
+    def keep(self, entry: LoggedLayer, fit: Fit) -> TensorId:
         source = self.append(entry)
         self.shapes[source] = fit.shape
         self.macs += fit.macs
@@ -118,7 +120,8 @@ class Tape:
             self._keys_and_values.append(entry.sources[1:])
         return source
 
-    def append(self, entry: Entry) -> TensorId:
+    def append(self, entry: LoggedLayer) -> TensorId:
+        """Adds a layer with no shape, as for the one at which a model fails."""
         if len(self.entries) >= limits.LAYERS:
             raise LimitError(f"the model runs past the limit of {limits.LAYERS:,} layers")
         source = TensorId(len(self.entries))
@@ -138,9 +141,11 @@ class Tape:
         name: str,
         shape: Sequence[int],
         *sources: TensorId,
-        macs_each: Fraction | None = recorded.FREE,
+        macs_each: Fraction | None = fallbacks.FREE,
     ) -> TensorId:
-        return self.add(recorded.opaque(name, macs_each), {"shape": shape}, *dict.fromkeys(sources))
+        return self.add(
+            fallbacks.opaque(name, macs_each), {"shape": shape}, *dict.fromkeys(sources)
+        )
 
     def precomputed(self, shape: Sequence[int], terms: int) -> None:
         """Count a product that reads no input. Nothing reads these rows."""
@@ -148,14 +153,14 @@ class Tape:
         self._aside |= {first, self.add("precomputed", {"terms": terms}, TensorId(first)).node}
 
     def wrong_types(self, name: str, problem: str, fix: str | None) -> WrongTypes:
-        entry = Entry(recorded.failing(name, problem, fix), {}, (), name, self.place())
+        entry = LoggedLayer(fallbacks.failing(name, problem, fix), {}, (), name, self.place())
         return WrongTypes(entry, Misfit(problem, fix))
 
     def masked(self, source: TensorId, dims: Sequence[int]) -> TensorId:
         """Marks that fixed zeros may hide some of what is read along `dims`."""
         rank = len(self.shapes[source])
         axes = sorted(dim % rank for dim in dims)
-        return self.add(recorded.MASKED, {"dims": axes}, source) if axes else source
+        return self.add(fallbacks.MASKED, {"dims": axes}, source) if axes else source
 
     def inputs_behind(self, source: TensorId) -> list[int]:
         """The numbers of the inputs that a tensor was computed from."""
@@ -165,8 +170,8 @@ class Tape:
                 wanted.update(read.node for read in self.entries[index].sources)
         return [one.node for one in self.inputs if one.node in wanted]
 
-    def outputs(self, named: Mapping[str, TensorId]) -> list[Output]:
-        """What a module returned, with its states and caches marked, unless there is no other."""
+    def states_among(self, named: Mapping[str, TensorId]) -> list[str]:
+        """Which of a module's outputs are states or caches. There must be another beside them."""
         returned = set(named.values())
         cached = {t for pair in self._keys_and_values if returned.issuperset(pair) for t in pair}
         states = [
@@ -174,21 +179,20 @@ class Tape:
             for name, tensor in named.items()
             if tensor in cached or tensor in self._states or _CACHE.search(name)
         ]
-        beside = len(states) < len(named)
-        return [Output(name, tensor, beside and name in states) for name, tensor in named.items()]
+        return states if len(states) < len(named) else []
 
     def enter(self, module: Any) -> None:
-        frame = Frame(module, self.place())
-        self.stack[-1].items.append(frame)
-        self.stack.append(frame)
+        call = ModuleCall(module, self.place())
+        self.stack[-1].items.append(call)
+        self.stack.append(call)
 
     def leave(self, outputs: Sequence[Output]) -> None:
-        frame = self.stack.pop()
-        frame.outputs = outputs
+        call = self.stack.pop()
+        call.outputs = outputs
         # A module that gives a constant has no row for its output, so its cost goes to its caller.
         if not outputs:
-            moved = [item for item in frame.items if isinstance(item, int) and item in self._aside]
-            frame.items = [item for item in frame.items if item not in moved]
+            moved = [item for item in call.items if isinstance(item, int) and item in self._aside]
+            call.items = [item for item in call.items if item not in moved]
             self.stack[-1].items += moved
 
 

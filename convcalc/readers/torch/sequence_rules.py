@@ -1,4 +1,4 @@
-"""Torch's recurrent operators and multi-head attention, each as the one layer that a spec has."""
+"""Rules for recurrence and attention, each as the one layer that a spec has."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from convcalc.graph import TensorId
-from convcalc.readers.torch.ghosts import has_values, hollow, tensors_in
+from convcalc.readers.ops.composites import repeated
+from convcalc.readers.torch.executor import Executor
 from convcalc.readers.torch.lowering import Lowering, hiding
-from convcalc.readers.torch.products import mask_kind
-from convcalc.readers.torch.results import Results
-from convcalc.readers.torch.signatures import Call, Named
+from convcalc.readers.torch.operators import Named, OpCall
+from convcalc.readers.torch.tensors import has_values, meta_tensor, tensors_in
 from convcalc.shapes import per_sample
 
-_RECURRENT = {
+_GATES = {
     "lstm": ("LSTM", 4),
     "gru": ("GRU", 3),
     "rnn_tanh": ("RNN", 1),
@@ -24,12 +24,12 @@ _RECURRENT = {
 }
 
 
-def _recurrent(results: Results, call: Call) -> Any:
+def _recurrent(executor: Executor, call: OpCall) -> Any:
     """The output and the final states. None for packed sequences, and for computed weights."""
-    low, named, name = results.low, call.named, call.sig.name
+    low, named, name = executor.low, call.named, call.sig.name
     if hasattr(named, "batch_sizes") or named.self.dim() != 3:
         return None
-    x, first_states, (layer, gates) = named.self, list(tensors_in(named.hx)), _RECURRENT[name]
+    x, first_states, (layer, gates) = named.self, list(tensors_in(named.hx)), _GATES[name]
     (rows, features), width = named.params[0].shape, named.params[1].size(1)
     args = vars(named) | {
         "input_size": features,
@@ -38,7 +38,7 @@ def _recurrent(results: Results, call: Call) -> Any:
         "bias": named.has_biases,
         "nonlinearity": "relu" if name == "rnn_relu" else "tanh",
     }
-    _, fit = low.tape.draft(layer, args, low.source(x))
+    _, fit = low.log.draft(layer, args, low.source(x))
     if [state.shape for state in first_states] != [state.shape for state in fit.states.values()]:
         return None
     source = low.weighted(
@@ -47,31 +47,83 @@ def _recurrent(results: Results, call: Call) -> Any:
     if source is None:
         return None
     sources = [source, *(TensorId(source.node, state) for state in fit.states)]
-    twins = _by_torch(results, call, source, call.tensors)
-    if twins is None:
+    backings = _by_torch(executor, call, source, call.tensors)
+    if backings is None:
         # Torch computes with time outermost, and batch_first only transposes the result.
         axes = 0, int(named.batch_first)
-        output = hollow(per_sample(low.tape.shapes[source]), x.dtype).transpose(*axes)
-        states = [hollow(state.shape, x.dtype) for state in first_states]
-        twins = hollow(output.shape, x.dtype).transpose(*axes), *states
-    return tuple(results.live(name, *pair) for pair in zip(sources, twins, strict=True))
+        output = meta_tensor(per_sample(low.log.shapes[source]), x.dtype).transpose(*axes)
+        states = [meta_tensor(state.shape, x.dtype) for state in first_states]
+        backings = meta_tensor(output.shape, x.dtype).transpose(*axes), *states
+    return tuple(executor.live(name, *pair) for pair in zip(sources, backings, strict=True))
 
 
-def _by_torch(results: Results, call: Call, source: TensorId, operands: list[Tensor]) -> Any:
+def _by_torch(executor: Executor, call: OpCall, source: TensorId, operands: list[Tensor]) -> Any:
     """The real results, in a run that has values. Unless all types are one, the run needs them."""
-    results.afford(results.low.tape.shapes[source])
-    if results.compute:
-        return results.by_torch(call.op, call.args, call.kwargs)
+    executor.afford(executor.low.log.shapes[source])
+    if executor.compute:
+        return executor.by_torch(call.op, call.args, call.kwargs)
     x = operands[0]
     alike = x.is_floating_point() and all(operand.dtype == x.dtype for operand in operands)
-    if not alike or torch.is_autocast_enabled(results.miniatures.device.type):
-        results.need_values()
+    if not alike or torch.is_autocast_enabled(executor.dry_runs.device.type):
+        executor.need_values()
     return None
 
 
-def _attention(results: Results, call: Call) -> Any:
+# Added before a softmax, this leaves a weight of exactly zero.
+_BLOCKING = -1e9
+
+
+def mask_kind(
+    low: Lowering, mask: Tensor | None, lengths: tuple[int, int], true_hides: bool
+) -> str:
+    """What an attention mask is sure to hide: "nothing", the "future", or something "else".
+
+    `lengths` are those of the queries and the keys.
+    """
+    if mask is None or low.is_live(mask):
+        return "nothing"
+    if low.tracker.is_random(mask):
+        return "else"
+    if lengths == (1, 1):
+        return "future"
+    if mask.is_floating_point() and not low.hides(mask):
+        return "nothing"
+    if not has_values(mask):
+        return "else"
+    hidden = mask <= _BLOCKING if mask.is_floating_point() else mask == true_hides
+    dimmed = hiding(mask) if mask.is_floating_point() else hidden
+    if not dimmed.any():
+        return "nothing"
+    if mask.shape[-2:] != lengths or lengths[0] != lengths[1]:
+        return "else"
+    future = torch.ones_like(hidden).triu(1)
+    return "future" if (hidden == future).all() and (dimmed == future).all() else "else"
+
+
+def scaled_dot_product(low: Lowering, call: Named) -> TensorId | None:
+    query, key, mask = call.self, call.key, call.attn_mask
+    if min(query.dim(), key.dim()) < 2:
+        return None
+    scores, lengths = (*query.shape[:-1], key.size(-2)), (query.size(-2), key.size(-2))
+    if mask is not None:
+        pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+        if mask.dim() > len(scores) or any(size not in (1, whole) for size, whole in pairs):
+            return None
+    hides = mask_kind(low, mask, lengths, true_hides=False)
+    sources = [low.source(tensor) for tensor in (query, key, call.value)]
+    sources[0] = low.also_reading("attention_mask", sources[0], [mask])
+    if call.enable_gqa and (copies := query.size(-3) // key.size(-3)) > 1:
+        sources[1:] = [repeated(low.log, source, -3, copies) for source in sources[1:]]
+    causal, square = call.is_causal or hides == "future", lengths[0] == lengths[1]
+    args = {"is_causal": causal and square, "scale": call.scale}
+    if hides == "else" or (causal and not square):
+        sources[1:] = [low.log.masked(source, [-2]) for source in sources[1:]]
+    return low.log.add("sdpa", args, *sources, stem="attention")
+
+
+def _multi_head(executor: Executor, call: OpCall) -> Any:
     """The output and the attention weights. None unless it is self-attention."""
-    low, named = results.low, call.named
+    low, named = executor.low, call.named
     x, mask, padding = named.self, named.attn_mask, named.key_padding_mask
     if not _is_plain(low, named):
         return None
@@ -91,7 +143,7 @@ def _attention(results: Results, call: Call) -> Any:
 
     def with_masks(source: TensorId) -> TensorId:
         source = low.also_reading("attention_mask", source, [mask, padding])
-        return low.tape.masked(source, [0]) if "else" in (hides, padded) else source
+        return low.log.masked(source, [0]) if "else" in (hides, padded) else source
 
     weights = [named.in_proj_weight, named.in_proj_bias, named.bias_k, named.bias_v]
     weights += [named.out_proj_weight, named.out_proj_bias]
@@ -99,16 +151,18 @@ def _attention(results: Results, call: Call) -> Any:
     if source is None:
         return None
     floats = [some for some in call.tensors if some.dtype != torch.bool]
-    twins = _by_torch(results, call, source, floats)
-    if twins is None:
+    backings = _by_torch(executor, call, source, floats)
+    if backings is None:
         heads = [] if named.average_attn_weights else [named.num_heads]
         keys = length + args["add_bias_kv"] + args["add_zero_attn"]
-        shares = hollow((*batch, *heads, length, keys), x.dtype) if named.need_weights else None
-        twins = hollow(x.shape, x.dtype), shares
-    read = low.tape.entries[source.node].sources
+        shares = (
+            meta_tensor((*batch, *heads, length, keys), x.dtype) if named.need_weights else None
+        )
+        backings = meta_tensor(x.shape, x.dtype), shares
+    read = low.log.entries[source.node].sources
     return (
-        results.live(call.sig.name, source, twins[0]),
-        results.unknown("attention_weights", twins[1], read, shown=0),
+        executor.live(call.sig.name, source, backings[0]),
+        executor.unknown("attention_weights", backings[1], read, shown=0),
     )
 
 
@@ -140,7 +194,7 @@ def kernels_may_differ(low: Lowering, named: Named) -> bool:
         return False
     if named.is_causal and mask_kind(low, mask, (len(x), len(x)), true_hides=True) != "future":
         return True
-    encoder = any(isinstance(f.module, nn.TransformerEncoderLayer) for f in low.tape.stack[-2:-1])
+    encoder = any(isinstance(f.module, nn.TransformerEncoderLayer) for f in low.log.stack[-2:-1])
     if not encoder or not mask.is_floating_point():
         return False
     return not has_values(mask) or bool(((mask != 0) & ~hiding(mask)).any())
@@ -148,7 +202,7 @@ def kernels_may_differ(low: Lowering, named: Named) -> bool:
 
 ATTENTION = "multi_head_attention_forward"
 # Each gives the call's results, or None where it does not apply.
-RULES: dict[str, Callable[[Results, Call], Any]] = {
-    **dict.fromkeys(_RECURRENT, _recurrent),
-    ATTENTION: _attention,
+SEQUENCE_RULES: dict[str, Callable[[Executor, OpCall], Any]] = {
+    **dict.fromkeys(_GATES, _recurrent),
+    ATTENTION: _multi_head,
 }
