@@ -14,7 +14,7 @@ Dim = int | str
 Shape = tuple[Dim, ...]
 
 
-class Folded(str):
+class BatchMultiple(str):
     """A multiple of N that knows where N lies: the axis is `outer` × N × the rest, in that order.
 
     It equals its own text, as a user writes it, but not the same multiple with N elsewhere.
@@ -22,7 +22,7 @@ class Folded(str):
 
     outer: int
 
-    def __new__(cls, times: int, outer: int) -> Folded:
+    def __new__(cls, times: int, outer: int) -> BatchMultiple:
         size = super().__new__(cls, times_batch(times))
         size.outer = outer
         return size

@@ -110,7 +110,7 @@ def _inferred(graph: Graph, earlier: Sequence[str]) -> str:
                     guesses.append(axis)
                 elif role not in "NC" or role not in roles.values():
                     roles.setdefault(axis, role)
-            if fitted.layer.integers == "need":
+            if fitted.layer.looks_up_ids:
                 embedded |= any(origin is not None for origin in fitted.inputs[0].origins[index])
             if len(roles) == len(shape):
                 break

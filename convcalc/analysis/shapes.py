@@ -10,9 +10,8 @@ from convcalc import limits
 from convcalc.errors import LimitError, SpecError, unknown
 from convcalc.graph import INPUT_TYPE, Graph, Node, TensorId
 from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
-from convcalc.layers.declare import Args, Call, Fit, LayerType
+from convcalc.layers.declare import Args, Call, Fit, LayerType, Order
 from convcalc.layers.kinds import Misfit, Quirk
-from convcalc.layers.ordering import Order, order_after
 from convcalc.shapes import Shape, elements, per_sample
 
 Origins = tuple[int | None, ...]
@@ -23,7 +22,7 @@ class Tensor(NamedTuple):
     origins: tuple[Origins, ...]  # by input: for each axis, the input's axis that it continues
     raw: bool  # only moved since the input, so it may still hold token ids
     channels: int | None = None  # the axis that the last layer with weights read as channels
-    order: Order = ()  # of its axes in memory
+    order: Order | None = None  # of its axes in memory
 
 
 class Fitted(NamedTuple):
@@ -83,7 +82,9 @@ def _input(graph: Graph, index: int) -> Fitted:
         tuple(range(len(shape))) if other == index else (None,) * len(shape)
         for other in range(len(graph.inputs))
     ]
-    tensor = Tensor(shape, tuple(origins), True)
+    # A recording leaves out `.contiguous()`, and torch has already run it.
+    order = None if graph.frozen else Order(tuple(range(len(shape))))
+    tensor = Tensor(shape, tuple(origins), True, order=order)
     return Fitted(INPUT_TYPE, Args(), {}, None, (), Fit(shape, ()), tensor, {}, 0, 0)
 
 
@@ -99,7 +100,7 @@ def apply_rule(
     shapes: Sequence[Shape],
     time_axis: int | None,
     channel_axis: int | None = None,
-    order: Order = (),
+    order: Order | None = None,
 ) -> tuple[Call, Args, Fit]:
     """One node's rule on inputs of the given shapes. Raises Rejection."""
     node = graph.nodes[index]
@@ -131,7 +132,7 @@ def _fit(
     shapes = [tensor.shape for tensor in inputs]
     call, args, fit = apply_rule(graph, index, shapes, time_axis, first.channels, first.order)
     layer = call.layer
-    if layer.integers == "need" and not first.raw:
+    if layer.looks_up_ids and not first.raw:
         problem = "needs integer token ids, but an earlier layer has computed with them"
         raise Rejection(index, call, Quirk(problem, "put it first"))
     if owner and owner.fit.weights != fit.weights:
@@ -140,17 +141,14 @@ def _fit(
     if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
         problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
         raise LimitError(f"{node.name}: {problem}", node.place)
-    raw = layer.integers == "pass" and all(tensor.raw for tensor in inputs)
+    raw = layer.keeps_integers and all(tensor.raw for tensor in inputs)
     origins = tuple([_origins(inputs, fit, of) for of in range(len(graph.inputs))])
     states = {
         name: Tensor(state.shape, tuple([follow(own, state.route) for own in first.origins]), False)
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    order = first.order if layer.pointwise else ()
-    if layer.view and not graph.frozen:  # a recording omits `.contiguous()`, and torch has run it
-        order = order_after(fit.routes[0] or (), first.order, per_sample(first.shape))
-    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order)
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), fit.order)
     return Fitted(
         layer,
         args,
@@ -176,7 +174,7 @@ def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:
 
 
 def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:
-    if layer.integers == "need":
+    if layer.looks_up_ids:
         return len(fit.shape) - 1
     if fit.weights and "C" in fit.roles:
         return len(fit.shape) - len(fit.roles) + fit.roles.index("C")

@@ -153,7 +153,7 @@ INPUT_TYPE = LayerType(
     (),
     lambda call, args: Fit(call.shape, ()),
     inputs=(0, 0),
-    integers="pass",
+    keeps_integers=True,
 )
 
 

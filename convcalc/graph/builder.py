@@ -14,13 +14,7 @@ from convcalc.layers.declare import LayerType
 
 def stem_of(layer: LayerType) -> str:
     """What the automatic names of a type's layers start with."""
-    return re.sub(r"^lazy|[123]d$", "", layer.name.lower())
-
-
-def states_of(layer: LayerType) -> list[str]:
-    """Its states are h if it is recurrent, and c too for an LSTM."""
-    params = {param.name for param in layer.params}
-    return ["h"] * ("hidden_size" in params) + ["c"] * ("proj_size" in params)
+    return re.sub("[123]d$", "", (layer.eager_name or layer.name).lower())
 
 
 def numbered(stem: str, count: int) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from math import isfinite
+from typing import Any
 
 from convcalc.indexing.maps import Whole, Window
 from convcalc.indexing.steps import Along
@@ -15,6 +16,11 @@ from convcalc.shapes import per_sample, with_axis
 
 
 def _same_shape(call: Call, args: Args) -> Fit:
+    return Fit(call.shape, order=call.order)
+
+
+def _reordered(call: Call, args: Args) -> Fit:
+    """For the few pointwise layers that do not keep their input's order in memory."""
     return Fit(call.shape)
 
 
@@ -32,7 +38,7 @@ def _prelu(call: Call, args: Args) -> Fit:
     if args.num_parameters > 1:
         call.need_axes(2)
         checks.channels(call, args, "num_parameters", 1)
-    return Fit(call.shape, weights={"weight": (args.num_parameters,)})
+    return Fit(call.shape, weights={"weight": (args.num_parameters,)}, order=call.order)
 
 
 def _glu(call: Call, args: Args) -> Fit:
@@ -72,10 +78,9 @@ def _channel_dropout(least: int, call: Call, args: Args) -> Fit:
 
 
 def _pointwise(
-    name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape
+    name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape, **traits: Any
 ) -> LayerType:
-    integers = "pass" if name in ("Identity", "ReLU", "ReLU6", "Hardtanh", "Threshold") else "no"
-    return LayerType(name, "Pointwise.", params, rule, integers=integers, pointwise=True)
+    return LayerType(name, "Pointwise.", params, rule, pointwise=True, **traits)
 
 
 def _number(name: str, default: float) -> Param:
@@ -89,21 +94,25 @@ _NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(valu
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
 TYPES = [
-    *map(_pointwise, ("Identity", "LogSigmoid", "Sigmoid", "Softsign", "Tanh", "Tanhshrink")),
-    *(
-        _pointwise(name, _INPLACE)
-        for name in ("ReLU", "ReLU6", "SELU", "Mish", "Hardsigmoid", "Hardswish")
-    ),
-    _pointwise("SiLU", _INPLACE)._replace(aliases=("swish",)),
+    _pointwise("Identity", keeps_integers=True),
+    _pointwise("LogSigmoid", rule=_reordered),
+    *map(_pointwise, ("Sigmoid", "Softsign", "Tanh", "Tanhshrink")),
+    *(_pointwise(name, _INPLACE, keeps_integers=True) for name in ("ReLU", "ReLU6")),
+    *(_pointwise(name, _INPLACE) for name in ("SELU", "Mish", "Hardsigmoid", "Hardswish")),
+    _pointwise("SiLU", _INPLACE, aliases=("swish",)),
     _pointwise("ELU", _number("alpha", 1.0), _INPLACE),
     _pointwise("CELU", Param("alpha", kinds.NOT_ZERO, 1.0), _INPLACE),
     _pointwise("GELU", Param("approximate", kinds.choice("none", "tanh"), "none")),
     _pointwise("Hardshrink", _number("lambd", 0.5)),
     _pointwise("Softshrink", Param("lambd", _NOT_NEGATIVE, 0.5)),
     _pointwise("Softplus", _number("beta", 1.0), _number("threshold", 20.0)),
-    _pointwise("LeakyReLU", _number("negative_slope", 0.01), _INPLACE)._replace(aliases=("lrelu",)),
+    _pointwise("LeakyReLU", _number("negative_slope", 0.01), _INPLACE, aliases=("lrelu",)),
     _pointwise(
-        "Threshold", Param("threshold", kinds.NUMBER), Param("value", kinds.NUMBER), _INPLACE
+        "Threshold",
+        Param("threshold", kinds.NUMBER),
+        Param("value", kinds.NUMBER),
+        _INPLACE,
+        keeps_integers=True,
     ),
     _pointwise(
         "Hardtanh",
@@ -111,6 +120,7 @@ TYPES = [
         _number("max_val", 1.0),
         _INPLACE,
         rule=_ordered("min_val", "max_val", strictly=True),
+        keeps_integers=True,
     ),
     _pointwise(
         "RReLU",

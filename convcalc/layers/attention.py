@@ -7,7 +7,7 @@ from typing import Any
 from convcalc.indexing.maps import Dense, Prefix, Repeat, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
-from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.dense import linear_weights
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.recurrent import sequence_roles
@@ -37,7 +37,10 @@ def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: st
     scratch = 6 * elements(call.shape) + _scores(call, args, heads, length)
     scratch += 2 * length * length * args.causal
     weights = _projections(width, args.bias, prefix)
-    return Fit(call.shape, (steps,), weights, macs, roles=roles, scratch=scratch)
+    advice = "it attends to later steps: mask them with causal=True"
+    return Fit(
+        call.shape, (steps,), weights, macs, roles=roles, scratch=scratch, leak_advice=advice
+    )
 
 
 def _attention(call: Call, args: Args) -> Fit:
@@ -96,24 +99,24 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
     )
 
 
-def _future(torch: Kit, args: Args, x: Any) -> Any:
+def _future(backend: Backend, args: Args, x: Any) -> Any:
     length = x.shape[-2 if args.batch_first else 0]
-    return torch.torch.ones(length, length, dtype=torch.torch.bool, device=x.device).triu(1)
+    return backend.torch.ones(length, length, dtype=backend.torch.bool, device=x.device).triu(1)
 
 
-def _attention_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    mask = {"attn_mask": _future(torch, args, x)} if args.causal else {}
-    return torch.module("causal")(x, x, x, need_weights=False, **mask)[0]
+def _attention_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    mask = {"attn_mask": _future(backend, args, x)} if args.causal else {}
+    return backend.module("causal")(x, x, x, need_weights=False, **mask)[0]
 
 
-def _encoder_layer_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    mask = {"src_mask": _future(torch, args, x)} if args.causal else {}
-    return torch.module("causal")(x, **mask)
+def _encoder_layer_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    mask = {"src_mask": _future(backend, args, x)} if args.causal else {}
+    return backend.module("causal")(x, **mask)
 
 
-def _decoder_layer_in_torch(torch: Kit, args: Args, x: Any, memory: Any) -> Any:
-    mask = {"tgt_mask": _future(torch, args, x)} if args.causal else {}
-    return torch.module("causal")(x, memory, **mask)
+def _decoder_layer_in_torch(backend: Backend, args: Args, x: Any, memory: Any) -> Any:
+    mask = {"tgt_mask": _future(backend, args, x)} if args.causal else {}
+    return backend.module("causal")(x, memory, **mask)
 
 
 _BIAS = Param("bias", kinds.TRUTH, True)
@@ -151,6 +154,7 @@ TYPES = [
         _attention,
         _attention_in_torch,
         aliases=("attention", "self_attention", "mha"),
+        strict_dtype=True,
     ),
     LayerType(
         "TransformerEncoderLayer",
@@ -159,6 +163,7 @@ TYPES = [
         _encoder_layer,
         _encoder_layer_in_torch,
         aliases=("transformer_layer",),
+        strict_dtype=True,
     ),
     LayerType(
         "TransformerDecoderLayer",
@@ -167,5 +172,6 @@ TYPES = [
         _decoder_layer,
         _decoder_layer_in_torch,
         inputs=(2, 2),
+        strict_dtype=True,
     ),
 ]

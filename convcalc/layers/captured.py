@@ -7,15 +7,13 @@ from typing import Any
 from convcalc.errors import SpecError
 from convcalc.indexing.maps import Dense, Frames, Prefix, Whole, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Split, Step
-from convcalc.layers import checks, conv, kinds, merge, reduce
-from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers import checks, conv, kinds, merge
+from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Order, Param
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.reduce import SUM
 from convcalc.shapes import Shape, elements, per_sample, shape_text, with_axis
 
-_KNOWN: dict[str, LayerType] = {
-    layer.name: layer for family in (conv, merge, reduce) for layer in family.TYPES
-}
-SUM = _KNOWN["sum"]
+_CONVOLUTIONS = {layer.name: layer for layer in conv.TYPES}
 
 # Functions of torch, by how many operands each takes.
 _OPERANDS = {
@@ -30,8 +28,7 @@ STATISTICS = ("var", "std", "logsumexp", "vector_norm")
 
 
 def broadcast(call: Call, *shapes: Shape) -> Fit:
-    together = Call(call.layer, shapes, call.train, None)
-    return _KNOWN["add"].rule(together, Args())
+    return merge.elementwise(Call(call.layer, shapes, call.train, None), Args())
 
 
 def _numbers(args: Args) -> list[float]:
@@ -48,12 +45,12 @@ def _pointwise(call: Call, args: Args) -> Fit:
     return broadcast(call, *call.shapes)
 
 
-def _statistic_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    dim = tuple(range(torch.rank)) if args.dim in (None, (), []) else args.dim
+def _statistic_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    dim = tuple(range(backend.rank)) if args.dim in (None, (), []) else args.dim
     if args.function == "vector_norm":
-        return torch.torch.linalg.vector_norm(x, args.ord, dim, keepdim=args.keepdim)
+        return backend.torch.linalg.vector_norm(x, args.ord, dim, keepdim=args.keepdim)
     options = {} if args.function == "logsumexp" else {"correction": args.correction}
-    return getattr(torch.torch, args.function)(x, dim, keepdim=args.keepdim, **options)
+    return getattr(backend.torch, args.function)(x, dim, keepdim=args.keepdim, **options)
 
 
 def _cumsum(call: Call, args: Args) -> Fit:
@@ -70,7 +67,14 @@ def _frames(call: Call, args: Args) -> Fit:
         Split(axis, (window.size_out, args.size)),
         Permute((*range(axis + 1), *range(axis + 2, rank + 1), axis + 1)),
     ]
-    return Fit((*with_axis(call.shape, axis, window.size_out), args.size), (steps,))
+    shape = (*with_axis(call.shape, axis, window.size_out), args.size)
+    if not call.order or call.order.overlaps:
+        return Fit(shape, (steps,))
+    # In memory the entries lie just inside their windows. Of two axes with equal strides, torch
+    # takes the longer for the outer one.
+    axes = call.order.axes
+    place = axes.index(axis) + (args.step > 1 or args.size <= window.size_out)
+    return Fit(shape, (steps,), order=Order((*axes[:place], rank, *axes[place:]), overlaps=True))
 
 
 def _matmul(call: Call, args: Args) -> Fit:
@@ -128,7 +132,8 @@ def _attend(call: Call, args: Args) -> Fit:
         for index, shape in enumerate(call.shapes)
     ]
     macs = elements(batch) * length * span * (call.size(-1) + width)
-    return Fit((*batch, length, width), routes, macs=macs)
+    advice = "it attends to later steps: mask them with is_causal=True"
+    return Fit((*batch, length, width), routes, macs=macs, leak_advice=advice)
 
 
 def _convolve(call: Call, args: Args) -> Fit:
@@ -136,7 +141,7 @@ def _convolve(call: Call, args: Args) -> Fit:
     if not 3 <= len(weight) <= 5:
         raise Misfit(f"the weight, {shape_text(weight)}, needs 3 to 5 axes")
     channels = (weight[1] * args.groups, weight[0])[:: -1 if args.transposed else 1]
-    layer = _KNOWN[f"Conv{'Transpose' * args.transposed}{len(weight) - 2}d"]
+    layer = _CONVOLUTIONS[f"Conv{'Transpose' * args.transposed}{len(weight) - 2}d"]
     given = vars(args) | dict(zip(("in_channels", "out_channels"), channels, strict=True))
     given["kernel_size"] = weight[2:]
     inner = Call(layer, call.shapes[:1], call.train, call.time_axis)
@@ -147,12 +152,12 @@ def _convolve(call: Call, args: Args) -> Fit:
     return fit._replace(routes=[*fit.routes, *kernels], weights={})
 
 
-def _convolve_in_torch(torch: Kit, args: Args, x: Any, weight: Any, bias: Any = None) -> Any:
+def _convolve_in_torch(backend: Backend, args: Args, x: Any, weight: Any, bias: Any = None) -> Any:
     options = {name: getattr(args, name) for name in ("stride", "padding", "dilation", "groups")}
     if args.transposed:
         options["output_padding"] = args.output_padding
-    name = f"conv{'_transpose' * args.transposed}{torch.rank - 2}d"
-    return getattr(torch.F, name)(x, weight, bias, **options)
+    name = f"conv{'_transpose' * args.transposed}{backend.rank - 2}d"
+    return getattr(backend.F, name)(x, weight, bias, **options)
 
 
 def _unused(call: Call, args: Args) -> Fit:
@@ -163,9 +168,9 @@ def _precomputed(call: Call, args: Args) -> Fit:
     return Fit(call.shape, macs=elements(call.shape) * args.terms)
 
 
-def _precomputed_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    rows = x.unsqueeze(-1).expand((*[-1] * torch.rank, args.terms))
-    return (rows @ torch.ones((args.terms, 1))).squeeze(-1)
+def _precomputed_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    rows = x.unsqueeze(-1).expand((*[-1] * backend.rank, args.terms))
+    return (rows @ backend.ones((args.terms, 1))).squeeze(-1)
 
 
 TYPES = [
@@ -178,9 +183,11 @@ TYPES = [
             Param("second_number", kinds.optional(kinds.NUMBER), None),
         ),
         _pointwise,
-        lambda torch, args, *inputs: getattr(torch.torch, args.function)(*inputs, *_numbers(args)),
+        lambda backend, args, *inputs: getattr(backend.torch, args.function)(
+            *inputs, *_numbers(args)
+        ),
         inputs=(1, 3),
-        integers="pass",
+        keeps_integers=True,
     ),
     LayerType(
         "statistic",
@@ -199,8 +206,8 @@ TYPES = [
         "The running sum along one axis.",
         (DIM,),
         _cumsum,
-        lambda torch, args, x: x.cumsum(args.dim),
-        integers="pass",
+        lambda backend, args, x: x.cumsum(args.dim),
+        keeps_integers=True,
     ),
     LayerType(
         "frames",
@@ -211,8 +218,8 @@ TYPES = [
             Param("step", kinds.COUNT, 1, "s"),
         ),
         _frames,
-        lambda torch, args, x: x.unfold(args.dim, args.size, args.step),
-        integers="pass",
+        lambda backend, args, x: x.unfold(args.dim, args.size, args.step),
+        keeps_integers=True,
         view=True,
     ),
     LayerType(
@@ -220,7 +227,7 @@ TYPES = [
         "The matrix product of two inputs.",
         (),
         _matmul,
-        lambda torch, args, left, right: torch.torch.matmul(left, right),
+        lambda backend, args, left, right: backend.torch.matmul(left, right),
         inputs=(2, 2),
     ),
     LayerType(
@@ -231,7 +238,7 @@ TYPES = [
             Param("scale", kinds.optional(kinds.NUMBER), None),
         ),
         _attend,
-        lambda torch, args, *inputs: torch.F.scaled_dot_product_attention(
+        lambda backend, args, *inputs: backend.F.scaled_dot_product_attention(
             *inputs, is_causal=args.is_causal, scale=args.scale
         ),
         inputs=(3, 3),
@@ -257,7 +264,7 @@ TYPES = [
         "Parameters that count but that no layer reads, such as an auxiliary head in eval mode.",
         (Param("count", kinds.COUNT),),
         _unused,
-        lambda torch, args: torch.parameter((args.count,)).sum(),
+        lambda backend, args: backend.parameter((args.count,)).sum(),
         inputs=(0, 0),
     ),
     LayerType(

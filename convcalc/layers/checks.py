@@ -59,8 +59,8 @@ def _no_channel_axis(call: Call, name: str, wanted: int) -> str:
     """A batch that lacks one axis looks like a single sample, whose channels are the batch."""
     if wanted != 1 and (call.shape[1] == wanted or call.channel_axis == 1):
         count = call.shape[1]
-        lower = f"use {call.layer.name[:-2]}{call.layer.rank - 1}d"
-        fix = lower if call.layer.rank > 1 else "put unsqueeze(2) before it"
+        stem, rank = call.layer.unranked_name, call.layer.rank
+        fix = f"use {stem}{rank - 1}d" if stem and rank > 1 else "put unsqueeze(2) before it"
     else:
         count, fix = 1, "put unsqueeze(1) before it"
     change = "" if count == wanted else f", and set {name}={count}"

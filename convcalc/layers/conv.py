@@ -8,7 +8,7 @@ from typing import Any
 from convcalc.indexing.maps import Blocks, Dense, Spread, Window
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers import checks, kinds
-from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, in_ranks
+from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.layers.pad import padding_map
 from convcalc.shapes import Shape, elements, shape_text
@@ -106,12 +106,12 @@ def _conv(call: Call, args: Args) -> Fit:
     return _fit(call, shape, steps, weights, macs)
 
 
-def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+def _conv_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     if args.padding not in ("causal", "tf_same"):
-        return torch.module()(x)
-    conv = torch.module("padding", "padding_mode")
-    rank, amounts = torch.layer_rank, []
-    time_axis = max(torch.time_axis or -rank, -rank)
+        return backend.module()(x)
+    conv = backend.module("padding", "padding_mode")
+    rank, amounts = backend.layer_rank, []
+    time_axis = max(backend.time_axis or -rank, -rank)
     for axis in range(-1, -rank - 1, -1):
         kernel, stride, dilation = (
             value if isinstance(value, int) else value[axis % len(value)]
@@ -119,12 +119,12 @@ def _conv_in_torch(torch: Kit, args: Args, x: Any) -> Any:
         )
         total = dilation * (kernel - 1)
         if args.padding == "tf_same" and stride > 1:
-            total = torch.torch.sym_max(-x.shape[axis] % stride + (total + 1 - stride), 0)
+            total = backend.torch.sym_max(-x.shape[axis] % stride + (total + 1 - stride), 0)
         causal = args.padding == "causal" and axis == time_axis
         amounts += [total, 0] if causal else [total // 2, total - total // 2]
     if args.padding_mode == "zeros":
-        return conv(torch.F.pad(x, tuple(amounts)))
-    return conv(torch.F.pad(x, tuple(amounts), mode=args.padding_mode))
+        return conv(backend.F.pad(x, tuple(amounts)))
+    return conv(backend.F.pad(x, tuple(amounts), mode=args.padding_mode))
 
 
 def _conv_transpose(call: Call, args: Args) -> Fit:
@@ -153,10 +153,11 @@ def _conv_transpose(call: Call, args: Args) -> Fit:
 
 
 def _with_lazy(name: str, summary: str, *params: Param, **options: Any) -> list[LayerType]:
-    lazy = {key: value for key, value in options.items() if key != "aliases"}
+    options |= {"strict_dtype": True, "bare": ("out_channels", "kernel_size", "stride", "padding")}
+    lazy: dict[str, Any] = options | {"aliases": (), "hidden": ("in_channels",), "eager_name": name}
     return [
         *in_ranks(name, summary, (_IN, _OUT, *params), **options),
-        *in_ranks(f"Lazy{name}", summary, (_OUT, *params), hidden=("in_channels",), **lazy),
+        *in_ranks(f"Lazy{name}", summary, (_OUT, *params), **lazy),
     ]
 
 
@@ -173,7 +174,6 @@ TYPES = [
         Param("padding_mode", kinds.choice("zeros", "reflect", "replicate", "circular"), "zeros"),
         rule=_conv,
         torch_form=_conv_in_torch,
-        bare=("out_channels", "kernel_size", "stride", "padding"),
     ),
     *_with_lazy(
         "ConvTranspose",
@@ -188,6 +188,5 @@ TYPES = [
         Param("padding_mode", kinds.choice("zeros"), "zeros"),
         rule=_conv_transpose,
         aliases=("convt", "deconv"),
-        bare=("out_channels", "kernel_size", "stride", "padding"),
     ),
 ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from convcalc.errors import NeedsBatch, SpecError
 from convcalc.indexing.steps import Route
-from convcalc.layers.folding import kept_apart
+from convcalc.layers.free_batch import kept_apart
 from convcalc.layers.kinds import INTEGER, Kind, Misfit
 from convcalc.shapes import Dim, Shape, batch_axes, shape_text
 
@@ -31,6 +31,13 @@ class Param(NamedTuple):
 DIM = Param("dim", INTEGER, aliases=("axis",))
 
 
+class Order(NamedTuple):
+    """A tensor's axes as they lie in memory, which decides whether torch can view it."""
+
+    axes: tuple[int, ...]  # outermost first
+    overlaps: bool = False  # two axes share memory, so the order is lost if axes move again
+
+
 class State(NamedTuple):
     shape: Shape
     route: Route
@@ -49,6 +56,10 @@ class Fit(NamedTuple):
     roles: str = ""
     scratch: int = 0  # elements that torch holds while it runs, beyond inputs and outputs
     macs_exact: bool = True  # false where the cost is unknown, so that `macs` is a lower bound
+    order: Order | None = None  # of the output, where it is known for certain
+    # Why the layer reads the whole of an axis and how to stop it, should that axis be time.
+    leak_advice: str = ""
+    leaks_in_training: bool = False  # in train mode it would read all its positions at once
 
 
 class Call:
@@ -62,9 +73,9 @@ class Call:
         time_axis: int | None,
         channel_axis: int | None = None,
         given: Mapping[str, Any] = {},
-        order: tuple[int, ...] = (),
+        order: Order | None = None,
     ) -> None:
-        self.order = order  # of the first input's axes in memory, if it is not their own
+        self.order = order  # of the first input in memory
         self.layer = layer
         self.given = given  # the arguments as written, where torch minds how
         self.shapes = shapes
@@ -116,14 +127,14 @@ class Call:
         raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", self._rank_fix(forms))
 
     def _rank_fix(self, forms: Sequence[str]) -> str:
-        name, rank = self.layer.name, len(self.shape)
+        rank = len(self.shape)
         least, most = min(map(len, forms)), max(map(len, forms))
         named = self.given.get("num_features")
         batched = 0 in batch_axes(self.shape) or self.channel_axis == 1
         batched |= rank > 1 and self.shape[0] != named == self.shape[1]
         own_rank = 1 if rank == 2 and self.layer.flat else rank - 2
-        if self.layer.ranked and own_rank in (1, 2, 3) and (batched or rank > most):
-            return f"use {name[:-2]}{own_rank}d"
+        if self.layer.unranked_name and own_rank in (1, 2, 3) and (batched or rank > most):
+            return f"use {self.layer.unranked_name}{own_rank}d"
         if rank > most:
             ones = [axis for axis in range(1, rank) if self.shape[axis] == 1]
             spare = [axis for axis in ones if axis != self.channel_axis]
@@ -153,12 +164,13 @@ class Call:
         self.need_rank(form, *([form[1:]] if unbatched else []))
         return range(len(self.shape) - rank, len(self.shape))
 
-    def channels_first(self, rank: int) -> str:
-        return ("NC" + "P" * rank)[-len(self.shape) :]
+    def channels_first(self, rank: int | None = None) -> str:
+        """`Fit.roles` for that many position axes; by default, all after the batch and channels."""
+        return ("NC" + "P" * (len(self.shape) - 2 if rank is None else rank))[-len(self.shape) :]
 
 
-class Kit(Protocol):
-    """What a layer's torch form is written against: real torch, or a recorder of source code."""
+class Backend(Protocol):
+    """What runs a layer's torch form: real torch for `--verify`, a code writer for `convert`."""
 
     @property
     def torch(self) -> Any: ...
@@ -188,11 +200,11 @@ class Kit(Protocol):
     def parameter(self, shape: Sequence[int]) -> Any: ...
 
 
-def call_module(torch: Kit, args: Args, x: Any) -> Any:
-    return torch.module()(x)
+def call_module(backend: Backend, args: Args, x: Any) -> Any:
+    return backend.module()(x)
 
 
-def cannot_rebuild(torch: Kit, args: Args, *inputs: Any) -> Any:
+def cannot_rebuild(backend: Backend, args: Args, *inputs: Any) -> Any:
     """The torch form of an operation that is known only by the shapes it was seen with."""
     raise SpecError("an operation that has no rule cannot be rebuilt in torch")
 
@@ -204,7 +216,7 @@ class LayerType(NamedTuple):
     summary: str
     params: tuple[Param, ...]
     rule: Callable[[Call, Args], Fit]
-    # The layer in torch, from the arguments as the user gave them: (kit, args, *inputs). It
+    # The layer in torch, from the arguments as the user gave them: (backend, args, *inputs). It
     # returns the output, or (output, *states), and never branches on a tensor or its sizes.
     torch_form: Callable[..., Any] = call_module
     rank: int = 0  # position axes; 0 where the input decides
@@ -212,11 +224,17 @@ class LayerType(NamedTuple):
     aliases: tuple[str, ...] = ()
     bare: tuple[str, ...] = ()  # what the short form's bare values fill, if not params in order
     hidden: tuple[str, ...] = ()  # what a Lazy type infers and takes no argument for
-    integers: str = "no"  # token ids: "no" it needs floats, "pass" it keeps them, "need"
+    eager_name: str = ""  # of a Lazy type: the type that it becomes once its sizes are known
     variants: Mapping[int, LayerType] = {}  # of a type without 1d/2d/3d, by rank
-    ranked: bool = False  # it has siblings in 1d, 2d and 3d
+    unranked_name: str = ""  # of a type that comes in 1d, 2d and 3d: Conv for Conv2d
+    states: tuple[str, ...] = ()  # the keys of `Fit.states`, in the order of its torch form
+    # Traits. Code elsewhere asks for these, and never goes by a name or the help text.
+    keeps_integers: bool = False  # given integers, it returns integers; other layers need floats
+    looks_up_ids: bool = False  # its input is integer token ids
+    strict_dtype: bool = False  # its weights decide the dtype that it takes or gives
     pointwise: bool = False  # each output element is a function of that input element alone
     view: bool = False  # its output is its first input's memory, seen in another way
+    copies: bool = False  # its output is always new memory, which no gradient needs unchanged
     flat: bool = False  # its 1d form also takes a batch with no position axis
 
     def fit(self, call: Call, args: Args) -> Fit:
@@ -253,14 +271,13 @@ def in_ranks(
     **options: Any,
 ) -> list[LayerType]:
     """The 1d, 2d and 3d forms of a type, and the one that takes its rank from the input."""
-    aliases = options.pop("aliases", ())
+    aliases, eager = options.pop("aliases", ()), options.pop("eager_name", "")
 
     def variant(rank: int, suffix: str) -> LayerType:
         own = params(rank) if callable(params) else params
         names = tuple(alias + suffix for alias in aliases)
-        return LayerType(
-            name + suffix, summary, own, rule, rank=rank, aliases=names, ranked=True, **options
-        )
+        layer = LayerType(name + suffix, summary, own, rule, rank=rank, aliases=names, **options)
+        return layer._replace(unranked_name=name, eager_name=eager and eager + suffix)
 
     variants = {rank: variant(rank, f"{rank}d") for rank in (1, 2, 3)}
     return [variant(2, "")._replace(rank=0, variants=variants), *variants.values()]

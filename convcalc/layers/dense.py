@@ -39,20 +39,18 @@ _OUT = (
     Param("out_features", kinds.COUNT, INFERRED, aliases=("out", "features", "units")),
     Param("bias", kinds.TRUTH, True),
 )
-_SUMMARY = "A dense layer over the last axis."
+_LINEAR = LayerType(
+    "Linear",
+    "A dense layer over the last axis.",
+    (Param("in_features", kinds.COUNT, INFERRED, aliases=("in",)), *_OUT),
+    _linear,
+    bare=("out_features",),
+    strict_dtype=True,
+)
 
 TYPES = [
-    LayerType(
-        "Linear",
-        _SUMMARY,
-        (Param("in_features", kinds.COUNT, INFERRED, aliases=("in",)), *_OUT),
-        _linear,
-        aliases=("fc", "dense"),
-        bare=("out_features",),
-    ),
-    LayerType(
-        "LazyLinear", _SUMMARY, _OUT, _linear, bare=("out_features",), hidden=("in_features",)
-    ),
+    _LINEAR._replace(aliases=("fc", "dense")),
+    _LINEAR._replace(name="LazyLinear", params=_OUT, hidden=("in_features",), eager_name="Linear"),
     LayerType(
         "Embedding",
         "Look up a vector for each token id, as a new last axis.",
@@ -66,6 +64,7 @@ TYPES = [
             Param("sparse", kinds.FLAG, False),
         ),
         _embedding,
-        integers="need",
+        looks_up_ids=True,
+        strict_dtype=True,
     ),
 ]

@@ -12,7 +12,7 @@ from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Repeat, Segment
 from convcalc.indexing.steps import Along, Merge, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, with_axis
 
@@ -48,7 +48,7 @@ def broadcast_steps(shape: Shape, target: Shape) -> list[Step]:
     return [*[Merge(0, ())] * missing, *grown]
 
 
-def _elementwise(call: Call, args: Args) -> Fit:
+def elementwise(call: Call, args: Args) -> Fit:
     shapes = list(dict.fromkeys(call.shapes))
     if len(shapes) == 1:
         return Fit(call.shape, ((),) * len(call.shapes))
@@ -111,59 +111,61 @@ def _parameter(call: Call, args: Args) -> Fit:
     return _constant(call, args)._replace(weights={"weight": tuple(args.shape)})
 
 
-def _constant_in_torch(torch: Kit, args: Args) -> Any:
-    ones = torch.ones(args.shape)
+def _constant_in_torch(backend: Backend, args: Args) -> Any:
+    ones = backend.ones(args.shape)
     return ones if args.value in (None, 1) else ones * args.value
 
 
 def _operator(name: str, verb: str, apply: Callable[[Any, Any], Any], **options: Any) -> LayerType:
-    def in_torch(torch: Kit, args: Args, *inputs: Any) -> Any:
+    def in_torch(backend: Backend, args: Args, *inputs: Any) -> Any:
         return reduce(apply, inputs)
 
     summary = f"{verb} the inputs, with broadcasting."
-    return LayerType(name, summary, (), _elementwise, in_torch, inputs=(2, None), **options)
+    return LayerType(name, summary, (), elementwise, in_torch, inputs=(2, None), **options)
 
+
+CONSTANT = LayerType(
+    "constant",
+    "A fixed tensor that reads no input. Give value if all its elements are equal.",
+    (
+        Param("shape", kinds.SIZES, variadic=True),
+        Param("value", kinds.optional(kinds.NUMBER), None, keyword_only=True),
+    ),
+    _constant,
+    _constant_in_torch,
+    inputs=(0, 0),
+)
 
 TYPES = [
-    _operator("add", "Add", operator.add, integers="pass"),
-    _operator("sub", "Subtract", operator.sub, integers="pass"),
-    _operator("mul", "Multiply", operator.mul, integers="pass", aliases=("multiply",)),
+    _operator("add", "Add", operator.add, keeps_integers=True, copies=True),
+    _operator("sub", "Subtract", operator.sub, keeps_integers=True),
+    _operator("mul", "Multiply", operator.mul, keeps_integers=True, aliases=("multiply",)),
     _operator("div", "Divide", operator.truediv),
     LayerType(
         "cat",
         "Concatenate the inputs along an axis.",
         (Param("dim", kinds.INTEGER, 1, aliases=("axis",)),),
         _cat,
-        lambda torch, args, *inputs: torch.torch.cat(list(inputs), dim=args.dim),
+        lambda backend, args, *inputs: backend.torch.cat(list(inputs), dim=args.dim),
         inputs=(2, None),
         aliases=("concat", "concatenate"),
-        integers="pass",
+        keeps_integers=True,
     ),
     LayerType(
         "expand",
         "Repeat axes of size 1; -1 keeps an axis.",
         (Param("sizes", kinds.SIZES, aliases=("shape",), variadic=True),),
         _expand,
-        lambda torch, args, x: x.expand(torch.sizes(args.sizes)),
-        integers="pass",
+        lambda backend, args, x: x.expand(backend.sizes(args.sizes)),
+        keeps_integers=True,
     ),
     LayerType(
         "Parameter",
         "A learned tensor that reads no input, such as a position embedding.",
         (Param("shape", kinds.INTEGERS, variadic=True),),
         _parameter,
-        lambda torch, args: torch.parameter(args.shape),
+        lambda backend, args: backend.parameter(args.shape),
         inputs=(0, 0),
     ),
-    LayerType(
-        "constant",
-        "A fixed tensor that reads no input. Give value if all its elements are equal.",
-        (
-            Param("shape", kinds.SIZES, variadic=True),
-            Param("value", kinds.optional(kinds.NUMBER), None, keyword_only=True),
-        ),
-        _constant,
-        _constant_in_torch,
-        inputs=(0, 0),
-    ),
+    CONSTANT,
 ]

@@ -8,14 +8,18 @@ from typing import Any
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Merge, Permute, Split, reshaping
 from convcalc.layers import kinds
-from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
-from convcalc.layers.folding import rearranged
+from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Order, Param
+from convcalc.layers.free_batch import rearranged
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import N, batch_axes, per_sample, shape_text, with_axis
 
 
 def _permuted(call: Call, order: Sequence[int]) -> Fit:
-    return Fit(tuple(call.shape[axis] for axis in order), ([Permute(tuple(order))],))
+    in_memory = None
+    if call.order and not call.order.overlaps:
+        in_memory = Order(tuple(order.index(axis) for axis in call.order.axes))
+    shape = tuple(call.shape[axis] for axis in order)
+    return Fit(shape, ([Permute(tuple(order))],), order=in_memory)
 
 
 def _transpose(call: Call, args: Args) -> Fit:
@@ -60,11 +64,11 @@ def _unflatten(call: Call, args: Args) -> Fit:
     return Fit(with_axis(call.shape, axis, *sizes), ([Split(axis, per_sample(sizes))],))
 
 
-def _unflatten_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+def _unflatten_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     sizes = args.unflattened_size
     if isinstance(sizes, tuple | list) and batch_axes(sizes):
-        return x.unflatten(args.dim, torch.sizes(sizes))
-    return torch.module()(x)
+        return x.unflatten(args.dim, backend.sizes(sizes))
+    return backend.module()(x)
 
 
 def _squeeze(call: Call, args: Args) -> Fit:
@@ -82,28 +86,28 @@ def _unsqueeze(call: Call, args: Args) -> Fit:
 
 
 TYPES = [
-    layer._replace(integers="pass", view=True)
+    layer._replace(keeps_integers=True, view=True)
     for layer in (
         LayerType(
             "transpose",
             "Swap two axes.",
             (Param("dim0", kinds.INTEGER), Param("dim1", kinds.INTEGER)),
             _transpose,
-            lambda torch, args, x: x.transpose(args.dim0, args.dim1),
+            lambda backend, args, x: x.transpose(args.dim0, args.dim1),
         ),
         LayerType(
             "permute",
             "Reorder the axes.",
             (Param("dims", kinds.INTEGERS, aliases=("order",), variadic=True),),
             _permute,
-            lambda torch, args, x: x.permute(args.dims),
+            lambda backend, args, x: x.permute(args.dims),
         ),
         LayerType(
             "reshape",
             "The same values in another shape. N is the free batch, 4N a multiple; one may be -1.",
             (Param("shape", kinds.SIZES, aliases=("size",), variadic=True),),
             _reshape,
-            lambda torch, args, x: x.reshape(torch.sizes(args.shape)),
+            lambda backend, args, x: x.reshape(backend.sizes(args.shape)),
             aliases=("view",),
         ),
         LayerType(
@@ -124,14 +128,14 @@ TYPES = [
             "Drop the given axes if they have size 1, or all that have.",
             (DIM._replace(kind=kinds.optional(kinds.ONE_OR_MORE), default=None),),
             _squeeze,
-            lambda torch, args, x: x.squeeze() if args.dim is None else x.squeeze(args.dim),
+            lambda backend, args, x: x.squeeze() if args.dim is None else x.squeeze(args.dim),
         ),
         LayerType(
             "unsqueeze",
             "Insert an axis of size 1.",
             (DIM,),
             _unsqueeze,
-            lambda torch, args, x: x.unsqueeze(args.dim),
+            lambda backend, args, x: x.unsqueeze(args.dim),
         ),
     )
 ]

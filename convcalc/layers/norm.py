@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from convcalc.indexing.maps import Blocks, Whole, Window
@@ -20,13 +21,27 @@ from convcalc.layers.declare import (
     in_ranks,
 )
 from convcalc.layers.kinds import Misfit
-from convcalc.layers.ordering import in_a_row
-from convcalc.shapes import N, elements, per_sample, shape_text, with_axis
+from convcalc.shapes import N, Shape, elements, per_sample, shape_text, with_axis
 
 
-def _statistics(call: Call, axes: Iterable[int]) -> list[Along]:
+def _normalised(
+    call: Call,
+    axes: Iterable[int],
+    weights: Mapping[str, tuple[int, ...]],
+    roles: str,
+    *first: Along,
+    running: bool = False,
+) -> Fit:
+    """With statistics over `axes`. In eval mode, `running` ones take their place."""
+    if running and not call.train:
+        return Fit(call.shape, weights=weights, roles=roles, leaks_in_training=True)
     sizes = per_sample(call.shape)
-    return [Along(axis, Whole(sizes[axis])) for axis in axes]
+    steps = [*first, *(Along(axis, Whole(sizes[axis])) for axis in axes)]
+    advice = (
+        f"{'in train mode ' if running else ''}its statistics span all time steps: use LayerNorm"
+        " over the channels alone, or weight normalisation"
+    )
+    return Fit(call.shape, (steps,), weights, roles=roles, leak_advice=advice)
 
 
 def _affine(shape: tuple[int, ...], affine: bool, bias: bool) -> dict[str, tuple[int, ...]]:
@@ -48,10 +63,6 @@ def _need_several(call: Call, sizes: Iterable[Any], fix: str) -> None:
         raise Misfit(f"got {shape_text(call.shape)}: statistics need more than one value", fix)
 
 
-def _roles(call: Call) -> str:
-    return "NC" + "P" * (len(call.shape) - 2)
-
-
 def _batch_norm(call: Call, args: Args) -> Fit:
     if rank := call.layer.rank:
         call.need_rank("NC" + POSITION_LETTERS[rank], *(["NC"] if rank == 1 else []))
@@ -63,7 +74,7 @@ def _batch_norm(call: Call, args: Args) -> Fit:
     if axes:
         fix = "use a batch of 2 or more, or another norm"
         _need_several(call, (call.shape[axis] for axis in axes), fix)
-    return Fit(call.shape, (_statistics(call, axes),), weights, roles=_roles(call))
+    return _normalised(call, axes, weights, call.channels_first(), running=args.track_running_stats)
 
 
 def _instance_norm(call: Call, args: Args) -> Fit:
@@ -76,10 +87,9 @@ def _instance_norm(call: Call, args: Args) -> Fit:
         )
     weights = _channel_weights(call, args, "num_features", axes[0] - 1)
     roles = call.channels_first(len(axes))
-    if args.track_running_stats and not call.train:
-        return Fit(call.shape, weights=weights, roles=roles)
-    _need_several(call, call.shape[axes[0] :], "use a larger input, or another norm")
-    return Fit(call.shape, (_statistics(call, axes),), weights, roles=roles)
+    if call.train or not args.track_running_stats:
+        _need_several(call, call.shape[axes[0] :], "use a larger input, or another norm")
+    return _normalised(call, axes, weights, roles, running=args.track_running_stats)
 
 
 def _group_norm(call: Call, args: Args) -> Fit:
@@ -91,8 +101,7 @@ def _group_norm(call: Call, args: Args) -> Fit:
     values = (call.shape[0], size // groups, *call.shape[2:])
     _need_several(call, values, "use fewer groups, or a batch of 2 or more")
     mixed = Along(1, Blocks(size, size, groups) if groups > 1 else Whole(size))
-    steps = [mixed, *_statistics(call, range(2, len(call.shape)))]
-    return Fit(call.shape, (steps,), weights, roles=_roles(call))
+    return _normalised(call, range(2, len(call.shape)), weights, call.channels_first(), mixed)
 
 
 def _layer_norm(call: Call, args: Args) -> Fit:
@@ -107,16 +116,23 @@ def _layer_norm(call: Call, args: Args) -> Fit:
             f"got {shape_text(call.shape)}, needs it to end in {shape_text(sizes)}",
             f"set normalized_shape={last}",
         )
-    steps = _statistics(call, range(len(call.shape) - len(sizes), len(call.shape)))
+    axes = range(len(call.shape) - len(sizes), len(call.shape))
     weights = _affine(sizes, args.elementwise_affine, getattr(args, "bias", False))
-    return Fit(call.shape, (steps,), weights, roles="C" if len(sizes) == 1 else "")
+    return _normalised(call, axes, weights, "C" if len(sizes) == 1 else "")
+
+
+def _last_axes_in_a_row(order: Iterable[int], shape: Shape) -> bool:
+    """Whether the axes after the third can be viewed as one. Axes of size 1 may lie anywhere."""
+    long = [axis for axis in order if shape[axis] != 1]
+    places = [long.index(axis) for axis in sorted(long) if axis >= 3]
+    return all(after == before + 1 for before, after in pairwise(places))
 
 
 def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     if cross_map:
         call.need_rank("NCHW")
     call.need_axes(3)
-    if call.order and not in_a_row(call.order, range(3, len(call.shape)), call.shape):
+    if call.order and not _last_axes_in_a_row(call.order.axes, call.shape):
         raise Misfit(
             f"got {shape_text(call.shape)} with its last axes out of order in memory, and torch"
             " must view them as one",
@@ -125,7 +141,7 @@ def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     before = (args.size - cross_map) // 2
     window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
     padded = elements(with_axis(call.shape, 1, window.size_in + args.size))
-    return Fit(call.shape, ([Along(1, window)],), roles=_roles(call), scratch=2 * padded)
+    return Fit(call.shape, ([Along(1, window)],), roles=call.channels_first(), scratch=2 * padded)
 
 
 _EPS = Param("eps", kinds.NUMBER, 1e-5)
@@ -154,9 +170,10 @@ def _running(default: bool) -> tuple[Param, ...]:
 def _with_lazy(
     name: str, summary: str, rule: Any, default: bool, alias: str, **traits: Any
 ) -> list[LayerType]:
+    lazy = traits | {"hidden": ("num_features",), "eager_name": name}
     return [
         *in_ranks(name, summary, (_FEATURES, *_running(default)), rule, aliases=(alias,), **traits),
-        *in_ranks(f"Lazy{name}", summary, _running(True), rule, hidden=("num_features",), **traits),
+        *in_ranks(f"Lazy{name}", summary, _running(True), rule, **lazy),
     ]
 
 

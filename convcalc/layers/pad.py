@@ -9,7 +9,7 @@ from typing import Any
 from convcalc.indexing.maps import Border, IndexMap, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param, in_ranks
+from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
@@ -73,14 +73,14 @@ def _pad(call: Call, args: Args) -> Fit:
     return padded(call, args.pad, args.mode)
 
 
-def _pad_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+def _pad_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     mode = {} if args.mode == "constant" else {"mode": args.mode}
-    return torch.F.pad(x, args.pad, **mode, value=args.value)
+    return backend.F.pad(x, args.pad, **mode, value=args.value)
 
 
 def _modules(name: str, mode: str, summary: str, *extra: Param) -> list[LayerType]:
     params = (Param("padding", kinds.ONE_OR_MORE, letter="p"), *extra)
-    return in_ranks(name, summary, params, partial(_pad_module, mode), integers="pass")
+    return in_ranks(name, summary, params, partial(_pad_module, mode), keeps_integers=True)
 
 
 TYPES = [
@@ -99,6 +99,6 @@ TYPES = [
         ),
         _pad,
         _pad_in_torch,
-        integers="pass",
+        keeps_integers=True,
     ),
 ]

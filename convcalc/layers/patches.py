@@ -114,7 +114,7 @@ def _channel_shuffle(call: Call, args: Args) -> Fit:
     sizes = (args.groups, call.size(1) // args.groups)
     swap = Permute((0, 2, 1, *range(3, len(call.shape) + 1)))
     steps: list[Step] = [Split(1, sizes), swap, Merge(1, sizes[::-1])]
-    return Fit(call.shape, (steps,), roles="NC" + "P" * (len(call.shape) - 2))
+    return Fit(call.shape, (steps,), roles=call.channels_first())
 
 
 _WINDOW = tuple(
@@ -128,14 +128,14 @@ TYPES = [
         "Move channels into blocks of positions.",
         (Param("upscale_factor", kinds.COUNT),),
         _pixel_shuffle,
-        integers="pass",
+        keeps_integers=True,
     ),
     LayerType(
         "PixelUnshuffle",
         "Move blocks of positions into channels.",
         (Param("downscale_factor", kinds.COUNT),),
         _pixel_unshuffle,
-        integers="pass",
+        keeps_integers=True,
     ),
     LayerType("Unfold", "Cut an image into flattened patches.", _WINDOW, _unfold, rank=2),
     LayerType(
@@ -150,6 +150,6 @@ TYPES = [
         "Interleave groups of channels.",
         (Param("groups", kinds.COUNT, letter="g"),),
         _channel_shuffle,
-        integers="pass",
+        keeps_integers=True,
     ),
 ]

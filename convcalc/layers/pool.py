@@ -10,7 +10,7 @@ from convcalc.indexing.maps import Dense, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
-from convcalc.layers.declare import Args, Call, Fit, Kit, Param, in_ranks
+from convcalc.layers.declare import Args, Backend, Call, Fit, Param, in_ranks
 from convcalc.layers.kinds import Kind, Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
@@ -83,8 +83,8 @@ def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
     return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
 
 
-def _values_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    result = torch.module()(x)
+def _values_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    result = backend.module()(x)
     return result[0] if args.return_indices else result
 
 

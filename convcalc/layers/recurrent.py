@@ -11,11 +11,9 @@ from convcalc.errors import LimitError
 from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Uneven, Whole
 from convcalc.indexing.steps import Along, Merge, Split, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.declare import INFERRED, Args, Call, Fit, Kit, LayerType, Param, State
+from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, State
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import elements, per_sample, with_axis
-
-BATCH_FIRST = Param("batch_first", kinds.FLAG, False)
 
 
 def sequence_roles(call: Call, batch_first: bool) -> str:
@@ -60,7 +58,8 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
         steps += [Merge(0, ()), Along(0, Repeat(depth))]
         return State((depth, *with_axis(call.shape, axis)[:-1], size), steps)
 
-    states = {"h": state(width)} | ({"c": state(args.hidden_size)} if gates == 4 else {})
+    states = dict(zip(call.layer.states, map(state, (width, args.hidden_size)), strict=False))
+    advice = "its second direction starts at the end: set bidirectional=False"
     weights = _weights(args, gates, width)
     per_step = sum(prod(shape) for shape in weights.values() if len(shape) == 2)
     return Fit(
@@ -71,6 +70,7 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
         states,
         roles,
         elements(call.shape[:-1]) * (gates + 2) * args.hidden_size * directions,
+        leak_advice=advice if args.bidirectional else "",
     )
 
 
@@ -81,13 +81,13 @@ def _is_depth(value: Any) -> bool:
     return kinds.COUNT.accepts(value)
 
 
-def _lstm_in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    result = torch.module()(x)
+def _lstm_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    result = backend.module()(x)
     return result[0], result[1][0], result[1][1]
 
 
-def _in_torch(torch: Kit, args: Args, x: Any) -> Any:
-    result = torch.module()(x)
+def _in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    result = backend.module()(x)
     return result[0], result[1]
 
 
@@ -98,32 +98,29 @@ _SIZES = (
 )
 _OPTIONS = (
     Param("bias", kinds.FLAG, True),
-    BATCH_FIRST,
+    Param("batch_first", kinds.FLAG, False),
     Param("dropout", kinds.PROBABILITY, 0.0),
     Param("bidirectional", kinds.FLAG, False),
 )
 _NONLINEARITY = Param("nonlinearity", kinds.choice("tanh", "relu"), "tanh")
 
+
+def _type(name: str, summary: str, gates: int, *params: Param) -> LayerType:
+    states, in_torch = (("h", "c"), _lstm_in_torch) if gates == 4 else (("h",), _in_torch)
+    rule = partial(_recurrent, gates)
+    return LayerType(
+        name, summary, (*_SIZES, *params), rule, in_torch, states=states, strict_dtype=True
+    )
+
+
 TYPES = [
-    LayerType(
-        "RNN",
-        "Plain recurrence. Its final state is NAME.h.",
-        (*_SIZES, _NONLINEARITY, *_OPTIONS),
-        partial(_recurrent, 1),
-        _in_torch,
-    ),
-    LayerType(
-        "GRU",
-        "Gated recurrence. Its final state is NAME.h.",
-        (*_SIZES, *_OPTIONS),
-        partial(_recurrent, 3),
-        _in_torch,
-    ),
-    LayerType(
+    _type("RNN", "Plain recurrence. Its final state is NAME.h.", 1, _NONLINEARITY, *_OPTIONS),
+    _type("GRU", "Gated recurrence. Its final state is NAME.h.", 3, *_OPTIONS),
+    _type(
         "LSTM",
         "Long short-term memory. Its final states are NAME.h and NAME.c.",
-        (*_SIZES, *_OPTIONS, Param("proj_size", kinds.at_least(0), 0)),
-        partial(_recurrent, 4),
-        _lstm_in_torch,
+        4,
+        *_OPTIONS,
+        Param("proj_size", kinds.at_least(0), 0),
     ),
 ]

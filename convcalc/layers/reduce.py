@@ -7,7 +7,7 @@ from typing import Any
 from convcalc.indexing.maps import Dense
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param
 from convcalc.shapes import per_sample, with_axis
 
 
@@ -22,8 +22,8 @@ def _reduce(call: Call, args: Args) -> Fit:
     return Fit(shape, (steps,))
 
 
-def _reduction(name: str, method: str, summary: str, integers: str) -> LayerType:
-    def in_torch(torch: Kit, args: Args, x: Any) -> Any:
+def _reduction(name: str, method: str, summary: str, keeps_integers: bool = True) -> LayerType:
+    def in_torch(backend: Backend, args: Args, x: Any) -> Any:
         if args.dim is None and args.keepdim is False:
             return getattr(x, method)()
         return getattr(x, method)(() if args.dim is None else args.dim, keepdim=args.keepdim)
@@ -37,13 +37,15 @@ def _reduction(name: str, method: str, summary: str, integers: str) -> LayerType
         ),
         _reduce,
         in_torch,
-        integers=integers,
+        keeps_integers=keeps_integers,
     )
 
 
+SUM = _reduction("sum", "sum", "The sum")
+
 TYPES = [
-    _reduction("mean", "mean", "The mean", "no"),
-    _reduction("sum", "sum", "The sum", "pass"),
-    _reduction("max", "amax", "The largest value", "pass"),
-    _reduction("min", "amin", "The smallest value", "pass"),
+    _reduction("mean", "mean", "The mean", keeps_integers=False),
+    SUM,
+    _reduction("max", "amax", "The largest value"),
+    _reduction("min", "amin", "The smallest value"),
 ]

@@ -10,7 +10,7 @@ from typing import Any
 from convcalc.indexing.maps import IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
-from convcalc.layers.declare import POSITION_LETTERS, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import POSITION_LETTERS, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Kind, Misfit
 from convcalc.layers.pool import area_map
 from convcalc.shapes import shape_text
@@ -70,7 +70,7 @@ def _resized(
         Along(axis, _map(call.size(axis), size, mode, align, scale, recompute, rank))
         for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), start=2)
     ]
-    return Fit((*call.shape[:2], *sizes), (steps, *unread), roles="NC" + "P" * len(sizes))
+    return Fit((*call.shape[:2], *sizes), (steps, *unread), roles=call.channels_first())
 
 
 def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
@@ -104,9 +104,9 @@ def _resize_like(call: Call, args: Args) -> Fit:
     return _resized(call, args, [call.size(axis, like) for axis in axes], [None] * len(axes), None)
 
 
-def _resize_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
+def _resize_like_in_torch(backend: Backend, args: Args, x: Any, like: Any) -> Any:
     mode = {} if args.mode == "nearest" else {"mode": args.mode}
-    return torch.F.interpolate(x, size=like.shape[2:], **mode, align_corners=args.align_corners)
+    return backend.F.interpolate(x, size=like.shape[2:], **mode, align_corners=args.align_corners)
 
 
 def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:

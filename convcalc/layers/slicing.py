@@ -9,7 +9,7 @@ from convcalc import limits
 from convcalc.indexing.maps import Excerpt, Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import DIM, Args, Call, Fit, Kit, LayerType, Param
+from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
@@ -105,27 +105,29 @@ def _sizes_of_second(call: Call) -> list[int]:
     return [call.size(axis, like) for axis in range(2, len(like))]
 
 
-def _center_crop_in_torch(torch: Kit, x: Any, sizes: Any) -> Any:
+def _center_crop_in_torch(backend: Backend, x: Any, sizes: Any) -> Any:
     # Unlike a slice, narrow refuses a size that the axis does not have.
-    for axis in range(2, torch.rank):
+    for axis in range(2, backend.rank):
         x = x.narrow(axis, (x.shape[axis] - sizes(axis)) // 2, sizes(axis))
     return x
 
 
-def _crop_to_size_in_torch(torch: Kit, args: Args, x: Any) -> Any:
+def _crop_to_size_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     size = args.size
-    return _center_crop_in_torch(torch, x, lambda i: size if isinstance(size, int) else size[i - 2])
+    return _center_crop_in_torch(
+        backend, x, lambda i: size if isinstance(size, int) else size[i - 2]
+    )
 
 
-def _pad_like_in_torch(torch: Kit, args: Args, x: Any, like: Any) -> Any:
-    gaps = [like.shape[axis] - x.shape[axis] for axis in reversed(range(2, torch.rank))]
-    return torch.F.pad(x, tuple(side for gap in gaps for side in (gap // 2, (gap + 1) // 2)))
+def _pad_like_in_torch(backend: Backend, args: Args, x: Any, like: Any) -> Any:
+    gaps = [like.shape[axis] - x.shape[axis] for axis in reversed(range(2, backend.rank))]
+    return backend.F.pad(x, tuple(side for gap in gaps for side in (gap // 2, (gap + 1) // 2)))
 
 
 _END = kinds.optional(kinds.INTEGER)
 
 TYPES = [
-    layer._replace(integers="pass")
+    layer._replace(keeps_integers=True)
     for layer in (
         LayerType(
             "slice",
@@ -137,7 +139,8 @@ TYPES = [
                 Param("step", kinds.COUNT, 1),
             ),
             lambda call, args: _sliced(call, args.dim, _slice_of(args)),
-            lambda torch, args, x: _index(x, args.dim, _slice_of(args)),
+            lambda backend, args, x: _index(x, args.dim, _slice_of(args)),
+            view=True,
         ),
         LayerType(
             "crop",
@@ -148,15 +151,17 @@ TYPES = [
                 DIM._replace(default=-1),
             ),
             lambda call, args: _sliced(call, args.dim, _crop_of(args)),
-            lambda torch, args, x: _index(x, args.dim, _crop_of(args)),
+            lambda backend, args, x: _index(x, args.dim, _crop_of(args)),
             aliases=("trim",),
+            view=True,
         ),
         LayerType(
             "select",
             "Take one index of an axis, by default the last step, and drop the axis.",
             (DIM, Param("index", kinds.INTEGER, -1)),
             _select,
-            lambda torch, args, x: _index(x, args.dim, args.index),
+            lambda backend, args, x: _index(x, args.dim, args.index),
+            view=True,
         ),
         LayerType(
             "center_crop",
@@ -171,7 +176,9 @@ TYPES = [
             "Centre-crop the first input to the positions of the second.",
             (),
             lambda call, args: _centred(call, _sizes_of_second(call), False, None),
-            lambda torch, args, x, like: _center_crop_in_torch(torch, x, lambda i: like.shape[i]),
+            lambda backend, args, x, like: _center_crop_in_torch(
+                backend, x, lambda i: like.shape[i]
+            ),
             inputs=(2, 2),
         ),
         LayerType(

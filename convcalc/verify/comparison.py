@@ -78,7 +78,7 @@ class _Run:
     def _run(self, index: int) -> Ran:
         node, fitted = self.network.graph.nodes[index], self.network.fitted[index]
         inputs = [self.tensors[source] for source in node.sources]
-        if fitted.layer.integers == "need":  # zero is an id in every vocabulary
+        if fitted.layer.looks_up_ids:  # zero is an id in every vocabulary
             inputs = [torch.zeros_like(tensor) for tensor in inputs]
         shared = self.shared[node.shares]
         ran = RealLayer.of(node, fitted, self.setup, shared)(inputs)
@@ -122,7 +122,7 @@ def _put_to_torch(
     call = rejection.call
     if call.layer.torch_form is cannot_rebuild:
         return refused("unchecked", "it cannot be rebuilt in torch")
-    if call.layer.integers == "need" and isinstance(rejection.misfit, Quirk):
+    if call.layer.looks_up_ids and isinstance(rejection.misfit, Quirk):
         return refused("unchecked", "the layers before it ran on floats, which it never takes")
     # N promises every batch size, and one of them may fit by coincidence.
     for batch in range(setup.batch, setup.batch + 1 + any(map(batch_axes, call.shapes))):

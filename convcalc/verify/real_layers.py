@@ -32,7 +32,7 @@ def token_ids(graph: Graph) -> set[TensorId]:
     """The tensors that an Embedding looks up, and all that they are made from."""
     ids: set[TensorId] = set()
     for index in reversed(graph.layers):
-        if graph.nodes[index].layer.integers == "need" or TensorId(index) in ids:
+        if graph.nodes[index].layer.looks_up_ids or TensorId(index) in ids:
             ids.update(graph.nodes[index].sources)
     return ids
 
@@ -59,7 +59,7 @@ def complaint(layer: str, error: Exception) -> str:
 
 
 class RealLayer:
-    """A layer in real torch, and the `Kit` that its torch form is given.
+    """A layer in real torch, and the `Backend` that its torch form is given.
 
     Its module and weights are made on the first call, and serve for every later one.
     """
@@ -89,7 +89,7 @@ class RealLayer:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Ran:
         """Raises whatever torch raises."""
-        if self.layer.integers == "no":
+        if not (self.layer.keeps_integers or self.layer.looks_up_ids):
             inputs = [tensor.to(self.setup.dtype) for tensor in inputs]
         if self.arguments.get("inplace"):  # another layer may read the same tensor
             inputs = [tensor.clone() for tensor in inputs]
@@ -98,7 +98,7 @@ class RealLayer:
             result = self.layer.torch_form(self, self.layer.complete(self.arguments), *inputs)
         self._inputs = ()
         output, *states = result if isinstance(result, tuple) else (result,)
-        return Ran(output, dict(zip("hc", states, strict=False)), self.weights)
+        return Ran(output, dict(zip(self.layer.states, states, strict=False)), self.weights)
 
     @property
     def rank(self) -> int:

@@ -12,6 +12,7 @@ from convcalc import layers
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
 from convcalc.graph.tree import Tree
+from convcalc.layers.merge import CONSTANT
 from convcalc.shapes import N
 from convcalc.writers import syntax
 from convcalc.writers.syntax import CODE_NAMES, INDENT, Namespace, call, snake_case, wrapped
@@ -259,13 +260,13 @@ def _docstring(network: Network, parameters: Sequence[str]) -> list[str]:
     ]
     if len(taken) > 1:
         taken = [f"{name} {text}" for name, text in zip(parameters, taken, strict=True)]
-    elif any(fitted.layer.integers == "need" for fitted in network.fitted):
+    elif any(fitted.layer.looks_up_ids for fitted in network.fitted):
         taken = [f"token ids {shape(TensorId(0))}"]
     made = [shape(output.tensor) for output in graph.outputs]
     text = f'"""Maps {" and ".join(taken)} to {" and ".join(made)}.'
     lines = wrap(text, syntax.WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
     notes = ["Sizes that the captured forward computed are frozen at that input."] * graph.frozen
-    if any(one.layer.name == "constant" and one.args.value is None for one in network.fitted):
+    if any(one.layer is CONSTANT and one.args.value is None for one in network.fitted):
         notes.append("The buffers hold ones, in place of their real values.")
     if notes:
         lines += ["", *(INDENT + note for note in notes), INDENT]

@@ -116,7 +116,7 @@ def _syntax(value: Any) -> ast.expr:
 
 
 class Recorder:
-    """The `Kit` that writes a layer's code into a snippet."""
+    """The `Backend` that writes a layer's code into a snippet."""
 
     def __init__(self, given: Mapping[str, Any], fitted: Fitted, snippet: Snippet) -> None:
         self.given, self.fitted, self.snippet = given, fitted, snippet
@@ -132,8 +132,8 @@ class Recorder:
     def module(self, *without: str, **changed: Any) -> StandIn:
         layer = self.fitted.layer
         values = {**vars(layer.complete(self.given)), **self.fitted.inferred, **changed}
-        if layer.hidden:  # with its sizes known, nothing is left to be lazy about
-            layer = layers.find(layer.name.removeprefix("Lazy"))
+        if layer.eager_name:  # with its sizes known, nothing is left to be lazy about
+            layer = layers.find(layer.eager_name)
         kept = {name: value for name, value in values.items() if name not in without}
         self.snippet.parts = [_module(layer.name, arguments_of(layer, kept))]
         return self.own

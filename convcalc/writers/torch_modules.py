@@ -94,7 +94,7 @@ class _Arranger:
     def _may_overwrite(self, source: TensorId, reader: int) -> bool:
         """Whether a tensor is surely no view of another, and nothing else needs it."""
         fitted = self.network.fitted[source.node]
-        is_new = bool(fitted.inputs and fitted.fit.weights) or fitted.layer.name == "add"
+        is_new = bool(fitted.inputs and fitted.fit.weights) or fitted.layer.copies
         return is_new and self.readers[source] == 1 and self.last_use[source] == reader
 
     def _is_anonymous(self, name: str, stem: str) -> bool:

@@ -97,23 +97,13 @@ class Fixes:
         return f"{cause}, so its window reaches ahead: {remedy}"
 
     def _unbounded(self, culprit: TensorId, maps: Sequence[IndexMap]) -> str:
-        fitted = self.network.fitted[culprit.node]
-        args = vars(fitted.args)
         if not any(isinstance(one, Whole) and one.size_in > 1 for one in maps):
             return (
                 "it spreads a summary of the whole sequence back over time: summarise the past"
                 " only, with a causal convolution or a recurrence"
             )
-        if args.get("bidirectional"):
-            return "its second direction starts at the end: set bidirectional=False"
-        if flag := next((name for name in ("causal", "is_causal") if name in args), None):
-            return f"it attends to later steps: mask them with {flag}=True"
-        if "eps" in args:
-            when = "in train mode " if args.get("track_running_stats") else ""
-            return (
-                f"{when}its statistics span all time steps: use LayerNorm over the channels alone,"
-                " or weight normalisation"
-            )
+        if advice := self.network.fitted[culprit.node].fit.leak_advice:
+            return advice
         if any(isinstance(one, Dense) for one in maps):
             return "it mixes all time steps: transpose, so that it acts on the channels"
         return "it acts along time: give it the channel axis"

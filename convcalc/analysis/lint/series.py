@@ -43,13 +43,12 @@ def _too_short(network: Network, end: Strand, size: int) -> Iterator[Finding]:
 
 
 def _leaks_in_training(network: Network, output: TensorId, time: int) -> Iterator[Finding]:
-    """Running statistics are what a layer uses in eval mode in place of those of its input."""
-    if network.graph.train or not any(_has_running_stats(f.args) for f in network.fitted):
+    if not any(fitted.fit.leaks_in_training for fitted in network.fitted):
         return
     nodes = [
         made.node
         for read, made, _ in links_to(network, output)
-        if _has_running_stats(network.fitted[made.node].args)
+        if network.fitted[made.node].fit.leaks_in_training
         and network.reads.axes_holding(read, time)
     ]
     if nodes:
@@ -60,10 +59,6 @@ def _leaks_in_training(network: Network, output: TensorId, time: int) -> Iterato
             " all time steps, as --train shows",
             "use LayerNorm over the channels, or weight normalisation",
         )
-
-
-def _has_running_stats(args: object) -> bool:
-    return bool(getattr(args, "track_running_stats", False))
 
 
 def _is_unpadded(field: Field, end: Strand, size: int) -> bool:

@@ -10,15 +10,18 @@ from typing import NoReturn
 from convcalc.indexing.maps import Masked, Repeat, Shuffled, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.captured import SUM, broadcast
+from convcalc.layers.captured import broadcast
 from convcalc.layers.declare import Args, Call, Fit, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.reduce import SUM
 from convcalc.shapes import elements, per_sample
 
 
 def _recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
     summary = "Recorded from a model."
-    return LayerType(name, summary, params, rule, cannot_rebuild, inputs=(0, None), integers="pass")
+    return LayerType(
+        name, summary, params, rule, cannot_rebuild, inputs=(0, None), keeps_integers=True
+    )
 
 
 _SHAPE = Param("shape", kinds.SIZES)

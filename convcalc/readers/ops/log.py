@@ -111,10 +111,9 @@ class LayerLog:
         for name, state in fit.states.items():
             self.shapes[TensorId(source.node, name)] = state.shape
             self._states.add(TensorId(source.node, name))
-        if entry.layer.integers == "pass" and self.raw.issuperset(entry.sources):
+        if entry.layer.keeps_integers and self.raw.issuperset(entry.sources):
             self.raw.add(source)
-        moves = entry.layer.view or entry.layer.name in ("select", "slice")
-        if moves and self._states.issuperset(entry.sources):
+        if entry.layer.view and self._states.issuperset(entry.sources):
             self._states.add(source)
         if entry.layer.name == "scaled_dot_product_attention" and len(set(entry.sources)) == 3:
             self._keys_and_values.append(entry.sources[1:])

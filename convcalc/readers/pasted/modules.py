@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from convcalc import layers, limits
 from convcalc.errors import Place, SpecError, nearest, quoted
 from convcalc.graph import Graph, Node
-from convcalc.graph.builder import Builder, states_of
+from convcalc.graph.builder import Builder
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.spec.document import too_deep
@@ -107,4 +107,4 @@ def _as_called(layer: LayerType, before: Node) -> LayerType:
 
 
 def _gives_tuple(node: Node) -> bool:
-    return bool(states_of(node.layer)) or bool(node.args.get("return_indices"))
+    return bool(node.layer.states) or bool(node.args.get("return_indices"))

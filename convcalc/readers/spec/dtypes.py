@@ -44,9 +44,7 @@ class OneDtype:
         self.first: str | None = None
 
     def add(self, layer: LayerType, dtype: str, place: Place | None) -> None:
-        # Other layers have no weights, or are norms, which take several dtypes together.
-        params = {param.name for param in layer.params}
-        if params.isdisjoint(("bias", "embedding_dim")) or "eps" in params:
+        if not layer.strict_dtype:
             return
         self.first = self.first or dtype
         if dtype != self.first:

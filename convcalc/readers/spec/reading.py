@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
-from convcalc.graph.builder import states_of
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.document import Text, place_of, placed
@@ -255,7 +254,7 @@ def _outputs(value: Any, built: Expander) -> list[Output]:
             with settings.at(place_of(reference)):
                 tensor = built.resolve(document.text(reference, "an output"))
                 node = built.nodes[tensor.node]
-                if tensor.state and tensor.state not in states_of(node.layer):
+                if tensor.state and tensor.state not in node.layer.states:
                     raise SpecError(f"{node.name} has no state {quoted(tensor.state)}")
             # A state is an output like any other unless it comes after a sequence.
             is_state = bool(tensor.state and outputs and not outputs[0].tensor.state)

@@ -269,7 +269,7 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def _family(layer: LayerType) -> str:
-    return layer.name[:-2] if layer.name.endswith(("1d", "2d", "3d")) else layer.name
+    return layer.unranked_name or layer.name
 
 
 def _as_special_case(layer: LayerType, entry: LoggedLayer) -> LoggedLayer | None:

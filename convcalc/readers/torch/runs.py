@@ -315,7 +315,7 @@ def _explained(low: Lowering, call: ModuleCall, x: Any, error: BaseException) ->
     except Rejected as rejected:
         return rejected if rejected.certain else None
     weight: Tensor | None = next(module.parameters(), None)
-    if weight is None or weight.dtype == x.dtype or layer.integers == "need":
+    if weight is None or weight.dtype == x.dtype or layer.looks_up_ids:
         return None
     problem = f"got {x.dtype}, but its weights are {weight.dtype}"
     return low.log.wrong_types(

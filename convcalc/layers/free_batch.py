@@ -12,8 +12,8 @@ from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Along, Merge, Permute, Route, Split
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import (
+    BatchMultiple,
     Dim,
-    Folded,
     N,
     Shape,
     batch_axes,
@@ -52,7 +52,7 @@ def _with_batch(source: Shape, shape: Shape, axis: int) -> Shape:
     """`shape` with N inside `axis`, between the same values as it was in `source`."""
     old, *others = batch_axes(source)
     folded = source[old]
-    outside = elements(source[:old]) * (folded.outer if isinstance(folded, Folded) else 1)
+    outside = elements(source[:old]) * (folded.outer if isinstance(folded, BatchMultiple) else 1)
     before, size = elements(shape[:axis]), per_sample(shape)[axis]
     if others:
         raise NeedsBatch()
@@ -63,24 +63,24 @@ def _with_batch(source: Shape, shape: Shape, axis: int) -> Shape:
         raise NeedsBatch()
     if outside % before or size % (outside // before):
         raise NeedsBatch()
-    return with_axis(shape, axis, Folded(size, outside // before))
+    return with_axis(shape, axis, BatchMultiple(size, outside // before))
 
 
 def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | None]) -> Shape:
     """A layer's output shape, with N where its inputs have it. Raises if it would mix samples."""
-    folded: list[Folded] = []
+    folded: list[BatchMultiple] = []
     for sizes, route in zip(inputs, routes, strict=True):
         marks = [_is_multiple(size) for size in sizes]
         if route is not None and any(marks):
             _need_no_work_along(marks, route)
-            folded += [size for size in sizes if isinstance(size, Folded)]
+            folded += [size for size in sizes if isinstance(size, BatchMultiple)]
     if not any(map(_is_multiple, shape)):
         return shape
     axis, *others = batch_axes(shape)
     alike = {size for size in folded if size == str(shape[axis])}
     if others or len(alike) > 1:
         raise NeedsBatch()
-    if alike and not isinstance(shape[axis], Folded):  # it came from the layer's arguments
+    if alike and not isinstance(shape[axis], BatchMultiple):  # it came from the layer's arguments
         return with_axis(shape, axis, *alike)
     return shape
 
