@@ -30,9 +30,9 @@ def compare(network: Network, progress: Progress | None) -> Verification:
     refused = None
     if rejection := network.rejection:
         node = network.graph.nodes[rejection.index]
-        types = [run.tensors[source].dtype for source in node.sources]
+        inputs = [run.tensors[source] for source in node.sources]
         run.tensors.clear()
-        refused = _put_to_torch(node, rejection, types, run.setup, run.shared.get(node.shares, {}))
+        refused = _put_to_torch(node, rejection, inputs, run.setup, run.shared.get(node.shares, {}))
     pairs = zip(network.graph.nodes[network.graph.layers.start :], layers, strict=False)
     predicted = sum(layer.predicted.params for node, layer in pairs if node.shares is None)
     counted = all(layer.real or not layer.predicted.params for layer in layers)
@@ -112,7 +112,7 @@ def _sizes(tensors: Mapping[str, Tensor]) -> dict[str, RealShape]:
 
 
 def _put_to_torch(
-    node: Node, rejection: Rejection, types: Sequence[torch.dtype], setup: Setup, shared: Weights
+    node: Node, rejection: Rejection, inputs: Sequence[Tensor], setup: Setup, shared: Weights
 ) -> Refused:
     """What torch makes of the layer that convcalc rejects."""
 
@@ -126,7 +126,7 @@ def _put_to_torch(
         return refused("unchecked", "the layers before it ran on floats, which it never takes")
     # N promises every batch size, and one of them may fit by coincidence.
     for batch in range(setup.batch, setup.batch + 1 + any(map(batch_axes, call.shapes))):
-        outcome = _outcome(node, call, types, setup._replace(batch=batch), shared)
+        outcome = _outcome(node, call, inputs, setup._replace(batch=batch), shared)
         if isinstance(outcome, str):
             return refused("confirmed", f"torch rejects it too, with {outcome}")
     shape = shape_text(outcome)
@@ -138,20 +138,24 @@ def _put_to_torch(
 
 
 def _outcome(
-    node: Node, call: Call, types: Sequence[torch.dtype], setup: Setup, shared: Weights
+    node: Node, call: Call, inputs: Sequence[Tensor], setup: Setup, shared: Weights
 ) -> RealShape | str:
     """The output's shape if torch takes the layer in any reading, else its first complaint."""
     complaints = []
     for arguments in _readings(node, call, setup):
         try:
             with _Rationed(node.name):
-                pairs = zip(call.shapes, types, strict=True)
-                inputs = [torch.zeros(setup.sizes(shape), dtype=dtype) for shape, dtype in pairs]
-                ran = RealLayer(call.layer, arguments, call.time_axis, setup, shared)(inputs)
+                zeros = list(map(_zeros, inputs, map(setup.sizes, call.shapes)))
+                ran = RealLayer(call.layer, arguments, call.time_axis, setup, shared)(zeros)
             return tuple(ran.output.shape)
         except Exception as error:
             complaints.append(complaint(node.name, error))
     return complaints[0]
+
+
+def _zeros(like: Tensor, shape: RealShape) -> Tensor:
+    """At the batch that was run they lie in memory as `like` does, which some layers mind."""
+    return torch.zeros_like(like) if like.shape == shape else like.new_zeros(shape)
 
 
 def _readings(node: Node, call: Call, setup: Setup) -> Iterator[Mapping[str, Any]]:

@@ -11,6 +11,7 @@ import yaml
 import convcalc
 from convcalc.readers.spec import document
 from convcalc.readers.spec.reading import Spec
+from convcalc.shapes import at_batch
 from tests.conftest import ROOT
 from tests.layers.oracle.networks import RandomNetwork
 
@@ -120,11 +121,11 @@ def built(code):
 
 def run_in_torch(model, report, batch=3):
     ids = any(row.type == "Embedding" for row in report.layers)
-    shape = [batch if size == "N" else size for size in report.input]
+    shape = at_batch(report.input, batch)
     x = torch.zeros(shape, dtype=torch.int64 if ids else torch.float32)
     with torch.no_grad():
         output = model.train(report.network.graph.train)(x)
-    assert list(output.shape) == [batch if size == "N" else size for size in report.output]
+    assert output.shape == at_batch(report.output, batch)
     assert sum(weight.numel() for weight in model.parameters()) == report.params
 
 
