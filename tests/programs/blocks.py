@@ -492,7 +492,8 @@ SIDE_INPUTS = [
     Block("cross-attention", LAST, """
           attention = <<nn.MultiheadAttention({c}, 1, batch_first=True)>>
           x = x + attention(x.tanh(), {side}, {side})[0]""",
-          side=("NTC", "t + more, c", "float"), more=(0, 3), needs="t > 1", traits=[SUMMARY]),
+          side=("NTC", "t + more, c", "float"), more=(0, 3), needs="t > 1",
+          traits=[SIZED, SUMMARY]),
 ]
 
 # Each of these adds an output.
