@@ -243,6 +243,7 @@ TYPES = [
         ),
         inputs=(3, 3),
         aliases=("sdpa",),
+        attends=True,
     ),
     LayerType(
         "convolve",

@@ -235,6 +235,7 @@ class LayerType(NamedTuple):
     pointwise: bool = False  # each output element is a function of that input element alone
     view: bool = False  # its output is its first input's memory, seen in another way
     copies: bool = False  # its output is always new memory, which no gradient needs unchanged
+    attends: bool = False  # its inputs are a query, a key and a value
     flat: bool = False  # its 1d form also takes a batch with no position axis
 
     def fit(self, call: Call, args: Args) -> Fit:

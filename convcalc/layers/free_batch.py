@@ -7,6 +7,7 @@ So a reshape must leave N whole inside one axis, and no layer may work along a f
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import index
 
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Along, Merge, Permute, Route, Split
@@ -58,12 +59,10 @@ def _with_batch(source: Shape, shape: Shape, axis: int) -> Shape:
         raise NeedsBatch()
     if size == 1 and outside == before:
         return with_axis(shape, axis, N)
-    # The solver's symbols pose as integers, but a multiple of N has to be a plain number.
-    if not all(type(count) is int for count in (size, outside, before)):
+    if size == 1 or outside % before or size % (outside // before):
         raise NeedsBatch()
-    if outside % before or size % (outside // before):
-        raise NeedsBatch()
-    return with_axis(shape, axis, BatchMultiple(size, outside // before))
+    # A multiple of N is a plain number: `index` tells the solver that it has to try sizes.
+    return with_axis(shape, axis, BatchMultiple(index(size), index(outside // before)))
 
 
 def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | None]) -> Shape:

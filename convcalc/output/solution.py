@@ -96,7 +96,7 @@ def _sizes(solution: Solution) -> Lines:
         if (more := len(solution.alternatives) - _ALTERNATIVES) > 0:
             yield "Coupled", f"and {more:,} more, which --format json lists"
     if solution.needs_batch:
-        yield "Batch", "sizes that do not keep the batch as N are left out; give a number for those"
+        yield "Batch", "sizes that need a number for the batch, in place of N, are left out"
 
 
 def _given(solution: Solution) -> Lines:

@@ -95,10 +95,15 @@ def test_a_printed_upsample_by_a_whole_factor_takes_any_size(cli):
     assert (result.returncode, result.stdout) == (0, "2 * L\n")
 
 
-def test_sizes_that_change_a_free_batch_are_said_to_be_left_out(cli):
+def test_sizes_that_fold_a_free_batch_count(cli):
     assert torch.ones(3, 1, 8).reshape(-1, 4).shape == (6, 4)
     result = cli("solve", "-i", "N,1,4", "--layout", "NCL", "-l", "reshape(-1,4)")
-    assert "only 4" in result.stdout and "do not keep the batch" in result.stdout
+    assert "multiples of 4" in result.stdout
+
+
+def test_sizes_that_mix_the_samples_of_a_free_batch_are_said_to_be_left_out(cli):
+    result = cli("solve", "-i", "N,1,1", "--layout", "NCL", "-l", "transpose(0,2) reshape(N,-1)")
+    assert "only 1" in result.stdout and "need a number for the batch" in result.stdout
 
 
 def test_no_size_is_called_the_largest_if_another_group_goes_further():

@@ -115,7 +115,7 @@ class LayerLog:
             self.raw.add(source)
         if entry.layer.view and self._states.issuperset(entry.sources):
             self._states.add(source)
-        if entry.layer.name == "scaled_dot_product_attention" and len(set(entry.sources)) == 3:
+        if entry.layer.attends and len(set(entry.sources)) == 3:
             self._keys_and_values.append(entry.sources[1:])
         return source
 
