@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
 from math import inf
 from typing import Any
 
 from convcalc import limits
 from convcalc.api import lower, report_of
 from convcalc.errors import LimitError, ShapeError, SpecError
-from convcalc.graph import Condition, Expectation, Graph, Input, TensorId, only_output
+from convcalc.graph import Condition, Expectation, Graph, TensorId, only_output
 from convcalc.graph.builder import Builder, Names, numbered, stem_of
 from convcalc.graph.tree import Tree, tree_of
 from convcalc.keys import KEYS
 from convcalc.layers import BY_NAME
-from convcalc.layers.declare import LayerType
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document
 from convcalc.readers.spec.reading import Case, Spec
@@ -40,10 +38,11 @@ from convcalc.writers.syntax import (
 _PLAIN = re.compile(r"-?\w[\w.]*(?:\([\w.=-]*\))?", re.ASCII)
 _BOUNDS = {"≤": "<=", "≥": ">="}
 _FROZEN = (
-    "# Captured from a model. The sizes that its forward computed are frozen at this input,",
-    "# so for another input convert the model again.",
+    "Captured from a model. The sizes that its forward computed are frozen at this input,",
+    "so for another input convert the model again.",
 )
-_GUARDED = ("# From a printed model, which omits settings that matter at other inputs than this.",)
+_GUARDED = ("From a printed model, which omits settings that matter at other inputs than this.",)
+_ONE_LINE_EACH = ("inputs", "outputs", "expect", "layers", "cases")
 
 
 def spec_text(origin: Origin, overrides: Overrides, graph: Graph, expect: bool) -> str:
@@ -53,53 +52,49 @@ def spec_text(origin: Origin, overrides: Overrides, graph: Graph, expect: bool) 
     graph = graph._replace(outputs=[one for one in graph.outputs if one not in caches])
     # A spec may leave its input to the command line.
     report = report_of(graph) if expect or all(i.shape is not None for i in graph.inputs) else None
-    entries = Entries(
-        graph, [one.layer for one in (report.network.fitted if report else graph.nodes)]
-    )
-    lines = _opening_comment(graph, report)
-    frozen, description = bool(lines), None
+    comments = _why_frozen(graph, report)
+    frozen = bool(comments)
     if caches:
-        lines.append(f"# Left out: {counted(len(caches), 'cache')} that the model returns.")
-    expected, cases = list(graph.expectations), list[Case]()
+        comments.append(f"Left out: {counted(len(caches), 'cache')} that the model returns.")
+
+    expected, cases, description = list(graph.expectations), list[Case](), None
     if isinstance(origin, Spec):
         description, cases = origin.fields.get("description"), origin.cases()
         if (expected or cases) and origin.is_changed_by(overrides, graph):
             expected, cases = [], []
-            lines.append("# The source's expectations were for other settings, and are left out.")
+            comments.append("The source's expectations were for other settings, and are left out.")
         elif left_out := sum(bool(case.overrides.vars) for case in cases):
             cases = [case for case in cases if not case.overrides.vars]
-            lines.append(f"# Left out: {counted(left_out, 'case')} with `vars`.")
+            comments.append(f"Left out: {counted(left_out, 'case')} with `vars`.")
     case_graphs = [_graph_of(case, origin, overrides) for case in cases]
     if report and expect:
         stated = {(one.layer, one.key) for one in expected if one.condition.operator == "="}
         today = _todays_figures(report, case_graphs)
         expected += [one for one in today if (one.layer, one.key) not in stated]
 
-    settings = _settings(graph)
-    usual = {"wrt": graph.inputs[0].name, "train": False}
-    lines += _key_lines({"name": graph.name, "description": description})
-    lines += _key_lines(_differing(settings, usual) | {"frozen": frozen or None})
-    # What follows the layers is made first, since it decides which of their names must show.
-    numbered_outputs = list(entries.outputs) == list(map(str, range(len(entries.outputs))))
-    outputs = list(entries.outputs.values()) if numbered_outputs else entries.outputs
-    ending = [*_key_lines({"outputs": outputs or None}), *_expect_lines(expected, entries)]
-    for code, layer, _ in graph.silences:
-        if layer in entries.by_name:
-            entries.by_name[layer][1].options.setdefault("ignore", []).append(code)
-    ending += _key_lines({"ignore": [s.code for s in graph.silences if s.layer is None] or None})
-    ending += ["cases:"] * bool(cases)
-    for case, own in zip(cases, case_graphs, strict=True):
-        ending.append(f"  - name: {flow(case.name)}")
-        ending += _key_lines(_differing(_settings(own), settings), "    ")
-        ending += _expect_lines(case.expectations, entries, "    ")
-
-    text = "\n".join([*lines, "layers:", *_layer_lines(entries.top), *ending, ""])
+    entries, settings = Entries(graph, report), _settings(graph)
+    opening = {"name": graph.name, "description": description, **settings, "frozen": frozen}
+    defaults = {"wrt": graph.inputs[0].name, "train": False, "frozen": False}
+    ending = {
+        "outputs": entries.outputs,
+        "expect": _expect(expected, entries),
+        "ignore": [one.code for one in graph.silences if one.layer is None] or None,
+        "cases": [
+            {"name": case.name}
+            | _differing(_settings(own) | {"expect": _expect(case.expectations, entries)}, settings)
+            for case, own in zip(cases, case_graphs, strict=True)
+        ]
+        or None,
+    }
+    lines = [f"# {comment}" for comment in comments]
+    lines += [*_yaml_lines(_differing(opening, defaults)), "layers:", *_layer_lines(entries.top)]
+    text = "\n".join([*lines, *_yaml_lines(_differing(ending, {})), ""])
     _need_readable(text, graph)
     return text
 
 
-def _opening_comment(graph: Graph, report: Report | None) -> list[str]:
-    """Why the spec holds for one input alone, if it does."""
+def _why_frozen(graph: Graph, report: Report | None) -> list[str]:
+    """The comment of a spec that holds for one input alone."""
     # A printed model's layer may have a check on its input added, which a spec cannot carry.
     plain = set(map(id, BY_NAME.values()))
     guarded = [node for node in graph.nodes[graph.layers.start :] if id(node.layer) not in plain]
@@ -117,47 +112,42 @@ def _graph_of(case: Case, origin: Origin, overrides: Overrides) -> Graph:
 
 def _settings(graph: Graph) -> dict[str, Any]:
     """The keys that a spec and a case have in common."""
-    inputs = {one.name: _input_fields(one) for one in graph.inputs}
-    if list(inputs) == ["input"]:
-        fields = inputs["input"]
-        beside = {key: fields.pop(key, None) for key in ("layout", "rate")}
-        given = {"input": _shape_or_all(fields) if fields else None, **beside}
-    else:
-        given = {"inputs": {name: _shape_or_all(fields) for name, fields in inputs.items()}}
-    return given | {"wrt": graph.input.name, "train": graph.train}
-
-
-def _input_fields(one: Input) -> dict[str, Any]:
-    rate = int(one.rate) if one.rate and one.rate.is_integer() else one.rate
-    return _differing(
-        {"shape": one.shape, "dtype": one.dtype, "layout": one.layout, "rate": rate}, {}
-    )
-
-
-def _shape_or_all(fields: dict[str, Any]) -> Any:
-    return fields["shape"] if list(fields) == ["shape"] else fields
+    inputs, beside = {}, {}
+    for one in graph.inputs:
+        rate = int(one.rate) if one.rate and one.rate.is_integer() else one.rate
+        fields = {"shape": one.shape, "dtype": one.dtype, "layout": one.layout, "rate": rate}
+        if len(graph.inputs) == 1:
+            beside = {key: fields.pop(key) for key in ("layout", "rate")}
+        fields = _differing(fields, {})
+        inputs[one.name] = one.shape if list(fields) == ["shape"] else fields
+    given = _differing(inputs, {"input": {}}) if list(inputs) == ["input"] else {"inputs": inputs}
+    return {**given, **beside, "wrt": graph.input.name, "train": graph.train}
 
 
 def _differing(fields: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value != usual.get(key)}
+    return {key: value for key, value in fields.items() if value not in (None, usual.get(key))}
 
 
-def _key_lines(fields: Mapping[str, Any], indent: str = "") -> Iterator[str]:
+def _yaml_lines(fields: Mapping[str, Any], indent: str = "") -> Iterator[str]:
     for key, value in fields.items():
-        if key in ("inputs", "outputs") and isinstance(value, dict):
+        if key in _ONE_LINE_EACH and value and isinstance(value, dict):
+            yield from (f"{indent}{key}:", *_yaml_lines(value, indent + "  "))
+        elif key in _ONE_LINE_EACH and isinstance(value, list):
             yield f"{indent}{key}:"
-            yield from (f"{indent}  {flow(name)}: {flow(one)}" for name, one in value.items())
-        elif value is not None:
-            yield f"{indent}{key}: {flow(value)}"
+            for item in value:
+                first, *others = _yaml_lines(item, indent + "    ")
+                yield from (f"{indent}  - {first.lstrip()}", *others)
+        else:
+            yield f"{indent}{_flow(key)}: {_flow(value)}"
 
 
-def flow(value: Any) -> str:
+def _flow(value: Any) -> str:
     """A value as one line of YAML."""
     if isinstance(value, Mapping):
-        pairs = (f"{flow(key)}: {flow(inner)}" for key, inner in value.items())
+        pairs = (f"{_flow(key)}: {_flow(inner)}" for key, inner in value.items())
         return f"{{{', '.join(pairs)}}}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(flow, value))}]"
+        return f"[{', '.join(map(_flow, value))}]"
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     text = str(value)
@@ -213,7 +203,7 @@ def _condition_text(condition: Any) -> Any:
         return condition  # a wildcard or a word
     operator, value = condition.operator, condition.value
     if isinstance(value, tuple):
-        listed = [_condition_text(entry) for entry in value]
+        listed = tuple(map(_condition_text, value))
         return listed if operator == "=" else f"{operator} [{', '.join(map(str, listed))}]"
     if isinstance(value, Fraction):
         value = format(Decimal(value.numerator) / value.denominator, "f")
@@ -221,29 +211,22 @@ def _condition_text(condition: Any) -> Any:
     return value if operator == "=" else f"{operator} {value}"
 
 
-def _as_value(pairs: list[tuple[str, Any]]) -> Any:
-    """A mapping, or a list of them where a key has several conditions."""
-    return dict(pairs) if len(dict(pairs)) == len(pairs) else [dict([pair]) for pair in pairs]
+def _expect(expectations: Iterable[Expectation], entries: Entries) -> Any:
+    """The value of `expect`. The layers that it speaks of will show their names."""
 
+    def mapping(pairs: list[tuple[str, Any]]) -> Any:
+        """Or a list of mappings, where a key has several conditions."""
+        return dict(pairs) if len(dict(pairs)) == len(pairs) else [dict([pair]) for pair in pairs]
 
-def _expect_lines(
-    expectations: Iterable[Expectation], entries: Entries, indent: str = ""
-) -> Iterator[str]:
     by_layer: dict[str | None, list[tuple[str, Any]]] = {}
     for key, condition, _, layer, _ in expectations:
         if layer in entries.by_name:
-            layer, entry = entries.by_name[layer]
-            entry.mentioned = True
+            entries.by_name[layer].mentioned = True
+            layer = entries.by_name[layer].full_name
         by_layer.setdefault(layer, []).append((key, _condition_text(condition)))
-    if by_layer:
-        yield f"{indent}expect:"
     own = by_layer.pop(None, [])
-    lead = indent + ("  " if isinstance(_as_value(own), dict) else "  - ")
-    yield from (f"{lead}{flow(key)}: {flow(value)}" for key, value in own)
-    if by_layer:
-        yield f"{lead}layers:"
-    for layer, pairs in by_layer.items():
-        yield f"{' ' * len(lead)}  {flow(layer)}: {flow(_as_value(pairs))}"
+    layers = {layer: mapping(pairs) for layer, pairs in by_layer.items()}
+    return mapping([*own, ("layers", layers)] if layers else own) or None
 
 
 @dataclass
@@ -251,6 +234,7 @@ class Entry:
     """One item under `layers`: a layer, or a group of them."""
 
     name: str  # within its group
+    full_name: str = ""
     stem: str = ""  # of the name that it would get if it had none
     call: str = ""  # a group has none
     members: Sequence[Entry] = ()
@@ -262,19 +246,27 @@ class Entry:
 class Entries:
     """A graph's layers as entries, with a name or a `from` only where a reader needs one."""
 
-    def __init__(self, graph: Graph, types: Sequence[LayerType]) -> None:
-        self.graph, self.types = graph, types
-        self.by_name: dict[str, tuple[str, Entry]] = {}  # with the full name that it is written as
-        self._calls: dict[Hashable, tuple[str, str]] = {}
-        # For each node, the names that stand for it: of the blocks that it ends, then its own.
-        self._known_as = {i: [(one.name, Entry(one.name))] for i, one in enumerate(graph.inputs)}
+    def __init__(self, graph: Graph, report: Report | None) -> None:
+        self.graph = graph
+        # With a report, each type has its rank: Conv2d where the source said conv.
+        self.types = [one.layer for one in (report.network.fitted if report else graph.nodes)]
+        self.by_name: dict[str, Entry] = {}  # by its name in the graph
+        # For each node, the entries that stand for it: the blocks that it ends, then its own.
+        self._known_as = {i: [Entry(one.name, one.name)] for i, one in enumerate(graph.inputs)}
         self._aliases: dict[str, list[Entry]] = {}  # waiting to enter the group of each prefix
+        taken = (one.name for some in (graph.nodes, graph.blocks) for one in some)
+        self._spare_names = Namespace(part for name in taken for part in name.split("."))
         names = Builder(Graph(graph.inputs)).names
         self.top = self._members(tree_of(graph), names)
-        self.outputs: dict[str, str] = {}
+        self.outputs: Any = None
         if list(graph.outputs) != only_output(names.last):
-            self.outputs = {o.name: self._name_for(o.tensor, names) for o in graph.outputs}
+            self.outputs = {one.name: self._name_for(one.tensor, names) for one in graph.outputs}
             self.top += self._aliases.pop(names.prefix, ())
+            if all(name == str(index) for index, name in enumerate(self.outputs)):
+                self.outputs = tuple(self.outputs.values())
+        for code, layer, _ in graph.silences:
+            if layer in self.by_name:
+                self.by_name[layer].options.setdefault("ignore", []).append(code)
 
     def _members(self, group: Tree, names: Names) -> list[Entry]:
         listed = []
@@ -290,45 +282,43 @@ class Entries:
             listed.append(self._alias("output", group.block.output, reference, names))
         return listed
 
-    def _entry(self, name: str, group: Tree, names: Names) -> tuple[str, Entry]:
+    def _entry(self, name: str, group: Tree, names: Names) -> Entry:
         own = group.local_name(name).strip()
         while names.is_taken(own):
             own += "_"
-        self.by_name[name] = names.claim(own), Entry(own)
+        self.by_name[name] = Entry(own, names.claim(own))
         return self.by_name[name]
 
     def _layer(self, index: int, group: Tree, names: Names) -> Entry:
         node, layer = self.graph.nodes[index], self.types[index]
-        full, entry = self._entry(node.name, group, names)
-        key = (id(layer), id(node.args))
-        if key not in self._calls:
-            need_expressible(node, "a spec")
-            arguments = {k: _bare_batch(v) for k, v in arguments_of(layer, node.args).items()}
-            text = ast.unparse(layer_call(layer, arguments)).replace('"', "'")
-            # add, not add()
-            self._calls[key] = text.removesuffix("()" * layer.name.islower()), stem_of(layer)
-        entry.call, entry.stem = self._calls[key]
+        entry = self._entry(node.name, group, names)
+        need_expressible(node, "a spec")
+        arguments = {k: _bare_batch(v) for k, v in arguments_of(layer, node.args).items()}
+        text = ast.unparse(layer_call(layer, arguments)).replace('"', "'")
+        entry.call = text.removesuffix("()") if layer.name.islower() else text  # add, but ReLU()
+        entry.stem = stem_of(layer)
         if len(node.sources) > 1:
             entry.options["from"] = [self._reference(source, names) for source in node.sources]
         elif node.sources and node.sources[0] != names.last:
             entry.options["from"] = _one(self._reference(node.sources[0], names))
         if node.shares is not None:
             entry.options["shares"] = self._name_for(TensorId(node.shares), names, of_layer=True)
-        names.made(full, TensorId(index))
-        self._known_as[index] = [(full, entry)]
+        names.made(entry.full_name, TensorId(index))
+        self._known_as[index] = [entry]
         return entry
 
     def _group(self, group: Tree, outer: Tree, names: Names) -> Entry:
         block = group.block
-        full, entry = self._entry(block.name, outer, names)
+        entry = self._entry(block.name, outer, names)
         read = (source for index in block.nodes for source in self.graph.nodes[index].sources)
         start = next((source for source in read if source.node < block.nodes.start), names.last)
-        entry.members, entry.label = self._members(group, Names(start, names, full)), block.type
+        entry.members = self._members(group, Names(start, names, entry.full_name))
+        entry.label = block.type
         if start != names.last:
             entry.options["from"] = _one(self._reference(start, names))
-        names.made(full, block.output)
+        names.made(entry.full_name, block.output)
         if block.output.node in block.nodes and not block.output.state:
-            self._known_as[block.output.node].insert(0, (full, entry))
+            self._known_as[block.output.node].insert(0, entry)
         return entry
 
     def _reference(self, source: TensorId, names: Names) -> str:
@@ -341,15 +331,15 @@ class Entries:
 
     def _name_for(self, source: TensorId, names: Names, of_layer: bool = False) -> str:
         known, state = self._known_as[source.node], f".{source.state}" * bool(source.state)
-        for full, entry in known[-1:] if of_layer else known:
-            for scope in _scopes_holding(full, names):
-                name = full.removeprefix(scope.prefix) + state
+        for entry in known[-1:] if of_layer else known:
+            for scope in _scopes_holding(entry.full_name, names):
+                name = entry.full_name.removeprefix(scope.prefix) + state
                 if not re.fullmatch(r"-\d+", name) and names.resolve(name) == source:
                     entry.mentioned = True
                     return name
         # A nearer name hides it, as a group's `input` hides the network's. An empty group gives
         # it a second name, in the list where its own still holds.
-        full = known[-1][0]
+        full = known[-1].full_name
         scope = next(_scopes_holding(full, names))
         alias = self._alias("skip", source, full.removeprefix(scope.prefix) + state, scope)
         self._aliases.setdefault(scope.prefix, []).append(alias)
@@ -359,11 +349,6 @@ class Entries:
         name = self._spare_names.fresh(wanted)
         names.made(names.claim(name), source)
         return Entry(name, options={"from": _one(reference)})
-
-    @cached_property
-    def _spare_names(self) -> Namespace:
-        names = (one.name for some in (self.graph.nodes, self.graph.blocks) for one in some)
-        return Namespace(part for name in names for part in name.split("."))
 
 
 def _scopes_holding(full_name: str, names: Names | None) -> Iterator[Names]:
@@ -392,13 +377,13 @@ def _layer_lines(listed: Sequence[Entry], indent: str = "  ") -> Iterator[str]:
         name = {} if _implied(entry, counts, taken) else {"name": entry.name}
         if entry.members:
             label = f"  # {visible(entry.label)}" if entry.label != "block" else ""
-            yield f"{indent}- name: {flow(entry.name)}{label}"
-            yield from (f"{indent}  {key}: {flow(value)}" for key, value in entry.options.items())
+            yield f"{indent}- name: {_flow(entry.name)}{label}"
+            yield from (f"{indent}  {key}: {_flow(value)}" for key, value in entry.options.items())
             yield f"{indent}  layers:"
             yield from _layer_lines(entry.members, indent + "    ")
         elif name or entry.options:
             body: dict[str, Any] = {"type": entry.call} if entry.call else {"layers": []}
-            yield f"{indent}- {flow({**name, **body, **entry.options})}"
+            yield f"{indent}- {_flow({**name, **body, **entry.options})}"
         else:
             yield f"{indent}- {entry.call}"
 

@@ -15,7 +15,7 @@ from convcalc.graph.tree import Tree
 from convcalc.layers.merge import CONSTANT
 from convcalc.shapes import N
 from convcalc.writers import syntax
-from convcalc.writers.syntax import CODE_NAMES, INDENT, Namespace, call, snake_case, wrapped
+from convcalc.writers.syntax import CODE_NAMES, INDENT, Namespace, call, expression, snake_case
 from convcalc.writers.torch_layers import Slot
 from convcalc.writers.torch_modules import Instance, Statement, instances_of, sequential
 
@@ -35,8 +35,8 @@ Body = list[tuple[str, ast.expr]]  # each line's start, such as `x = ` or `retur
 
 def torch_code(network: Network) -> str:
     *inner, whole = instances_of(network)
-    names = Namespace(CODE_NAMES)
-    own_name = names.fresh(syntax.camel_case(whole.tree.block.type, "Network"))
+    names, top = Namespace(CODE_NAMES), Class(whole, network)
+    top.name = names.fresh(syntax.camel_case(top.name, "Network"))
     classes = []
     # Innermost first: two blocks can be compared once the classes that they use are settled.
     inner.sort(key=lambda instance: _height(instance.tree))
@@ -44,55 +44,51 @@ def torch_code(network: Network) -> str:
         alike: dict[Hashable, list[Class]] = {}
         for instance in level:
             written = Class(instance, network)
-            alike.setdefault((instance.tree.block.type, *written.outline()), []).append(written)
+            alike.setdefault(written.blanked(), []).append(written)
         for first, *others in alike.values():
             # A Sequential that holds a function call is one no longer.
-            label = first.instance.tree.block.type
-            name = names.fresh(syntax.camel_case("" if label == "Sequential" else label, "Block"))
-            first.stand_for(others, name)
-            classes.append((name, first, list[str]()))
-    top = Class(whole, network, is_network=True)
-    classes.append((own_name, top, _docstring(network, top.inputs)))
+            label = "" if first.name == "Sequential" else first.name
+            first.stand_for(others, names.fresh(syntax.camel_case(label, "Block")))
+            classes.append(first)
+    classes.append(top)
 
-    nodes = (node for _, one, _ in classes for node in _walk(one.init + one.forward))
+    nodes = (node for one in classes for node in _walk(one.init + one.forward))
     used = {"nn", *(node.id.partition(".")[0] for node in nodes if isinstance(node, ast.Name))}
     lines = [line for name, line in _IMPORTS.items() if name in used]
-    for name, one, docstring in classes:
-        lines += ["", "", f"class {name}(nn.Module):", *docstring, *one.lines()]
+    for one in classes:
+        docstring = _docstring(network, one.inputs) if one is top else []
+        lines += ["", "", f"class {one.name}(nn.Module):", *docstring, *one.lines()]
     return "\n".join([*lines, ""])
 
 
 class Class:
-    """The two methods of one instance's class."""
+    """The class that one instance would have alone. `stand_for` makes it serve others too."""
 
-    def __init__(self, instance: Instance, network: Network, is_network: bool = False) -> None:
-        self.instance, self.network = instance, network
+    def __init__(self, instance: Instance, network: Network) -> None:
+        self.instance, self.network, self.name = instance, network, instance.tree.block.type
         self.parameters: list[str] = []
         self.init: Body = []
         self.forward: Body = []
         self._attributes = Namespace(syntax.MODULE_ATTRIBUTES)
         self._parts: dict[int | None, tuple[str, ast.Call]] = {}  # by their first node
-        self._variables: dict[TensorId, str] = {}
+
         statements = instance.statements
         self._last_read = {s: at for at, one in enumerate(statements) for s in one.reads()}
-        self._last_read |= dict.fromkeys(instance.outputs, len(statements))
+        self._last_read |= dict.fromkeys(instance.outputs.values(), len(statements))
+        self._variables: dict[TensorId, str] = {}
         self._busy_until = dict.fromkeys(_PASSING, -1)
-
-        self._names = Namespace(CODE_NAMES)
-        wanted = ["skip" if index else "x" for index in range(len(instance.inputs))]
-        if is_network and [one.name for one in network.graph.inputs] != ["input"]:
-            wanted = [snake_case(one.name, "input") for one in network.graph.inputs]
-        self.inputs = list(map(self._hold, instance.inputs, map(self._names.fresh, wanted)))
+        fresh = Namespace(CODE_NAMES).fresh
+        self.inputs = [self._hold(one, fresh(name)) for one, name in instance.inputs.items()]
         self._names = Namespace([*CODE_NAMES, *_PASSING, *self.inputs])
+
         for at, statement in enumerate(statements):
             attribute = self._construct(statement)
             # A weight that nothing reads only has to exist.
             if statement.inputs or any(source in self._last_read for source in statement.outputs):
                 self._run(at, statement, attribute)
-        keys = (
-            [o.name for o in network.graph.outputs] if is_network else range(len(instance.outputs))
-        )
-        self._return(list(map(str, keys)))
+        self._return()
+        self.slots = _slots(self.init + self.forward)
+        self.values = [slot.value for slot in self.slots]
 
     def _construct(self, statement: Statement) -> str:
         """Add the statement's part to `__init__`. Returns its attribute, if it has one."""
@@ -155,30 +151,29 @@ class Class:
         self._busy_until[variable] = self._last_read.get(tensor, -1)
         return variable
 
-    def _return(self, keys: Sequence[str]) -> None:
-        variables = [self._variables[tensor] for tensor in self.instance.outputs]
-        returned = _packed(list(zip(keys, map(ast.Name, variables), strict=True)))
-        value = syntax.expression(ast.Name(variables[0]) if keys == ["0"] else returned)
-        last = self.forward[-1][0] if self.forward else ""
-        if last == f"{ast.unparse(value).strip('()')} = ":
+    def _return(self) -> None:
+        named = [
+            (key, ast.Name(self._variables[one])) for key, one in self.instance.outputs.items()
+        ]
+        value = named[0][1] if list(self.instance.outputs) == ["0"] else expression(_packed(named))
+        if self.forward and self.forward[-1][0] == f"{ast.unparse(value).strip('()')} = ":
             value = self.forward.pop()[1]
         self.forward.append(("return ", value))
 
-    def outline(self) -> list[str]:
-        """The code with its slots blanked out. Instances with the same outline share a class."""
-        self.slots = _slots(self.init + self.forward)
-        self.values = [slot.value for slot in self.slots]
+    def blanked(self) -> Hashable:
+        """Empty the slots, and return the code that is left. Equal code can be one class."""
         for slot in self.slots:
             slot.value = ...
-        lines = [lead + ast.unparse(value) for lead, value in self.init + self.forward]
-        return [*self.inputs, *lines]
+        lines = (lead + ast.unparse(value) for lead, value in self.init + self.forward)
+        return self.name, *self.inputs, *lines
 
     def stand_for(self, others: Sequence[Class], name: str) -> None:
         """Make a parameter of each slot that differs, and have every instance call this class."""
+        self.name = name
         names = Namespace([*CODE_NAMES, *(attribute for attribute, _ in self._parts.values())])
         everyone, in_forward = [self, *others], set(_slots(self.forward))
         known: dict[Hashable, str] = {}  # slots that always differ alike share a parameter
-        stored: dict[str, None] = {}
+        stored: dict[str, None] = {}  # the parameters that `forward` needs
         for one in everyone:
             one.instance.constructor.func = ast.Name(name)
         for index, slot in enumerate(self.slots):
@@ -190,7 +185,7 @@ class Class:
             if (key := (_MEANINGS.get(ending, ending), texts)) not in known:
                 known[key] = names.fresh(slot.name)
                 for one, value in zip(everyone, column, strict=True):
-                    argument = syntax.expression(Slot(slot.name, value))
+                    argument = expression(Slot(slot.name, value))
                     one.instance.constructor.keywords.append(ast.keyword(known[key], argument))
             slot.value = ast.Name(f"self.{known[key]}" if slot in in_forward else known[key])
             if slot in in_forward:
@@ -199,6 +194,7 @@ class Class:
         self.init += [(f"self.{parameter} = ", ast.Name(parameter)) for parameter in stored]
 
     def lines(self) -> Iterator[str]:
+        # Now that each slot is settled, a module's defaults can be left out.
         for node in list(_walk(self.init)):
             match node:
                 case ast.Call(ast.Name(name), [], [_, *_]) if name.startswith("nn."):
@@ -214,9 +210,11 @@ class Class:
 
 
 def _method(name: str, parameters: Sequence[str], body: Body) -> Iterator[str]:
-    yield from wrapped(INDENT, "def ", call(name, *map(ast.Name, ["self", *parameters])), ":")
+    yield from syntax.wrapped(
+        INDENT, "def ", call(name, *map(ast.Name, ["self", *parameters])), ":"
+    )
     for lead, value in body:
-        yield from wrapped(INDENT * 2, lead, value)
+        yield from syntax.wrapped(INDENT * 2, lead, value)
 
 
 def _walk(body: Body) -> Iterator[ast.AST]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from convcalc.graph import Graph, TensorId
 from convcalc.graph.builder import stem_of
 from convcalc.graph.tree import Tree, tree_of
 from convcalc.shapes import N
-from convcalc.writers.syntax import automatic_number, call, need_expressible
+from convcalc.writers.syntax import automatic_number, call, need_expressible, snake_case
 from convcalc.writers.torch_layers import Snippet, snippet_of
 
 
@@ -37,9 +37,9 @@ class Instance(NamedTuple):
     """A block that needs a class of its own, or the whole network."""
 
     tree: Tree
-    inputs: Sequence[TensorId]
+    inputs: Mapping[TensorId, str]  # with the name that `forward` would like for each
     statements: Sequence[Statement]
-    outputs: Sequence[TensorId]
+    outputs: Mapping[str, TensorId]  # by their index or key in what `forward` returns
     constructor: ast.Call  # filled in once its class has a name and arguments
 
 
@@ -48,8 +48,9 @@ def instances_of(network: Network) -> list[Instance]:
     graph, arranger = network.graph, _Arranger(network)
     tree = tree_of(graph, _crossed_by_sharing(graph, arranger.owners))
     statements = arranger.in_sequentials(arranger.statements(tree))
-    inputs = [TensorId(index) for index in range(len(graph.inputs))]
-    outputs = [output.tensor for output in graph.outputs]
+    names = [snake_case(one.name, "input") for one in graph.inputs]
+    inputs = {TensorId(i): name for i, name in enumerate(["x"] if names == ["input"] else names)}
+    outputs = {output.name: output.tensor for output in graph.outputs}
     return [*arranger.instances, Instance(tree, inputs, statements, outputs, call(""))]
 
 
@@ -123,7 +124,9 @@ class _Arranger:
             part = sequential(inner)
         else:
             part = call("")
-            self.instances.append(Instance(tree, inputs, self.in_sequentials(inner), outputs, part))
+            taken = {source: "skip" if i else "x" for i, source in enumerate(inputs)}
+            given = {str(i): source for i, source in enumerate(outputs)}
+            self.instances.append(Instance(tree, taken, self.in_sequentials(inner), given, part))
         anonymous = self._is_anonymous(block.name, block.type)
         snippet = Snippet(len(inputs), len(outputs), part)
         return Statement(block.name, anonymous, snippet, inputs, outputs, block.nodes)

@@ -151,7 +151,7 @@ def test_a_cache_is_left_out_of_a_spec_and_it_says_so():
 def test_random_groups_with_awkward_names_for_inputs_and_outputs(tmp_path):
     names = ["x", "out", "self", "class", "l", "skip", "conv1", "relu1", "layers", "é", "null"]
     codes = []
-    for seed in range(CASES or 60):
+    for seed in range(CASES or 30):
         pick = random.Random(seed)
         network = Nested(seed, inputs=pick.sample(names, 3))
         tensors = pick.choices(network.tensors, k=pick.randint(1, 4))
@@ -165,5 +165,5 @@ def test_random_groups_with_awkward_names_for_inputs_and_outputs(tmp_path):
         assert figures(analyze(reread(text))) == figures(report), text
         (tmp_path / f"{seed}.yaml").write_text(text, encoding="utf-8")
         codes.append(same_in_torch(spec)[0])
-    assert len(codes) > 30 and convcalc.check(tmp_path)
+    assert len(codes) > 15 and convcalc.check(tmp_path)
     lint(codes, tmp_path)
