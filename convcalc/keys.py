@@ -39,6 +39,7 @@ KEYS = {
     "lookahead": Key("axes", "How far past its own frame an output reads.", "field", "≤"),
     "causal": Key("flag", "Whether lookahead is at most 0 on the time axis.", "field"),
     "exact": Key("flag", "False where the field's figures are only bounds.", "field"),
+    "listed": Key("flag", "True where they hold for this input size alone.", "field"),
     "rf_ms": Key("duration", "rf on the time axis in milliseconds, given a rate.", "field", "≤"),
     "local_rf_ms": Key("duration", "local_rf likewise.", "field", "≤"),
     "jump_ms": Key("duration", "jump likewise.", "field"),

@@ -44,6 +44,10 @@ CHANNEL_PARTS = 64
 CHANNEL_WIDTH = 2**13  # a wider axis of channels is not followed through strides and shuffles
 BORDER_WORK = 300_000
 
+# Past these, reads are not listed element by element: the entries of one array, and of all.
+LISTED_ARRAY = 2**26
+LISTED_WORK = 3 * 10**9
+
 # Past this, a trace is refused.
 RUNS = 1_000_000
 

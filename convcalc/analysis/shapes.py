@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from convcalc import limits
 from convcalc.errors import LimitError, SpecError, unknown
 from convcalc.graph import INPUT_TYPE, Graph, Node, TensorId
-from convcalc.indexing.steps import Merge, Opaque, Permute, Route, Split
-from convcalc.layers.declare import Args, Call, Fit, LayerType, Order
+from convcalc.indexing.maps import Border, Prefix, Repeat, Window
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split
+from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Order
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import Shape, elements, per_sample
 
@@ -38,6 +39,10 @@ class Fitted(NamedTuple):
     states: Mapping[str, Tensor]
     params: int
     activations: int
+
+    @property
+    def function(self) -> Function:
+        return self.fit.function or Function(self.layer.function)
 
 
 class Rejection(Exception):
@@ -182,6 +187,22 @@ def _channel_axis(layer: LayerType, fit: Fit, first: Tensor) -> int | None:
         return None
     axes = follow(tuple(range(len(first.shape))), fit.routes[0])
     return axes.index(first.channels) if first.channels in axes else None
+
+
+def slid_axes(fitted: Fitted, route: Route) -> Iterator[int]:
+    """The axes along which a layer slides, pads, recurs or repeats, and that it leaves long."""
+    rank = len(fitted.inputs[0].shape)
+    roles = fitted.fit.roles.rjust(rank, "?")[-rank:]
+    for step in route if route is fitted.fit.routes[0] else ():
+        if type(step) is not Along:
+            break
+        axis, index_map = step
+        pads = isinstance(index_map, Window | Border) and max(index_map.left, index_map.right) > 0
+        repeats = type(index_map) is Repeat and len(fitted.inputs) == 1
+        recurs = type(index_map) is Prefix
+        slides = roles[axis] in "PS" or (roles[axis] == "?" and (pads or repeats or recurs))
+        if slides and index_map.size_out > 1:
+            yield axis
 
 
 def follow(origins: Origins, route: Route) -> Origins:

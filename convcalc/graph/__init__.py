@@ -48,6 +48,9 @@ class Node(NamedTuple):
     shares: int | None = None  # the earlier node whose weights this one uses
     # Of a recorded layer's values or numbers that `args` leaves out. It is never written to a spec.
     checksum: int | None = None
+    # Gives a numpy array that broadcasts to a constant's shape, or to a layer's `weight`, if that
+    # may be a mask. NaN stands for a value that is learned, and so could be any.
+    mask: Callable[[], Any] | None = None
     misfit: bool = True  # false where a model failed by a bug, and not for a size or a dtype
 
 

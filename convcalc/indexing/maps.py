@@ -520,7 +520,10 @@ class Dense(Whole):
 
 
 class Uneven(Dense):
-    """The same, but the new entries read less than the steps before say, and not all alike."""
+    """The features of a bidirectional layer, whose halves each read one side of its axis.
+
+    It follows the `Whole` step along that axis, which is right only for both halves together.
+    """
 
 
 class Repeat(Whole):
@@ -535,13 +538,51 @@ class Shuffled(Whole):
 
 
 class Masked(Window):
-    """Each output reads its own position, unless a fixed mask hides it."""
+    """Each output reads its own position, unless a fixed mask hides it.
+
+    With `known`, the graph holds the mask's values, and the layer beside this step applies them.
+    """
 
     doubt = "a fixed mask hides some of its reads"
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, known: bool = False) -> None:
         super().__init__(size)
-        self.identity = False
+        self.identity, self.known = False, known
+
+
+class Take(IndexMap):
+    """Each output copies the input that `indices` names, or none for -1: a flip, an index list."""
+
+    def __init__(self, size_in: int, indices: Sequence[int]) -> None:
+        super().__init__(size_in, len(indices), id(indices))
+        self.indices = indices
+
+    def taps(self, output: int) -> Sequence[int]:
+        return (int(self.indices[output]),) if self.indices[output] >= 0 else ()
+
+    def push(self, inputs: Runs) -> Runs:
+        return self._reading(((0, self.size_out),), inputs)
+
+
+class Chunks(IndexMap):
+    """Attention by chunks. Each output reads the last `window` steps up to the end of its chunk.
+
+    If `causal`, it reads none after its own.
+    """
+
+    solid = True
+
+    def __init__(self, size: int, chunk: int, window: int, causal: bool) -> None:
+        super().__init__(size, size, chunk, window, causal)
+        self.period = self.advance = chunk
+        self.window, self.causal = window, causal
+
+    def taps(self, output: int) -> range:
+        stop = (output // self.period + 1) * self.period
+        return range(stop - self.window, output + 1 if self.causal else stop)
+
+    def cone(self) -> Cone:
+        return Cone(1, 1 - self.window, 0 if self.causal else self.period - 1)
 
 
 class Prefix(IndexMap):

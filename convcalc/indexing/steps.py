@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from convcalc.indexing.maps import IndexMap
+from convcalc.indexing.maps import Dense, IndexMap
 
 
 class Along(NamedTuple):
@@ -44,6 +44,16 @@ class Opaque(NamedTuple):
 
 Step = Along | Permute | Split | Merge | Opaque
 Route = Sequence[Step]
+
+
+def sizes_made(step: Step) -> Sequence[int]:
+    """The sizes of the axes that the step makes anew, as opposed to those that it passes on."""
+    if type(step) is Along:
+        anew = isinstance(step.map, Dense) or step.map.size_in != step.map.size_out
+        return [step.map.size_out] if anew else []
+    if isinstance(step, Split | Merge) and max(step.sizes, default=1) < prod(step.sizes):
+        return step.sizes if type(step) is Split else [prod(step.sizes)]
+    return []
 
 
 def reshaping(before: Sequence[int], after: Sequence[int], start: int = 0) -> list[Step]:

@@ -43,6 +43,16 @@ class State(NamedTuple):
     route: Route
 
 
+class Function(NamedTuple):
+    """What a layer computes, as far as that decides what a mask hides.
+
+    analysis/fields/listing/masks.py has the names that it knows. "copy" only moves values.
+    """
+
+    name: str = ""
+    operands: tuple[float | None, ...] = ()  # numbers, and None for each input in turn
+
+
 class Fit(NamedTuple):
     """What a layer makes of its inputs."""
 
@@ -60,6 +70,7 @@ class Fit(NamedTuple):
     # Why the layer reads the whole of an axis and how to stop it, should that axis be time.
     leak_advice: str = ""
     leaks_in_training: bool = False  # in train mode it would read all its positions at once
+    function: Function | None = None  # where the arguments decide it, in place of the type's
 
 
 class Call:
@@ -232,6 +243,7 @@ class LayerType(NamedTuple):
     keeps_integers: bool = False  # given integers, it returns integers; other layers need floats
     looks_up_ids: bool = False  # its input is integer token ids
     strict_dtype: bool = False  # its weights decide the dtype that it takes or gives
+    function: str = ""  # the name of its `Function`, if masks can pass through it or hide its reads
     pointwise: bool = False  # each output element is a function of that input element alone
     view: bool = False  # its output is its first input's memory, seen in another way
     copies: bool = False  # its output is always new memory, which no gradient needs unchanged

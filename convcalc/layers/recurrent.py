@@ -50,7 +50,7 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     length, depth = per_sample(call.shape)[axis], args.num_layers * directions
     along = Along(axis, Whole(length) if args.bidirectional else Prefix(length))
     # Each direction's half of the output reads only its own side.
-    mixing = Uneven if args.bidirectional else Dense
+    mixing = Uneven if args.bidirectional and args.num_layers == 1 else Dense
 
     def state(size: int) -> State:
         steps: list[Step] = [along, Along(last, Dense(features, size))]

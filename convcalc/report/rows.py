@@ -164,6 +164,10 @@ class Figures:
         return self.doubt is None
 
     @property
+    def listed(self) -> bool:
+        return any(field.listed for each, tensor in self.covered for field in each.fields(tensor))
+
+    @property
     def guessing(self) -> Network | None:
         """The network with respect to an input whose guessed layout the figures depend on."""
         for each, tensor in self.covered:

@@ -47,6 +47,8 @@ def field_value(field: Field, key: str) -> Value:
     value = plain(getattr(field, key))
     if value is None and key not in ("jump", "start"):
         value = -inf if field.rf == 0 else inf
+    if key == "local_rf" and field.listed and field.rf is None:
+        return Value(value, UNPROVEN)  # listing cannot tell which layers are the axis-wide ones
     return Value(value, (KEYS[key].bound or UNPROVEN) if field.doubt else "")
 
 
@@ -106,7 +108,7 @@ def _refuse_a_guess(row: Figures, key: str) -> None:
     def figure(field: Field) -> Any:
         if key == "causal":
             return field.causal()
-        if key == "exact":
+        if key in ("exact", "listed"):
             return field.numbers()
         return getattr(field, key.removesuffix("_ms")), bool(field.doubt)
 
@@ -155,9 +157,13 @@ def exact_value(row: Figures, path: str) -> Any:
             node.place,
             "ask about another layer with --layer, or read the bound from --format json",
         )
-    if (doubt := row.doubt) and any(
-        v.bound for v in (found if isinstance(found, list) else [found])
-    ):
+    bounded = any(value.bound for value in (found if isinstance(found, list) else [found]))
+    if bounded and not row.doubt:
+        raise SpecError(
+            f"{path} is not known: the reads were listed one by one, which shows no local field",
+            fix="ask about a layer before the field becomes global, with --layer",
+        )
+    if bounded and (doubt := row.doubt):
         node = row.network.graph.nodes[doubt.node]
         raise SpecError(
             f"{path} is not known exactly ({bare(found)}): at {node.name}, {doubt.reason}",

@@ -55,9 +55,8 @@ def test_lookahead_shows_for_a_time_axis_only(cli):
 
 
 def test_a_bound_is_marked(cli):
-    printed = cli("-i", "2,6,4", "--layout", "NLC", "-l", "reshape:2,8,3 Conv1d(8,4,3)").stdout
-    assert re.search(r"maybe global +\? +unknown", row(printed, "conv1"))
-    assert "~1" in row(printed, "reshape1")
+    printed = cli("-i", "2,6,4", "--layout", "NLC", "-l", "reshape:2,8,3").stdout
+    assert re.search(r"≤6 +\? +unknown", row(printed, "reshape1"))
     assert "not exact from reshape1" in printed
 
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from math import lcm
+from typing import TYPE_CHECKING
 
 from convcalc.analysis.fields.figures import READS_NOTHING, Field, Figures, Spans
 from convcalc.analysis.fields.flows import Role, positions_in
-from convcalc.analysis.fields.places import Places
+from convcalc.analysis.fields.places import Places, places_of
 from convcalc.analysis.fields.routing import route
 from convcalc.analysis.fields.strands import Strand, frame_end
+from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.shapes import Fitted
 from convcalc.graph import Graph, TensorId
 from convcalc.shapes import per_sample
+
+if TYPE_CHECKING:
+    from convcalc.analysis.fields.listing import Listing
 
 
 class Reads:
@@ -25,9 +31,54 @@ class Reads:
         self._figures = Figures(self._router.strands, self.lengths)
         self._figures.settle(track for tracks in self._router.tracks.values() for track in tracks)
         self._fields: dict[int, tuple[Field, ...]] = {}
+        self._listed_fields: dict[tuple[int, int], tuple[Field, ...]] = {}
 
     def fields(self, tensor: TensorId) -> tuple[Field, ...]:
         """The tensor's figures along each position axis. Tensors that read alike share a tuple."""
+        periodic = self._periodic(tensor)
+        if not self._in_doubt(periodic):
+            return periodic
+        results = self.listing.results.get(tensor)
+        key = id(periodic), id(results)
+        if key not in self._listed_fields:
+            self._listed_fields[key] = tuple(self._listed(tensor, periodic))
+        return self._listed_fields[key]
+
+    def _listed(self, tensor: TensorId, periodic: Sequence[Field]) -> Iterator[Field]:
+        if tensor not in self.listing.results:
+            yield from map(Field.past_listing, periodic, self.lengths)
+            return
+        sizes = zip(self.periodic_places(tensor).sizes, self.places(tensor).sizes, strict=True)
+        for own, result, (size, listed_size) in zip(
+            periodic, self.listing.results[tensor], sizes, strict=True
+        ):
+            holds = not own.doubt and size == listed_size and result.field.rf != 0
+            yield own if holds else result.field
+
+    @staticmethod
+    def _in_doubt(fields: Sequence[Field]) -> bool:
+        return any(field.doubt for field in fields)
+
+    @cached_property
+    def listing(self) -> Listing:
+        """It imports numpy, so it is made only when the periodic tables leave a doubt."""
+        from convcalc.analysis.fields.listing import Listing
+
+        return Listing(self._graph, self._fitted, self._router, self._periodic)
+
+    def is_listed(self, tensor: TensorId) -> bool:
+        """Whether the tensor's reads were taken element by element, for this input size alone."""
+        return self._in_doubt(self._periodic(tensor)) and tensor in self.listing.results
+
+    def trace_doubt(self, tensor: TensorId) -> Doubt | None:
+        """Why a trace would only be a bound. It needs no table, so their limits do not count."""
+        if self.is_listed(tensor):
+            return min((field.doubt for field in self.fields(tensor) if field.doubt), default=None)
+        return min(
+            (track.doubt for track in self._router.tracks[tensor] if track.doubt), default=None
+        )
+
+    def _periodic(self, tensor: TensorId) -> tuple[Field, ...]:
         tracks = self._router.tracks[tensor]
         if id(tracks) not in self._fields:
             fields = tuple([self._figures.field(track) for track in tracks])
@@ -51,9 +102,15 @@ class Reads:
         return [axis for axis, role in enumerate(roles) if position in positions_in(role)]
 
     def places(self, tensor: TensorId) -> Places:
+        return (
+            self.listing.places(tensor) if self.is_listed(tensor) else self.periodic_places(tensor)
+        )
+
+    def periodic_places(self, tensor: TensorId) -> Places:
+        """Those that the periodic tables go by, whether or not the tensor is listed."""
         fitted = self._fitted[tensor.node]
         made = fitted.states[tensor.state] if tensor.state else fitted.output
-        return Places(self._router, tensor, per_sample(made.shape))
+        return places_of(self._router, tensor, per_sample(made.shape))
 
     def length(self, tensor: TensorId, position: int) -> int:
         """How many outputs the tensor has along the position axis."""
@@ -62,7 +119,9 @@ class Reads:
     def has_axis(self, tensor: TensorId, position: int) -> bool:
         """False once the position has collapsed, or has been flattened into features."""
         axis = self.places(tensor).axes[position]
-        return axis is not None and not self._router.is_flattened(tensor, position)
+        return axis is not None and (
+            self.is_listed(tensor) or not self._router.is_flattened(tensor, position)
+        )
 
     def last_with_axis(self, tensor: TensorId, position: int) -> TensorId | None:
         """The tensor itself, or else the last before it, in which the position has an axis."""
@@ -85,7 +144,8 @@ class Reads:
     def telling_outputs(self, tensor: TensorId, position: int) -> list[int]:
         """A few outputs, among which are one that reads furthest ahead and one of the widest."""
         size, tracks = self.length(tensor, position), self._router.tracks[tensor]
-        outputs = []
+        listed = self.is_listed(tensor)
+        outputs = [*self.listing.results[tensor][position].telling] if listed else []
         for strand in (tracks[position].full, tracks[position].local) if tracks else ():
             if strand and strand.table:
                 spans, period = self.spans(strand), len(strand.table.lasts)
@@ -99,7 +159,9 @@ class Reads:
     def strand(self, tensor: TensorId, position: int) -> Strand | None:
         """The tensor's own, with axis-wide layers as pointwise. None where it is not known."""
         tracks = self._router.tracks[tensor]
-        return tracks[position].local if tracks else None
+        return (
+            tracks[position].local if tracks and not self.fields(tensor)[position].listed else None
+        )
 
     def is_collapsed(self, tensor: TensorId, position: int) -> bool:
         """Whether the tensor keeps the jump and the lookahead of an earlier one."""

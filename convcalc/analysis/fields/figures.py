@@ -24,10 +24,21 @@ class Field(NamedTuple):
     start: int | None
     lookahead: int | None
     doubt: Doubt | None
+    listed: bool = False  # taken element by element from the real outputs, for this size alone
 
     def numbers(self) -> tuple[object, ...]:
         """All but the reason for a bound."""
-        return self[:-1]
+        return self[:7]
+
+    def past_listing(self, length: int) -> Field:
+        """These figures of an input too large to list, with no bound wider than that input."""
+        if not self.doubt:
+            return self
+        rf, rf_min, local_rf = (span and min(span, length) for span in self[:3])
+        doubt = self.doubt._replace(
+            reason=f"{self.doubt.reason}, and the input is too large to list its reads"
+        )
+        return self._replace(rf=rf, rf_min=rf_min, local_rf=local_rf, doubt=doubt)
 
     def causal(self) -> bool | None:
         if self.rf == 0 or (self.lookahead is not None and self.lookahead <= 0):

@@ -8,9 +8,13 @@ from typing import NamedTuple
 from convcalc.analysis.fields.tracks import Track
 from convcalc.indexing.boxes import Box
 
+# What an axis holds, other than positions.
 BATCH = "batch"
 PLAIN = "plain"  # channels or features; the parts' boxes say how the field varies along it
 BLURRED = "blurred"  # the same, but how it varies is no longer known
+IN_FRAME = "in frame"  # the steps inside each frame of a position axis that was cut; blurred too
+FEATURES = (PLAIN, BLURRED, IN_FRAME)
+UNKNOWN_FEATURES = (BLURRED, IN_FRAME)
 
 
 class Packed(NamedTuple):
@@ -20,7 +24,7 @@ class Packed(NamedTuple):
 
     @property
     def has_features(self) -> bool:
-        return any(role in (PLAIN, BLURRED) for _, role in self.factors)
+        return any(role in FEATURES for _, role in self.factors)
 
 
 class Scrambled(NamedTuple):
@@ -76,10 +80,10 @@ class Flow(NamedTuple):
         return any(not (isinstance(role, Packed) and role.has_features) for role in holders)
 
     def varies_along(self, axis: int) -> bool:
-        return self.roles[axis] == BLURRED or any(box[axis] for box, _ in self.parts)
+        return self.roles[axis] in UNKNOWN_FEATURES or any(box[axis] for box, _ in self.parts)
 
     def has_features(self, outside: range) -> bool:
-        return any(r in (PLAIN, BLURRED) for a, r in enumerate(self.roles) if a not in outside)
+        return any(r in FEATURES for a, r in enumerate(self.roles) if a not in outside)
 
 
 def positions_in(role: Role) -> list[int]:

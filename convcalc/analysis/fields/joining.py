@@ -8,6 +8,7 @@ from convcalc.analysis.fields.flows import (
     BATCH,
     BLURRED,
     PLAIN,
+    UNKNOWN_FEATURES,
     Flow,
     Part,
     Role,
@@ -106,7 +107,7 @@ class Joiner:
             if len(held) > 1:
                 roles.append(Scrambled(frozenset(positions), self.strands.node))
             else:
-                features = (role for role in (BLURRED, BATCH) if role in offered)
+                features = (role for role in (*UNKNOWN_FEATURES, BATCH) if role in offered)
                 roles.append(held[0] if held else next(features, PLAIN))
         return tuple(roles), clashing
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from convcalc.analysis.fields.flows import Packed, Role, Scrambled
 from convcalc.analysis.fields.routing import Router
@@ -13,33 +14,19 @@ from convcalc.indexing.regions import Block, filled
 from convcalc.indexing.steps import Split
 
 
-class Places:
-    """A flattened axis is unpacked first. A position axis that has collapsed has size one."""
+class Places(NamedTuple):
+    """For each position axis of the input, the axis that holds it and that axis's size.
 
-    def __init__(self, router: Router, source: TensorId, shape: Sequence[int]) -> None:
-        self.unpacking: list[Split] = []
-        factors: list[tuple[int, Role]] = []
-        flow = router.flows[source]
-        for size, role in zip(shape, flow.roles, strict=True):
-            if isinstance(role, Packed):
-                self.unpacking.append(Split(len(factors), tuple(n for n, _ in role.factors)))
-            factors += role.factors if isinstance(role, Packed) else [(size, role)]
-        roles = [role for _, role in factors]
-        self.axes = [
-            roles.index(position) if position in roles else None
-            for position in range(len(router.lengths))
-        ]
-        if stand_ins := _stand_ins(router, source):
-            # The axis counts as it is, whatever was flattened into it.
-            self.unpacking, factors = [], list(zip(shape, flow.roles, strict=True))
-            self.axes = [
-                stand_ins.get(
-                    position, flow.roles.index(position) if position in flow.roles else None
-                )
-                for position in range(len(self.axes))
-            ]
-        self.rank = len(factors)
-        self.sizes = [1 if axis is None else factors[axis][0] for axis in self.axes]
+    A position that has collapsed has no axis, and size 1.
+    """
+
+    rank: int
+    axes: Sequence[int | None]
+    sizes: list[int]
+    unpacking: Sequence[Split]  # flattened axes are split up by these before `axes` are counted
+    # Where no single axis holds each position, as among windows: numpy arrays that broadcast to the
+    # tensor, behind one leading axis, and give the output that each element belongs to, or -1.
+    labels: Sequence[Any] | None = None
 
     def spread(self, positions: Box, channels: Box | None = None) -> list[Box]:
         """The tensor's elements at the given positions."""
@@ -60,6 +47,23 @@ class Places:
             positions = tuple([None if axis is None else box[axis] for axis in self.axes])
             channels = tuple([None if axis in self.axes else on for axis, on in enumerate(box)])
             yield filled(positions, self.sizes), channels
+
+
+def places_of(router: Router, tensor: TensorId, shape: Sequence[int]) -> Places:
+    roles, stand_ins = router.flows[tensor].roles, _stand_ins(router, tensor)
+    unpacking: list[Split] = []
+    factors: list[tuple[int, Role]] = []
+    for size, role in zip(shape, roles, strict=True):
+        # Beside a stand-in, an axis counts as it is, whatever was flattened into it.
+        if isinstance(role, Packed) and not stand_ins:
+            unpacking.append(Split(len(factors), tuple(n for n, _ in role.factors)))
+            factors += role.factors
+        else:
+            factors.append((size, role))
+    own = {role: axis for axis, (_, role) in reversed(list(enumerate(factors)))}
+    axes = [stand_ins.get(position, own.get(position)) for position in range(len(router.lengths))]
+    sizes = [1 if axis is None else factors[axis][0] for axis in axes]
+    return Places(len(factors), axes, sizes, unpacking)
 
 
 def _stand_ins(router: Router, source: TensorId) -> dict[int, int]:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 
 from convcalc import limits
 from convcalc.analysis.fields.flows import (
     BATCH,
     BLURRED,
+    FEATURES,
+    IN_FRAME,
     PLAIN,
+    UNKNOWN_FEATURES,
     Flow,
     Packed,
     Part,
@@ -19,7 +21,6 @@ from convcalc.analysis.fields.flows import (
     positions_in,
 )
 from convcalc.analysis.fields.joining import Joiner
-from convcalc.analysis.fields.tracks import Track
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import Interleave, Window
 from convcalc.indexing.steps import Merge, Split, Step
@@ -44,13 +45,15 @@ def _factors(roles: Sequence[Role], sizes: Sequence[int]) -> list[Factor]:
 def _role_of(factors: Sequence[Factor]) -> Role:
     wide = [role for size, role in factors if size > 1]
     # A position axis of size one stays among channels, as after Flatten, and else gives way.
-    among_channels = PLAIN in wide or BLURRED in wide or not wide
+    among_channels = any(role in FEATURES for role in wide) or not wide
     kept = [(n, role) for n, role in factors if n > 1 or (among_channels and isinstance(role, int))]
     roles = {role for _, role in kept or factors}
     if len(kept) == 1:
         return kept[0][1]
-    if not kept or roles <= {PLAIN, BLURRED}:
-        return next((role for role in (BLURRED, BATCH) if role in roles), PLAIN)
+    if roles == {IN_FRAME}:
+        return IN_FRAME
+    if not kept or roles.issubset(FEATURES):
+        return BLURRED if roles & {*UNKNOWN_FEATURES} else BATCH if BATCH in roles else PLAIN
     return Packed(tuple(kept))
 
 
@@ -59,7 +62,7 @@ def finer(role: Role) -> tuple[int, int, int] | None:
     if not isinstance(role, Packed):
         return None
     (size, position), *inner = role.factors
-    if isinstance(position, int) and all(inside in (PLAIN, BLURRED) for _, inside in inner):
+    if isinstance(position, int) and all(inside in FEATURES for _, inside in inner):
         return position, size, prod(size for size, _ in inner)
     return None
 
@@ -70,7 +73,7 @@ def fused(joiner: Joiner, flow: Flow, axis: int) -> Flow:
     found = finer(role)
     assert found and isinstance(role, Packed)
     position, size, factor = found
-    if any(inside == BLURRED for _, inside in role.factors):
+    if any(inside in UNKNOWN_FEATURES for _, inside in role.factors):
         flow = joiner.unblurrable(flow)
     parts = []
     for box, tracks in flow.parts:
@@ -110,10 +113,6 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     axis, sizes, role = step.axis, step.sizes, flow.roles[step.axis]
     if isinstance(role, str) or not sizes:
         return joiner.tidied(moved(flow, step).with_roles(axis, 1, *[role] * len(sizes)).settled())
-    inner = prod(sizes[1:])
-    few = inner * len(flow.parts) <= joiner.most_parts
-    if isinstance(role, int) and min(sizes[0], inner) > 1 and few:
-        return split(joiner, _phases(joiner, flow, axis, role, sizes), Split(axis + 1, sizes[1:]))
     grouped = (
         None if isinstance(role, Scrambled) else _regrouped(_factors([role], [prod(sizes)]), sizes)
     )
@@ -129,30 +128,25 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     for position, frames in cuts:
         flow = _slid(joiner, flow, position, frames)
     flow = moved(flow, step).with_roles(axis, 1, *map(_role_of, groups)).settled()
-    for position, _ in cuts:
-        # As when `view` stands in for `transpose`: what looks like time now runs over channels.
-        holder = next(role for role in flow.roles if position in positions_in(role))
-        if isinstance(holder, Packed) and holder.has_features and not finer(holder):
-            doubt = joiner.doubt("its reshape mixes positions with features")
-            flow = flow.changed([position], partial(Track.lost, doubt=doubt))
+    if cuts and not all(map(_is_orderly, flow.roles[axis : axis + len(sizes)])):
+        # As when `view` stands in for `transpose`: what looks like time now runs over others too.
+        doubt = joiner.doubt("its reshape mixes positions with other axes")
+        flow = flow.changed(positions_in(role), lambda track: track.lost(doubt))
     for new in range(axis, axis + len(sizes)):
         if finer(flow.roles[new]) and flow.has_features(outside=range(new, new + 1)):
             flow = fused(joiner, flow, new)
     return flow
 
 
+def _is_orderly(role: Role) -> bool:
+    """Whether an axis that holds a position runs through it once for each sample."""
+    if not isinstance(role, Packed) or not positions_in(role) or finer(role):
+        return True
+    return sum(size > 1 and inner != BATCH for size, inner in role.factors) < 2
+
+
 def _slid(joiner: Joiner, flow: Flow, position: int, window: Window) -> Flow:
     return flow.changed([position], lambda track: track.framed(window, joiner.strands))
-
-
-def _phases(joiner: Joiner, flow: Flow, axis: int, position: int, sizes: Sequence[int]) -> Flow:
-    """A position axis cut into frames, with one part for each slot of a frame."""
-    inner, parts = prod(sizes[1:]), []
-    for slot in range(inner):
-        phase = Window(prod(sizes), stride=inner, left=-slot)
-        for box, tracks in _slid(joiner, flow, position, phase).parts:
-            parts.append(Part((*box[: axis + 1], ((slot, slot + 1),), *box[axis + 1 :]), tracks))
-    return Flow(flow.roles, tuple(parts)).with_roles(axis + 1, 0, PLAIN)
 
 
 def _regrouped(
@@ -172,7 +166,7 @@ def _regrouped(
                 frame = size // wanted
                 if isinstance(role, int):
                     cuts.append((role, Window(size, frame, frame)))
-                waiting.insert(0, (frame, BLURRED if isinstance(role, int) else role))
+                waiting.insert(0, (frame, IN_FRAME if isinstance(role, int) else role))
                 size = wanted
             group.append((size, role))
             wanted //= size

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from math import prod
+from collections.abc import Sequence
+from fractions import Fraction
 
 from convcalc import limits
 from convcalc.analysis.fields import regrouping
 from convcalc.analysis.fields.flows import (
     BATCH,
     BLURRED,
+    FEATURES,
+    IN_FRAME,
     PLAIN,
+    UNKNOWN_FEATURES,
     Flow,
     Packed,
     Part,
@@ -21,7 +24,7 @@ from convcalc.analysis.fields.flows import (
 from convcalc.analysis.fields.joining import Joiner, Tracks
 from convcalc.analysis.fields.tracks import Track
 from convcalc.analysis.layout import position_axes
-from convcalc.analysis.shapes import Fitted, Origins, follow
+from convcalc.analysis.shapes import Fitted, Origins, follow, slid_axes
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing import boxes
@@ -35,11 +38,12 @@ from convcalc.indexing.maps import (
     Repeat,
     Segment,
     Shuffled,
+    Take,
     Uneven,
     Whole,
     Window,
 )
-from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step, sizes_made
 from convcalc.shapes import Shape, per_sample
 
 
@@ -62,6 +66,7 @@ class Router(Joiner):
         # along the `rebuilt` ones. The `stamped` ones only have the input's length.
         self.rebuilt: dict[TensorId, Origins] = {}
         self.stamped: dict[TensorId, dict[int, int]] = {}  # the axis, by position
+        self._by_time = sorted(range(len(axes)), key=lambda p: layout[axes[p]] != "T")
         self._regrown: set[int] = set()  # positions for which this layer made such an axis
 
     def visit(self, index: int, sources: Sequence[TensorId], fitted: Fitted) -> None:
@@ -104,6 +109,12 @@ class Router(Joiner):
             flow = self._stamp(made, per_sample(shape), flow)
         self.tracks[made] = self.overall(flow)
 
+    def own_axis(self, source: TensorId, position: int) -> tuple[int, Fraction] | None:
+        """The axis that holds nothing but the position, and its jump, where both are known."""
+        roles, tracks = self.flows[source].roles, self.tracks[source]
+        local = tracks[position].local if tracks and position in roles else None
+        return (roles.index(position), Fraction(local.jump)) if local and local.jump else None
+
     def is_flattened(self, source: TensorId, position: int) -> bool:
         """Whether the position lies among features, on an axis that does not stand for it."""
         flow = self.flows[source]
@@ -113,24 +124,30 @@ class Router(Joiner):
     def _sliding(self, source: TensorId, route: Route, made: TensorId, fitted: Fitted) -> Flow:
         """The flow of `source`, with collapsed positions on the axes that it slides along."""
         flow = self.flows[source]
-        gone = [p for p in range(len(self.lengths)) if p not in flow.roles and not flow.holds(p)]
+        gone = [p for p in self._by_time if p not in flow.roles and not flow.keeps_apart(p)]
         if not gone or not flow.parts:
             return flow
         marks = list(self.rebuilt.get(source) or [None] * len(flow.roles))
-        for axis in _axes_slid_along(fitted, route, flow):
-            position = marks[axis]
-            if position is None:
-                position = next((p for p in gone if p not in marks and p not in flow.roles), None)
-            if position is None:
+        slid = [axis for axis in slid_axes(fitted, route) if flow.roles[axis] in FEATURES]
+        for axis in slid:
+            waiting = [p for p in sorted(gone) if p not in flow.roles]
+            dormant = [p for p in waiting if all(t[p].is_dormant() for _, t in flow.parts)]
+            if dormant and _size(route, axis) == 1:
+                flow = flow.with_roles(axis, 1, dormant[0]).settled()
                 continue
-            if _size(route, axis) == 1 and all(t[position].is_dormant() for _, t in flow.parts):
-                flow = flow.with_roles(axis, 1, position).settled()
-            else:
-                marks[axis] = position
-                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+            if marks[axis] is None:
+                order = gone if len(slid) == 1 else waiting
+                marks[axis] = next((p for p in order if p not in marks), None)
+            flow = self._rebuilt(flow, waiting)
         if any(mark is not None for mark in marks):
             self.rebuilt.setdefault(made, follow(tuple(marks), route))
         return flow
+
+    def _rebuilt(self, flow: Flow, positions: Sequence[int]) -> Flow:
+        """With the positions on a new axis. Those that lay among features were never summed up."""
+        flattened = [position for position in positions if flow.holds(position)]
+        flow = self._lost(flow, "its reshape mixes positions with other axes", flattened)
+        return flow.changed(positions, lambda track: track.rebuilt(self.strands.node))
 
     def _concatenated(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
         """Different steps side by side, as after a loop over time, may be positions again."""
@@ -146,7 +163,7 @@ class Router(Joiner):
     def _note_regrown(self, before: Flow, step: Step, after: Flow) -> None:
         """Notes the positions for which the step makes another axis of the input's length."""
         for position, length in enumerate(self.lengths):
-            if length in _sizes_made(step) and length > 1 and after.parts:
+            if length in sizes_made(step) and length > 1 and after.parts:
                 old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
                 cut = type(step) is Split and old is not new
                 if cut or not after.keeps_apart(position):
@@ -155,20 +172,19 @@ class Router(Joiner):
     def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
         """The flow as an output, in which a late axis of the input's length holds positions."""
         stamped: dict[int, int] = {}
-        for position in sorted(self._regrown):
+        for position in filter(self._regrown.__contains__, self._by_time):
             length, usual = self.lengths[position], self.input_axes[position]
             if position in flow.roles and sizes[flow.roles.index(position)] == length:
                 continue
             axes = [
                 axis
                 for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
-                if size == length and _may_be_features(role) and axis not in stamped.values()
+                if size == length and _may_be_features(role)
             ]
             if axes:
-                stamped[position] = usual if usual in axes else axes[0]
-                if flow.holds(position):
-                    flow = self._lost(flow, "its reshape mixes positions with features", [position])
-                flow = flow.changed([position], lambda track: track.rebuilt(self.strands.node))
+                flow = self._rebuilt(flow, [position])
+            if free := [axis for axis in axes if axis not in stamped.values()]:
+                stamped[position] = usual if usual in free else free[0]
         if stamped:
             self.stamped[made] = stamped
         return flow
@@ -177,7 +193,7 @@ class Router(Joiner):
         for step in route:
             before = flow
             if type(step) is Along:
-                if type(step.map) is Shuffled:
+                if type(step.map) in (Shuffled, Take):
                     flow = self._shuffled(flow, step, fitted)
                 elif step.map.doubt:
                     flow = self._along(self._doubted(flow, step), step, alone)
@@ -211,6 +227,7 @@ class Router(Joiner):
         if varies:
             doubt = self.doubt(reason)
             flow = flow.everywhere(lambda track: track.doubted(doubt))
+        step = Along(axis, Shuffled(step.map.size_in, step.map.size_out))
         flow = self._lost(regrouping.moved(flow, step), f"{reason} along positions", positions)
         role = flow.roles[axis]
         if isinstance(role, Packed):
@@ -232,7 +249,7 @@ class Router(Joiner):
                 index_map = index_map.shift
             return self._along_position(flow, axis, role, index_map)
         if isinstance(role, Packed) and not positions_in(role):
-            blurred = any(inner == BLURRED for _, inner in role.factors)
+            blurred = any(inner in UNKNOWN_FEATURES for _, inner in role.factors)
             flow = flow.with_roles(axis, 1, BLURRED if blurred else PLAIN)
         elif not isinstance(role, str):
             return self._along_packed(flow, step, role)
@@ -242,6 +259,10 @@ class Router(Joiner):
         strands, size = self.strands, index_map.size_out
         if not isinstance(index_map, Whole | Pick):
             return flow.changed((position,), lambda track: track.slid(index_map, strands))
+        if IN_FRAME in flow.roles and size == 1:
+            flow = self._lost(
+                flow, "it keeps the steps of a frame, and drops the frames", [position]
+            )
         if isinstance(index_map, Pick):
             flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
         elif isinstance(index_map, Repeat):
@@ -258,7 +279,7 @@ class Router(Joiner):
         axis, index_map = step
         if type(index_map) in (Dense, Blocks) and not flow.varies_along(axis):
             return flow
-        blurred = flow.roles[axis] == BLURRED
+        blurred = flow.roles[axis] in UNKNOWN_FEATURES
         if isinstance(index_map, Whole):
             if blurred or type(index_map) is Uneven:
                 flow = flow.with_roles(axis, 1, BLURRED if type(index_map) is Uneven else PLAIN)
@@ -291,7 +312,9 @@ class Router(Joiner):
     def _part_of_packed(self, flow: Flow, role: Packed | Scrambled) -> Flow:
         """Exact only where every entry reads it all, as when a class token is taken."""
         since = role.node if isinstance(role, Scrambled) else -1
-        alike = isinstance(role, Scrambled) or all(inner != BLURRED for _, inner in role.factors)
+        alike = isinstance(role, Scrambled) or all(
+            inner not in UNKNOWN_FEATURES for _, inner in role.factors
+        )
         held = [part.tracks[position] for part in flow.parts for position in positions_in(role)]
         if alike and all(t.full is None and (t.global_from or 0) > since for t in held):
             return flow
@@ -327,35 +350,12 @@ class Router(Joiner):
         return flow
 
 
-def _axes_slid_along(fitted: Fitted, route: Route, flow: Flow) -> Iterator[int]:
-    """The axes of features along which the layer slides, pads or recurs."""
-    roles = fitted.fit.roles.rjust(len(flow.roles), "?")[-len(flow.roles) :]
-    for step in route:
-        if type(step) is not Along:
-            break
-        axis, index_map = step
-        pads = isinstance(index_map, Window | Border) and max(index_map.left, index_map.right) > 0
-        slides = roles[axis] in "PS" or type(index_map) is Prefix or (pads and roles[axis] != "C")
-        if slides and index_map.size_out > 1 and flow.roles[axis] in (PLAIN, BLURRED):
-            yield axis
-
-
 def _size(route: Route, axis: int) -> int:
     return next(s.map.size_in for s in route if type(s) is Along and s.axis == axis)
 
 
-def _sizes_made(step: Step) -> Sequence[int]:
-    """The sizes of the axes that the step makes anew, as opposed to those that it passes on."""
-    if type(step) is Along:
-        anew = isinstance(step.map, Dense) or step.map.size_in != step.map.size_out
-        return [step.map.size_out] if anew else []
-    if isinstance(step, Split | Merge) and max(step.sizes, default=1) < prod(step.sizes):
-        return step.sizes if type(step) is Split else [prod(step.sizes)]
-    return []
-
-
 def _may_be_features(role: Role) -> bool:
-    return role in (PLAIN, BLURRED) or (isinstance(role, Packed) and role.has_features)
+    return role in FEATURES or (isinstance(role, Packed) and role.has_features)
 
 
 def _channels_joined(read: Sequence[tuple[Flow, Route]]) -> int | None:

@@ -39,6 +39,7 @@ class Strand:
         "partial",
         "size",
         "sources",
+        "spliced",
         "table",
     )
 
@@ -58,6 +59,7 @@ class Strand:
         self.gaps = False  # some outputs may read nothing
         self.copies = False  # padding that copies real inputs lies on the way here
         self.partial = False  # it covers only a part of the input, whatever the input's length
+        self.spliced: bool = type(index_map) is Segment or any(s.spliced for s in sources)
         self.length: int = sources[0].length if sources else size  # of the input
 
     @property

@@ -59,6 +59,13 @@ class Track(NamedTuple):
             full = full and strands.along(full, index_map)
             return self.mixed(strands.node)._replace(full=full, doubt=doubt)
         moved = strands.along(local, index_map)
+        if (
+            local.spliced
+            and isinstance(index_map, Window)
+            and min(index_map.left, index_map.right) < 0
+        ):
+            # Padding counts as more of the axis, which would bring back what is cropped here.
+            doubt = doubt or Doubt(strands.node, "it crops positions that were joined end to end")
         recurrent = global_from is not None and full
         if recurrent and moved.partial > local.partial and not _keeps_the_end(index_map):
             doubt = doubt or Doubt(strands.node, "it keeps only early steps of a sequence")

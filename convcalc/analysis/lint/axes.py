@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
-from convcalc.analysis.fields.flows import BATCH, BLURRED, PLAIN, Packed, Role, positions_in
+from convcalc.analysis.fields.flows import BATCH, FEATURES, PLAIN, Packed, Role, positions_in
 from convcalc.analysis.lint.finding import Finding, finding
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
@@ -88,7 +88,7 @@ def _looks_transposed(old: Sequence[Factor], new: Sequence[int]) -> bool:
     if old_ends <= new_ends or new_ends <= old_ends:
         return False
     ends = [(old[0], new[-1]), (old[-1], new[0])]
-    if any(size == other and role in (PLAIN, BLURRED) for (size, role), other in ends):
+    if any(size == other and role in FEATURES for (size, role), other in ends):
         return True
     nested = all(larger % end == 0 for end, larger in pairwise(sorted(old_ends | new_ends)))
     return not nested and any(size in new for size in sizes)

@@ -19,7 +19,8 @@ def skipped_inputs(network: Network, output: TensorId) -> Iterator[Finding]:
     letters: dict[Finding, list[str]] = {}
     by_ends: dict[tuple[Strand, ...], list[Finding]] = {}
     for axis, field in enumerate(network.fields(output)):
-        doubted = any(network.fields(other.tensor)[axis].doubt for other in network.outputs)
+        others = (network.fields(other.tensor)[axis] for other in network.outputs)
+        doubted = any(other.doubt or other.listed for other in others)
         if doubted or not field.local_rf or network.input_sizes[axis] == 1:
             continue
         ends = _ends(network, output, axis)

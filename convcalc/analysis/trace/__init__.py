@@ -38,7 +38,14 @@ class Trace:
         self._far_end = source if forward else network.input_id
         self._near = network.reads.places(network.input_id if forward else source)
         self.start: Box = tuple(None if i is None else ((i, i + 1),) for i in at)
-        self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
+        self.listed = network.reads.is_listed(source)
+        if self.listed:
+            try:
+                self._held = network.reads.listing.sweep(source, at, forward)
+            except limits.Exhausted:
+                raise TooScattered from None
+        else:
+            self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
         self.sizes, self.region = self.passing(self._far_end)
         self.grid: Grid | None = None
         if counts:
@@ -48,6 +55,13 @@ class Trace:
 
     def passing(self, source: TensorId) -> tuple[list[int], Region]:
         """The sizes of a tensor on the way, and the positions in it that take part."""
+        if self.listed:
+            listing, held = self.network.reads.listing, self._held.get(source)
+            if source not in listing.results:
+                return [1] * len(self.axes), ()
+            return listing.places(source).sizes, () if held is None else listing.region(
+                source, held
+            )
         places = self.network.reads.places(source)
         located = places.located(self._sweep.held(source))
         return places.sizes, region_of(block for block, _ in located)
@@ -61,9 +75,9 @@ class Trace:
 
     @property
     def unknown(self) -> str | None:
-        """A layer on the way whose reads are only bounded, for want of a rule."""
-        node = self._sweep.unknown
-        return None if node is None else self.network.graph.nodes[node].name
+        """The layer from which on the reads are only bounded."""
+        doubt = self.network.reads.trace_doubt(self.source)
+        return doubt and self.network.graph.nodes[doubt.node].name
 
     @property
     def exact(self) -> bool:

@@ -17,7 +17,7 @@ from convcalc.analysis.fields.places import Places
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.grids import POINT_COST, ROW_COST, Grid, Point
 from convcalc.analysis.trace.sweep import links_to, through
-from convcalc.errors import LimitError
+from convcalc.errors import LimitError, SpecError
 from convcalc.graph import TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.boxes import Box
@@ -29,7 +29,15 @@ from convcalc.limits import Budget
 
 def count_paths(network: Network, source: TensorId, start: Box, forward: bool) -> Grid:
     """From the positions `start` of `source` back to the input, or from those of the input on."""
-    places, budget = cache(network.reads.places), Budget(limits.COUNT_WORK, _too_much_work)
+    reads = network.reads
+    if reads.is_listed(source) and (
+        reads.listing.masks.applied or reads.places(source)[:3] != reads.periodic_places(source)[:3]
+    ):
+        raise SpecError(
+            "paths are not counted behind a mask, a loop or a reshape that mixes axes",
+            fix="leave out --counts, or use an earlier layer",
+        )
+    places, budget = cache(reads.periodic_places), Budget(limits.COUNT_WORK, _too_much_work)
     first, last = (network.input_id, source) if forward else (source, network.input_id)
     block = filled(start, places(first).sizes)
     budget.spend(volume((block,)) + ROW_COST * sum(map(runs.size, block)))

@@ -12,10 +12,10 @@ from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
 from convcalc.indexing import boxes, runs
 from convcalc.indexing.boxes import Box
-from convcalc.indexing.maps import Shuffled, Uneven, Window
+from convcalc.indexing.maps import Window
 from convcalc.indexing.regions import united
 from convcalc.indexing.runs import Run, Runs, TooScattered
-from convcalc.indexing.steps import Along, Opaque, Route, Step
+from convcalc.indexing.steps import Along, Route, Step
 from convcalc.shapes import per_sample
 
 
@@ -58,12 +58,6 @@ def through(route: Route, some: Sequence[Box], forward: bool) -> Sequence[Box]:
     return some
 
 
-def _is_a_bound(step: Step) -> bool:
-    return isinstance(step, Opaque) or (
-        type(step) is Along and (type(step.map) is Shuffled or bool(step.map.doubt))
-    )
-
-
 def _gapless(step: Step) -> Step:
     """A strided window widened until it skips nothing; any other step as it is."""
     if type(step) is not Along or not isinstance(old := step.map, Window):
@@ -91,21 +85,14 @@ class Sweep:
         since: TensorId | None = None,
     ) -> None:
         self.network, self.forward = network, forward
-        self.unknown: int | None = None  # a layer on the way whose reads are only bounded
         self._held = {network.input_id if forward else source: start}
         self._arriving: dict[TensorId, list[tuple[Route, Sequence[Box]]]] = {}
         links = links_to(network, source, since)
         self._budget = _budget(len(links))
-        in_doubt = any(field.doubt for field in network.fields(source))
         for read, made, route in reversed(links) if forward else links:
             old, new = (read, made) if forward else (made, read)
             if some := self.held(old):
                 self._arriving.setdefault(new, []).append((route, some))
-                # Along channels that all read alike, an unknown rule changes no position.
-                if any(map(_is_a_bound, route)) and any(f.doubt for f in network.fields(made)):
-                    self.unknown = made.node
-                if in_doubt and any(type(s) is Along and type(s.map) is Uneven for s in route):
-                    self.unknown = made.node
 
     def held(self, source: TensorId) -> Sequence[Box]:
         if arriving := self._arriving.pop(source, None):

@@ -20,10 +20,33 @@ def check_network(network, counts: Counter):
         for position, field in enumerate(row.fields):
             where = f"{tensor.name}, axis {position}: {field}"
             strict = clear and not field.doubt and not tensor.parted
-            if tensor.lit[: sum(tensor.sizes)].any():
+            if field.listed:
+                # Behind a reshape that cuts across positions, another axis may count as theirs.
+                axis = report.network.reads.places(row.tensor).axes[position]
+                if position in tensor.order and (
+                    tensor.ordinary or axis == 2 + tensor.order.index(position)
+                ):
+                    _check_listed(tensor, position, field, counts, where)
+            elif tensor.lit[: sum(tensor.sizes)].any():
                 _check_spans(tensor, position, field, strict, counts, where)
                 _check_timing(tensor, position, field, strict, counts, where)
     return report
+
+
+def _check_listed(tensor, position, field, counts, where):
+    """These figures are of the real outputs, so nothing about padding excuses a difference."""
+    reads, axis = tensor.reads(position, "full"), tensor.axes[position]
+    widest = max((last - first + 1 for first, last in filter(None, oracle.ends(reads))), default=0)
+    if field.jump is None:
+        return
+    claimed = tensor.sizes[position] if field.rf is None else field.rf
+    assert widest == claimed or (field.doubt and widest < claimed), f"span {widest} at {where}"
+    measured = oracle.lookahead(reads, field.jump)
+    if field.lookahead is not None and not field.doubt:
+        assert measured == field.lookahead, f"lookahead {measured} at {where}"
+    if axis.regular and len(reads) > 3 and not field.doubt:
+        assert field.jump == axis.jump, f"jump {axis.jump} at {where}"
+    counts["listed"] += 1
 
 
 def _check_spans(tensor, position, field, strict, counts, where):

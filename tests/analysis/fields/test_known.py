@@ -169,13 +169,13 @@ def test_a_class_token_reads_the_whole_image():
 def test_steps_stacked_in_reverse_are_not_called_causal():
     steps = [["select:2,2 unsqueeze:2"], ["select:2,0 unsqueeze:2"]]
     report = analyze([{"branches": steps, "merge": "cat(2)"}], input=(1, 2, 3), layout="NCL")
-    assert (report.exact, report.causal) == (False, None)
+    assert (report.exact, report.causal, report.reads([0])) == (True, False, [[2]])
 
 
-def test_a_reshape_across_positions_bounds_all_channels_of_an_output():
+def test_a_reshape_across_positions_counts_all_channels_of_an_output():
     # Position 0 of the result holds elements 0, 5 and 10: steps 0, 1 and 3 of the input.
     report = analyze(["reshape:1,3,5"], input=(1, 5, 3), layout="NLC")
-    assert not report.exact
+    assert report.exact
     assert report.trace([0]).positions == [[0, 1, 3]]
 
 
@@ -220,10 +220,10 @@ def test_an_irregular_pattern_on_a_huge_input_is_a_bound():
     assert report.rf[0] >= 2
 
 
-def test_the_forward_half_of_a_bidirectional_layer_is_not_called_leaky():
+def test_the_forward_half_of_a_bidirectional_layer_is_causal():
     report = analyze(["gru:3,batch_first,bidirectional slice:2,0,3"], "1,9,4")
     assert (report["gru1"].causal, report["gru1"].exact) == (False, True)
-    assert (report.causal, report.exact, report.trace([4]).exact) == (None, False, False)
+    assert (report.causal, report.exact, report.reads([4])) == (True, True, [[0, 1, 2, 3, 4]])
 
 
 def test_attention_whose_features_are_positions_reads_ahead_along_them():

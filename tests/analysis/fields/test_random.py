@@ -34,7 +34,8 @@ def test_figures_traces_and_the_probe_agree_with_torch():
         assert counts[kind] > CASES, kind
     for kind in ("global", "lookahead behind copying padding", "lookahead of a collapsed axis"):
         assert counts[kind] > CASES / 5, kind
-    assert 0 < counts["bound"] < counts["exact"] / 8
+    assert counts["listed"] > CASES / 5
+    assert counts["bound"] < counts["exact"] / 50
 
 
 def test_everyday_layers_are_always_exact():
@@ -52,8 +53,10 @@ def test_everyday_layers_are_always_exact():
         ("BORDER_WORK", 3, "its borders are too wide to list"),
     ],
 )
-def test_bounds_hold_past_each_limit(monkeypatch, limit, value, reason):
-    seeds = range(CASES // 2)
-    usual = tally(seeds)[reason] if "CHANNEL" in limit else 0
+def test_listing_and_then_bounds_hold_past_each_limit(monkeypatch, limit, value, reason):
+    seeds, reason = range(CASES // 2), f"{reason}, and the input is too large to list its reads"
+    usual = tally(seeds)["listed"]
     monkeypatch.setattr(limits, limit, value)
-    assert tally(seeds)[reason] > usual
+    assert tally(seeds)["listed"] > usual
+    monkeypatch.setattr(limits, "LISTED_WORK", 0)
+    assert tally(seeds)[reason]

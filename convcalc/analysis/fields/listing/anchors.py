@@ -1,0 +1,191 @@
+"""Where a position axis lies in a tensor.
+
+An element's anchor is the input position that it stands at. It moves as the element moves.
+After a loop, a window partition or an index list, the anchors show which axis runs over positions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+from math import prod
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from convcalc.analysis.fields.listing.arrays import Array, Mover, laid_along, narrowed, varying_axes
+from convcalc.analysis.fields.listing.masks import copied
+from convcalc.indexing.maps import Blocks, Prefix, Segment, Take, Whole, Window
+from convcalc.indexing.steps import Along, Opaque, Route
+
+# axis: the position has an axis of its own.
+# grid: it shares an axis with other positions or the batch, as in tokens or windows.
+# gone: it has collapsed, or has been flattened into features.
+# mixed: a reshape has scrambled it with features.
+Kind = Literal["axis", "grid", "gone", "mixed"]
+
+
+class Anchors(NamedTuple):
+    array: Array
+    jump: Fraction
+    kind: Kind = "axis"
+
+    def first(self) -> float:
+        return float(np.nan_to_num(np.fmin.reduce(self.array, None)))
+
+    def labels(self) -> Array:
+        """The index of the output that each element belongs to, or -1 for none."""
+        frames = _frames(self.array)
+        steps = (frames - np.nanmin(frames)) / float(self.jump)
+        return np.asarray(np.nan_to_num(steps, nan=-1).round(), np.int64)
+
+
+def along_axis(axis: int, size: int, rank: int, jump: Fraction, start: float = 0) -> Anchors:
+    return Anchors(laid_along(start + np.arange(size) * float(jump), axis + 1, rank + 1), jump)
+
+
+def moved(mover: Mover, anchors: Anchors, route: Route, weighted: bool) -> Anchors:
+    """Along a route of a layer, which has weights or not."""
+    array, jump, kind = anchors
+    for step in route:
+        if type(step) is Opaque:
+            array = np.zeros([1] * (len(step.shape_out) + 1))
+        elif type(step) is not Along:
+            array = mover.rearranged(array, step)
+        elif step.map.identity or isinstance(step.map, Prefix):
+            continue
+        elif isinstance(step.map, Segment | Take):
+            array = copied(mover, array, step)
+        elif array.shape[step.axis + 1] == 1:
+            continue
+        elif isinstance(step.map, Blocks):
+            array = -mover.forward(-array, [step])
+        elif isinstance(step.map, Whole):
+            array = _across(array, step, jump, weighted and kind == "axis")
+        elif isinstance(step.map, Window) and step.map.kernel == 1:
+            array, jump = copied(mover, array, step), jump * step.map.advance
+        else:
+            array, jump = _slid(array, step, jump)
+    return anchors if array is anchors.array else Anchors(array, jump, kind)
+
+
+def _across(array: Array, step: Along, jump: Fraction, stretches: bool) -> Array:
+    """A layer that reads the whole axis leaves it in place, gives it a new length, or ends it."""
+    axis, size = step.axis + 1, step.map.size_out
+    if size == step.map.size_in:
+        return array
+    first: Array = narrowed(np.fmin.reduce(array, axis, keepdims=True))
+    if stretches and size > 1 and array.ndim > 3:
+        return first + laid_along(np.arange(size) * float(jump), axis, array.ndim)
+    return first
+
+
+def _slid(array: Array, step: Along, jump: Fraction) -> tuple[Array, Fraction]:
+    """Output t stands where input t·ratio does, even between two inputs or past the last."""
+    axis, ratio = step.axis + 1, Fraction(step.map.advance, step.map.period)
+    if ratio == 1 and step.map.size_out == step.map.size_in:
+        return array, jump
+    others = tuple(other for other in range(array.ndim) if other != axis)
+    distinct, counts = _distinct(np.fmin.reduce(array, others))
+    if len(distinct) > 1:
+        jump = _as_jump(_median(np.diff(distinct)) / _median(counts), jump)
+    steps = laid_along(np.arange(step.map.size_out) * float(jump * ratio), axis, array.ndim)
+    return narrowed(np.fmin.reduce(array, axis, keepdims=True)) + steps, jump * ratio
+
+
+def merged(mover: Mover, operands: Sequence[Anchors]) -> Anchors:
+    """Of a layer with several inputs: the first that varies holds."""
+    varying = [one for one in operands if varying_axes(one.array)]
+    if not varying:
+        return _side_by_side(mover, operands)
+    return next((one for one in varying if one.kind in ("axis", "grid")), varying[0])
+
+
+def joined(
+    mover: Mover, pieces: Sequence[Anchors], before: Sequence[Anchors], at: Along
+) -> Anchors:
+    """Of a concatenation. `before` has the pieces as they were, and `at` places the first."""
+    first, last = before[0], before[-1]
+    overlap = np.nanmax(first.array) >= np.nanmin(last.array) and np.nanmax(
+        last.array
+    ) >= np.nanmin(first.array)
+    if not (overlap and first.kind == last.kind and first.kind in ("axis", "grid")):
+        return _side_by_side(mover, pieces)
+    if at.axis not in varying_axes(first.array):  # more features for the same positions
+        return first
+    if first.kind == "grid":
+        return _side_by_side(mover, pieces)
+    return along_axis(at.axis, at.map.size_out, first.array.ndim - 1, first.jump)
+
+
+def _side_by_side(mover: Mover, operands: Sequence[Anchors]) -> Anchors:
+    mover.afford(*(one.array.shape for one in operands))
+    array = reduce(np.fmax, (one.array for one in operands))
+    kind: Kind = "mixed" if any(one.kind == "mixed" for one in operands) else "gone"
+    return Anchors(narrowed(array), operands[0].jump, kind)
+
+
+def located(anchors: Anchors, others: Sequence[Anchors], shape: Sequence[int]) -> Anchors:
+    """With their kind and jump worked out. `others` are those of the other position axes."""
+    array, frames = anchors.array, _frames(anchors.array)
+    distinct, counts = _distinct(frames)
+    if len(distinct) < 2:
+        return Anchors(np.full([1] * array.ndim, distinct.max(initial=0)), anchors.jump, "gone")
+    axes, step = varying_axes(frames), _as_jump(_median(np.diff(distinct)), anchors.jump)
+    sharing = [f for one in others if varying_axes(f := _frames(one.array)) == axes]
+    if len(axes) == 1 and not sharing:
+        # Several elements at one anchor are finer steps, if they lie together and beside features.
+        copies = int(_median(counts))
+        if copies == 1 or (_rises(frames, axes[0]) and len(shape) > 2):
+            # An output stands where its index says, whatever was moved there.
+            size, jump = shape[axes[0]], step / copies
+            if np.ptp(np.diff(distinct)) > 1e-4 or (counts[1:-1] != copies).any():
+                jump = _as_jump((np.ptp(distinct) + float(step)) / counts.sum(), jump)  # the mean
+            own = along_axis(axes[0], size, len(shape), jump, distinct[0])
+            inside = np.nan_to_num(array - frames)
+            if inside.max() >= own.jump:
+                return own
+            return own._replace(array=narrowed(own.array + inside))
+    if axes == [0] or (len(axes) == 1 and _is_grid([frames, *sharing])):
+        return Anchors(array, step, "grid")
+    spread = {axis for one in (anchors, *others) for axis in varying_axes(one.array)}
+    flattened = len(varying_axes(array)) == 1 and anchors.kind != "mixed"
+    flattened &= not sharing or len(spread) == 1
+    return Anchors(array, anchors.jump, "gone" if flattened else "mixed")
+
+
+def _frames(array: Array) -> Array:
+    """The anchors of whole frames, where an axis was cut into some. Steps inside are features."""
+    axes = varying_axes(array)
+    if len(axes) < 2:
+        return array
+    candidates = [
+        np.fmin.reduce(array, tuple(a + 1 for a in axes if a != b), keepdims=True) for b in axes
+    ]
+    frames: Array = max(candidates, key=lambda some: float(np.nanmax(some)))
+    steps = np.diff(_distinct(frames)[0])
+    return frames if len(steps) and np.nanmax(array - frames) < steps.max() else array
+
+
+def _distinct(array: Array) -> tuple[Array, Array]:
+    values, counts = np.unique(array[~np.isnan(array)].round(6), return_counts=True)
+    return values, counts
+
+
+def _median(values: Array) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 2])
+
+
+def _as_jump(step: float, known: Fraction) -> Fraction:
+    return known if abs(step - known) < 1e-5 else Fraction(step).limit_denominator(10**4)
+
+
+def _rises(array: Array, axis: int) -> bool:
+    return not (np.diff(array, axis=axis + 1) < 0).any()
+
+
+def _is_grid(arrays: Sequence[Array]) -> bool:
+    """Whether the axes that they vary along hold each combination of anchors just once."""
+    anchored = ~np.isnan(sum(arrays))
+    return int(anchored.sum()) == prod(len(_distinct(array)[0]) for array in arrays)
