@@ -42,7 +42,7 @@ class Fitted(NamedTuple):
 
     @property
     def function(self) -> Function:
-        return self.fit.function or Function(self.layer.function)
+        return self.fit.function or Function("copy" if self.layer.view else self.layer.function)
 
 
 class Rejection(Exception):

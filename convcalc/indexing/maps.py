@@ -554,7 +554,7 @@ class Take(IndexMap):
     """Each output copies the input that `indices` names, or none for -1: a flip, an index list."""
 
     def __init__(self, size_in: int, indices: Sequence[int]) -> None:
-        super().__init__(size_in, len(indices), id(indices))
+        super().__init__(size_in, len(indices), tuple(indices))
         self.indices = indices
 
     def taps(self, output: int) -> Sequence[int]:

@@ -94,10 +94,14 @@ _NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(valu
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
 TYPES = [
-    _pointwise("Identity", keeps_integers=True),
+    _pointwise("Identity", keeps_integers=True, function="copy"),
     _pointwise("LogSigmoid", rule=_reordered),
-    *map(_pointwise, ("Sigmoid", "Softsign", "Tanh", "Tanhshrink")),
-    *(_pointwise(name, _INPLACE, keeps_integers=True) for name in ("ReLU", "ReLU6")),
+    *(_pointwise(name, function=name.lower()) for name in ("Sigmoid", "Tanh")),
+    *map(_pointwise, ("Softsign", "Tanhshrink")),
+    *(
+        _pointwise(name, _INPLACE, keeps_integers=True, function="relu")
+        for name in ("ReLU", "ReLU6")
+    ),
     *(_pointwise(name, _INPLACE) for name in ("SELU", "Mish", "Hardsigmoid", "Hardswish")),
     _pointwise("SiLU", _INPLACE, aliases=("swish",)),
     _pointwise("ELU", _number("alpha", 1.0), _INPLACE),
@@ -143,11 +147,12 @@ TYPES = [
         _glu,
     ),
     *(
-        LayerType(name, "Normalise along one axis.", _SOFTMAX_DIM, _softmax)
+        LayerType(name, "Normalise along one axis.", _SOFTMAX_DIM, _softmax, function=name.lower())
         for name in ("Softmax", "Softmin", "LogSoftmax")
     ),
     LayerType("Softmax2d", "Softmax over an image's channels.", (), _softmax2d),
-    *(_pointwise(name, *_DROP) for name in ("Dropout", "AlphaDropout")),
+    _pointwise("Dropout", *_DROP, function="copy"),
+    _pointwise("AlphaDropout", *_DROP),
     _pointwise("Dropout1d", *_DROP, rule=_dropout1d),
     *(
         _pointwise(name, *_DROP, rule=partial(_channel_dropout, least))

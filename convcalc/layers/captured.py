@@ -8,7 +8,7 @@ from convcalc.errors import SpecError
 from convcalc.indexing.maps import Dense, Frames, Prefix, Whole, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Split, Step
 from convcalc.layers import checks, conv, kinds, merge
-from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Order, Param
+from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, Function, LayerType, Order, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.reduce import SUM
 from convcalc.shapes import Shape, elements, per_sample, shape_text, with_axis
@@ -42,7 +42,8 @@ def _pointwise(call: Call, args: Args) -> Fit:
         raise Misfit(f"{args.function} takes {wanted} operands, at least {least} of them inputs")
     if args.function == "clamp" and tensors == 2:
         raise Misfit("clamp takes two numbers or two more inputs")
-    return broadcast(call, *call.shapes)
+    function = Function(args.function, (*[None] * tensors, *_numbers(args)))
+    return broadcast(call, *call.shapes)._replace(function=function)
 
 
 def _statistic_in_torch(backend: Backend, args: Args, x: Any) -> Any:
@@ -112,8 +113,8 @@ def _matmul(call: Call, args: Args) -> Fit:
 
 
 def _attend(call: Call, args: Args) -> Fit:
-    query, key, value = call.shapes
-    if min(map(len, call.shapes)) < 2 or query[-1] != key[-1] or key[-2] != value[-2]:
+    query, key, value, *masks = call.shapes
+    if min(map(len, call.shapes[:3])) < 2 or query[-1] != key[-1] or key[-2] != value[-2]:
         raise Misfit(
             f"got {', '.join(map(shape_text, call.shapes))}, needs …×L×E, …×S×E and …×S×V",
             "give the query, the key and the value, each with its features last",
@@ -129,11 +130,30 @@ def _attend(call: Call, args: Args) -> Fit:
             Along(len(batch) + 1, Dense(call.size(-1, shape), width)),
             *[along] * (index > 0),
         ]
-        for index, shape in enumerate(call.shapes)
+        for index, shape in enumerate(call.shapes[:3])
     ]
+    for mask in masks:
+        scores = (*batch, length, span)
+        if broadcast(call, scores, mask).shape != scores:
+            raise Misfit(
+                f"the mask, {shape_text(mask)}, is larger than the scores, {shape_text(scores)}"
+            )
+        routes.append(
+            [*merge.broadcast_steps(mask, scores), Along(len(batch) + 1, Dense(span, width))]
+        )
+    function = Function("attention", (0,) if args.false_hides else ())
     macs = elements(batch) * length * span * (call.size(-1) + width)
     advice = "it attends to later steps: mask them with is_causal=True"
-    return Fit((*batch, length, width), routes, macs=macs, leak_advice=advice)
+    return Fit((*batch, length, width), routes, macs=macs, leak_advice=advice, function=function)
+
+
+def _attend_in_torch(
+    backend: Backend, args: Args, query: Any, key: Any, value: Any, *masks: Any
+) -> Any:
+    masks = tuple(mask.bool() if args.false_hides else mask for mask in masks)
+    return backend.F.scaled_dot_product_attention(
+        query, key, value, *masks, is_causal=args.is_causal, scale=args.scale
+    )
 
 
 def _convolve(call: Call, args: Args) -> Fit:
@@ -173,6 +193,15 @@ def _precomputed_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     return (rows @ backend.ones((args.terms, 1))).squeeze(-1)
 
 
+CUMSUM = LayerType(
+    "cumsum",
+    "The running sum along one axis.",
+    (DIM,),
+    _cumsum,
+    lambda backend, args, x: x.cumsum(args.dim),
+    keeps_integers=True,
+)
+
 TYPES = [
     LayerType(
         "pointwise",
@@ -201,14 +230,7 @@ TYPES = [
         SUM.rule,
         _statistic_in_torch,
     ),
-    LayerType(
-        "cumsum",
-        "The running sum along one axis.",
-        (DIM,),
-        _cumsum,
-        lambda backend, args, x: x.cumsum(args.dim),
-        keeps_integers=True,
-    ),
+    CUMSUM,
     LayerType(
         "frames",
         "Tensor.unfold: cut one axis into windows, whose entries go on a new last axis.",
@@ -228,20 +250,20 @@ TYPES = [
         (),
         _matmul,
         lambda backend, args, left, right: backend.torch.matmul(left, right),
+        function="matmul",
         inputs=(2, 2),
     ),
     LayerType(
         "scaled_dot_product_attention",
-        "Attention of a query, a key and a value.",
+        "Attention of a query, a key and a value. A fourth input is its mask.",
         (
             Param("is_causal", kinds.FLAG, False, aliases=("causal",)),
             Param("scale", kinds.optional(kinds.NUMBER), None),
+            Param("false_hides", kinds.FLAG, False, keyword_only=True),
         ),
         _attend,
-        lambda backend, args, *inputs: backend.F.scaled_dot_product_attention(
-            *inputs, is_causal=args.is_causal, scale=args.scale
-        ),
-        inputs=(3, 3),
+        _attend_in_torch,
+        inputs=(3, 4),
         aliases=("sdpa",),
         attends=True,
     ),

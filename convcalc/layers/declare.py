@@ -244,6 +244,7 @@ class LayerType(NamedTuple):
     looks_up_ids: bool = False  # its input is integer token ids
     strict_dtype: bool = False  # its weights decide the dtype that it takes or gives
     function: str = ""  # the name of its `Function`, if masks can pass through it or hide its reads
+    marks_mask: bool = False  # it only says that a mask applies here
     pointwise: bool = False  # each output element is a function of that input element alone
     view: bool = False  # its output is its first input's memory, seen in another way
     copies: bool = False  # its output is always new memory, which no gradient needs unchanged

@@ -12,7 +12,7 @@ from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Repeat, Segment
 from convcalc.indexing.steps import Along, Merge, Step
 from convcalc.layers import kinds
-from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param
+from convcalc.layers.declare import Args, Backend, Call, Fit, Function, LayerType, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, with_axis
 
@@ -104,7 +104,8 @@ def _constant(call: Call, args: Args) -> Fit:
     shape = tuple(args.shape)
     if any(size < 1 for size in per_sample(shape)):
         raise Misfit(f"sizes must be positive, not {shape_text(shape)}")
-    return Fit(shape, ())
+    value = getattr(args, "value", None)
+    return Fit(shape, (), function=None if value is None else Function("constant", (value,)))
 
 
 def _parameter(call: Call, args: Args) -> Fit:
@@ -121,7 +122,9 @@ def _operator(name: str, verb: str, apply: Callable[[Any, Any], Any], **options:
         return reduce(apply, inputs)
 
     summary = f"{verb} the inputs, with broadcasting."
-    return LayerType(name, summary, (), elementwise, in_torch, inputs=(2, None), **options)
+    return LayerType(
+        name, summary, (), elementwise, in_torch, inputs=(2, None), function=name, **options
+    )
 
 
 CONSTANT = LayerType(
@@ -149,6 +152,7 @@ TYPES = [
         lambda backend, args, *inputs: backend.torch.cat(list(inputs), dim=args.dim),
         inputs=(2, None),
         aliases=("concat", "concatenate"),
+        function="copy",
         keeps_integers=True,
     ),
     LayerType(
@@ -157,6 +161,7 @@ TYPES = [
         (Param("sizes", kinds.SIZES, aliases=("shape",), variadic=True),),
         _expand,
         lambda backend, args, x: x.expand(backend.sizes(args.sizes)),
+        function="copy",
         keeps_integers=True,
     ),
     LayerType(

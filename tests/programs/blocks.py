@@ -458,10 +458,10 @@ SIDE_INPUTS = [
     Block("mask", LAST, "x = (x + 1) * {side}[..., None]", side=("NT", "t,", "bool")),
     Block("filled mask", FIRST, "x = x.masked_fill(~{side}[:, None], 3.0)",
           side=("NT", "t,", "bool")),
-    Block("masked keys", LAST, QKV + """
-          seen = {side}[:, None, None] | torch.eye(x.shape[1]).bool()
+    Block("masked keys", LAST, MASK + QKV + """
+          seen = seen & ({side}[:, None, None] | (back == 0))
           x = F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)""",
-          side=("NT", "t,", "bool"), traits=[SUMMARY]),
+          side=("NT", "t,", "bool"), mask=MASKS[1:5]),
     Block("second ids", LAST, "x = x + <<nn.Embedding(50, {c})>>({side})",
           "identity:name={here} identity:from={side} Embedding(50,{c}) add:from={here}",
           side=("NT", "t,", "long")),

@@ -130,7 +130,7 @@ def test_todays_figures_catch_a_later_change(cli):
 
 
 def test_a_bound_is_expected_only_as_a_bound(cli):
-    layers, shape = ["upsample:size=100003,linear,align_corners", "conv:k3"], (1, 1, 200003)
+    layers, shape = ["upsample:size=10000003,linear,align_corners", "conv:k3"], (1, 1, 20000003)
     assert not analyze(layers, shape).exact
     text = convert(layers, input=shape, expect=True)
     assert 'rf: ["<= ' in text and "jump" not in text

@@ -33,6 +33,7 @@ from convcalc.indexing.maps import (
     Border,
     Dense,
     IndexMap,
+    Masked,
     Pick,
     Prefix,
     Repeat,
@@ -66,12 +67,17 @@ class Router(Joiner):
         # along the `rebuilt` ones. The `stamped` ones only have the input's length.
         self.rebuilt: dict[TensorId, Origins] = {}
         self.stamped: dict[TensorId, dict[int, int]] = {}  # the axis, by position
+        # Tensors that do not read this input, but hold a fixed mask joined with another input.
+        self.masks: set[TensorId] = set()
         self._by_time = sorted(range(len(axes)), key=lambda p: layout[axes[p]] != "T")
         self._regrown: set[int] = set()  # positions for which this layer made such an axis
 
     def visit(self, index: int, sources: Sequence[TensorId], fitted: Fitted) -> None:
         self.strands.node = index
         fit, output = fitted.fit, TensorId(index)
+        masks = self.masks and not fit.weights and not self.masks.isdisjoint(sources)
+        if (masks or fitted.layer.marks_mask) and not any(self.flows[s].parts for s in sources):
+            self.masks.add(output)
         if len(sources) == 1 and not fit.routes[0]:
             for known in (self.flows, self.tracks, self.rebuilt, self.stamped):
                 if sources[0] in known:
@@ -80,6 +86,10 @@ class Router(Joiner):
         pairs = zip(sources, fit.routes, strict=True)
         links = [(s, route) for s, route in pairs if route is not None and self.flows[s].parts]
         self._make(output, fit.shape, links, fitted)
+        if masks and links:
+            doubt = self.doubt(str(Masked.doubt))
+            self.flows[output] = self.flows[output].everywhere(lambda track: track.doubted(doubt))
+            self.tracks[output] = tuple(track.doubted(doubt) for track in self.tracks[output])
         for name, state in fit.states.items():
             self._make(TensorId(index, name), state.shape, [(sources[0], state.route)], fitted)
 

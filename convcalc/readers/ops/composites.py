@@ -52,13 +52,27 @@ def patched(log: LayerLog, view: View | None, new: TensorId, old: TensorId) -> T
             part, new = range(start, start + 1), log.add("unsqueeze", {"dim": dim}, new)
         else:
             part = range(shape[dim])[view.args["start"] : view.args["stop"] : view.args["step"]]
-        if part.step == 1:
-            before = [viewed(log, sliced(dim, 0, part.start), old)] if part.start else []
-            after = (
-                [viewed(log, sliced(dim, part.stop, None), old)] if part.stop < shape[dim] else []
-            )
-            return log.add("cat", {"dim": dim}, *before, new, *after) if before or after else new
+        if len(part) > 1 and part.step > 1:
+            new, part = _interleaved(log, new, old, dim, part), range(part[0], part[-1] + 1)
+        before = [viewed(log, sliced(dim, 0, part[0]), old)] if part[0] else []
+        after = (
+            [viewed(log, sliced(dim, part[-1] + 1, None), old)] if part[-1] + 1 < shape[dim] else []
+        )
+        return log.add("cat", {"dim": dim}, *before, new, *after) if before or after else new
     return log.opaque("write_through_view", shape, old, new)
+
+
+def _interleaved(log: LayerLog, new: TensorId, old: TensorId, dim: int, part: range) -> TensorId:
+    """From the first index of `part` to its last: `new` at those indices, and `old` between."""
+    phases = [new]
+    for offset in range(1, part.step):
+        between = viewed(log, sliced(dim, part[0] + offset, part[-1], part.step), old)
+        one_more = [0, 0] * (len(log.shapes[old]) - 1 - dim) + [0, 1]
+        phases.append(log.add("pad", {"pad": one_more}, between))
+    woven = log.add(
+        "Flatten", {"start_dim": dim, "end_dim": dim + 1}, stacked(log, phases, dim + 1)
+    )
+    return viewed(log, sliced(dim, 0, part[-1] - part[0] + 1), woven)
 
 
 def stacked(log: LayerLog, sources: Sequence[TensorId], dim: int) -> TensorId:

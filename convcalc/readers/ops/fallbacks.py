@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NoReturn
 
-from convcalc.indexing.maps import Masked, Repeat, Shuffled, Window
-from convcalc.indexing.steps import Along, Merge, Opaque, Step
+from convcalc.indexing.maps import Dense, Masked, Repeat, Shuffled, Spread, Take, Window
+from convcalc.indexing.steps import Along, Merge, Opaque, Split, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.captured import broadcast
-from convcalc.layers.declare import Args, Call, Fit, LayerType, Param, cannot_rebuild
+from convcalc.layers.captured import CUMSUM, broadcast
+from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.reduce import SUM
-from convcalc.shapes import elements, per_sample
+from convcalc.shapes import elements, per_sample, with_axis
 
 
 def _recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
@@ -56,9 +56,30 @@ def also_reading(name: str) -> LayerType:
 
 
 @cache
-def elementwise(name: str) -> LayerType:
+def elementwise(name: str, function: Function | None = None) -> LayerType:
     """An operation that torch declares pointwise, in a form that `pointwise` cannot spell."""
-    return _recorded(name, lambda call, args: broadcast(call, *call.shapes))
+
+    def rule(call: Call, args: Args) -> Fit:
+        return broadcast(call, *call.shapes)._replace(function=function or Function(f"some {name}"))
+
+    return _recorded(name, rule)
+
+
+@cache
+def running(name: str) -> LayerType:
+    """As cumsum, with another function."""
+    return _recorded(name, CUMSUM.rule, *CUMSUM.params)
+
+
+@lru_cache
+def taken(name: str, axis: int, indices: tuple[int, ...]) -> LayerType:
+    """Fixed entries of one axis, in a fixed order."""
+
+    def rule(call: Call, args: Args) -> Fit:
+        step = Along(axis, Take(call.size(axis), indices))
+        return Fit(with_axis(call.shape, axis, len(indices)), ([step],))
+
+    return _recorded(name, rule)._replace(function="copy")
 
 
 @cache
@@ -80,27 +101,50 @@ def shuffled(name: str, macs_exact: bool) -> LayerType:
 
 def _masked(call: Call, args: Args) -> Fit:
     sizes = per_sample(call.shape)
-    return Fit(call.shape, ([Along(axis, Masked(sizes[axis])) for axis in args.dims],))
+    return Fit(call.shape, ([Along(axis, Masked(sizes[axis], args.known)) for axis in args.dims],))
 
 
-MASKED = _recorded("mask", _masked, Param("dims", kinds.INTEGERS))
+MASKED = _recorded(
+    "mask", _masked, Param("dims", kinds.INTEGERS), Param("known", kinds.FLAG, True)
+)._replace(function="copy", marks_mask=True)
 
 
 def _stft(call: Call, args: Args) -> Fit:
     call.need_rank("NL", "L")
     axis, bins = len(call.shape) - 1, args.n_fft // 2 + 1 if args.onesided else args.n_fft
-    window = checks.fitting(Window(call.size(axis), args.n_fft, args.hop_length), axis, call)
+    size, (before, after) = call.size(axis), args.zeros
+    checks.fitting(Window(size, args.n_fft, args.hop_length), axis, call)
+    window = Window(size, args.n_fft - before - after, args.hop_length, 1, -before, -after)
     steps: list[Step] = [Along(axis, window), Merge(axis, ()), Along(axis, Repeat(bins))]
     shape = (*call.shape[:axis], bins, window.size_out)
     return Fit(shape, (steps,), roles="NP"[-axis - 1 :], macs_exact=False)
 
 
-STFT = _recorded(
-    "stft",
-    _stft,
+def _istft(call: Call, args: Args) -> Fit:
+    call.need_rank("NCL", "CL")
+    axis, frames, (before, after) = len(call.shape) - 2, call.size(-1), args.zeros
+    cropped = args.n_fft // 2 if args.center else 0
+    length = args.length or (frames - 1) * args.hop_length + args.n_fft - 2 * cropped
+    spread = partial(
+        Spread, frames, args.n_fft - before - after, args.hop_length, 1, cropped - before
+    )
+    steps: list[Step] = [Along(axis, Dense(call.size(axis), 1)), Split(axis, ())]
+    steps.append(Along(axis, spread(length - spread().size_out)))
+    return Fit((*call.shape[:axis], length), (steps,), roles="NCP"[-axis - 2 :], macs_exact=False)
+
+
+_FRAMES = (
     Param("n_fft", kinds.COUNT),
     Param("hop_length", kinds.COUNT),
-    Param("onesided", kinds.FLAG, True),
+    Param("zeros", kinds.INTEGERS, (0, 0)),  # at the two ends of the window
+)
+STFT = _recorded("stft", _stft, *_FRAMES, Param("onesided", kinds.FLAG, True))
+ISTFT = _recorded(
+    "istft",
+    _istft,
+    *_FRAMES,
+    Param("center", kinds.FLAG, True),
+    Param("length", kinds.optional(kinds.COUNT), None),
 )
 
 

@@ -32,6 +32,7 @@ class LoggedLayer(NamedTuple):
     shares: int | None = None
     name: str | None = None  # a parameter's own
     checksum: int | None = None
+    mask: Callable[[], Any] | None = None
     misfit: bool = True
 
 
@@ -115,8 +116,8 @@ class LayerLog:
             self.raw.add(source)
         if entry.layer.view and self._states.issuperset(entry.sources):
             self._states.add(source)
-        if entry.layer.attends and len(set(entry.sources)) == 3:
-            self._keys_and_values.append(entry.sources[1:])
+        if entry.layer.attends and len(set(entry.sources[:3])) == 3:
+            self._keys_and_values.append(entry.sources[1:3])
         return source
 
     def append(self, entry: LoggedLayer) -> TensorId:
@@ -155,11 +156,16 @@ class LayerLog:
         entry = LoggedLayer(fallbacks.failing(name, problem, fix), {}, (), name, self.place())
         return WrongTypes(entry, Misfit(problem, fix))
 
-    def masked(self, source: TensorId, dims: Sequence[int]) -> TensorId:
-        """Marks that fixed zeros may hide some of what is read along `dims`."""
+    def masked(self, source: TensorId, dims: Sequence[int], known: bool) -> TensorId:
+        """Marks that a mask may hide some of what is read along `dims`.
+
+        It is `known` if the log has its values, and the layer beside this mark has a `Function`.
+        """
         rank = len(self.shapes[source])
         axes = sorted(dim % rank for dim in dims)
-        return self.add(fallbacks.MASKED, {"dims": axes}, source) if axes else source
+        return (
+            self.add(fallbacks.MASKED, {"dims": axes, "known": known}, source) if axes else source
+        )
 
     def inputs_behind(self, source: TensorId) -> list[int]:
         """The numbers of the inputs that a tensor was computed from."""

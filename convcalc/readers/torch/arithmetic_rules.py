@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import zlib
+from functools import partial
 from math import isfinite
+from types import NoneType
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor
 from convcalc import layers
 from convcalc.graph import TensorId
 from convcalc.layers import captured
+from convcalc.layers.declare import Function
 from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.composites import contracted, contraction_terms
 from convcalc.readers.torch.layer_rules import Rule
@@ -22,6 +25,16 @@ from convcalc.readers.torch.tensors import mapped, tensors_in
 _OPERATORS = ("add", "sub", "mul", "div")
 _ADDING = ("add", "sub", "rsub")
 _SELECTING = ("where", "masked_fill")
+# The operations through which the analysis follows a mask: its name for each, and their operands.
+_FOLLOWED = {
+    **{name: (name, 2) for name in (*_OPERATORS, "rsub")},
+    **{name: (name, 3) for name in _SELECTING},
+    **{
+        f"{kind}_{name}": (name, count)
+        for kind in ("logical", "bitwise")
+        for name, count in (("and", 2), ("or", 2), ("not", 1))
+    },
+}
 _SCALING = ("mul", "addcmul", "lerp", "logical_and", "bitwise_and", "addcdiv", "div", "pow")
 
 
@@ -39,6 +52,7 @@ def pointwise(
     ]
     numbers = operands[len(tensors) :]
     spelled = all(type(number) in (int, float) and isfinite(number) for number in numbers)
+    followed = name in _FOLLOWED
     if name in _OPERATORS and len(operands) == len(tensors) == 2:
         source = low.add(name, {}, *tensors)
     elif name == "clamp" and len(tensors) == 1 and numbers.count(None) == 1:
@@ -48,24 +62,40 @@ def pointwise(
         args = dict(zip(("function", "number", "second_number"), (name, *numbers), strict=False))
         source = low.add("pointwise", args, *tensors, stem=name)
     else:
-        source = _elementwise(name, low, call)
-    dims = {dim for tensor in tensors if _is_mask(name, low, tensor) for dim in varying(tensor)}
+        function = _function(name, operands)
+        source, followed = _elementwise(name, low, call, function), function is not None
+    masks = [tensor for tensor in tensors if _is_mask(name, low, tensor)]
+    dims = {dim for mask in masks for dim in varying(mask)}
     if name == "mul" and numbers == [0]:
         dims = set(range(len(low.log.shapes[source])))
-    return low.log.masked(source, list(dims))
+    return low.log.masked(source, list(dims), followed and all(map(low.is_known, masks)))
 
 
-def _elementwise(name: str, low: Lowering, call: Named) -> TensorId:
+def _function(name: str, operands: list[Any]) -> Function | None:
+    known, count = _FOLLOWED.get(name, ("", 0))
+    numbers = [None if isinstance(operand, Tensor) else operand for operand in operands]
+    if len(operands) != count or not all(type(n) in (int, float, bool, NoneType) for n in numbers):
+        return None
+    if name.startswith("bitwise") and any(t.dtype != torch.bool for t in tensors_in(operands)):
+        return None
+    return Function(known, tuple(numbers))
+
+
+def _elementwise(
+    name: str, low: Lowering, call: Named, function: Function | None = None
+) -> TensorId:
     """Its row has no arguments, so a checksum tells whether two recordings had the same numbers."""
     sources = map(low.source, tensors_in(vars(call)))
-    entry, fit = low.log.draft(fallbacks.elementwise(name), {}, *sources)
+    entry, fit = low.log.draft(fallbacks.elementwise(name, function), {}, *sources)
     numbers = repr(mapped(lambda tensor: None, vars(call)))
     return low.log.keep(entry._replace(checksum=zlib.crc32(numbers.encode())), fit)
 
 
 def _is_mask(name: str, low: Lowering, tensor: Tensor) -> bool:
     if name in _SELECTING:
-        return tensor.dtype == torch.bool and not low.is_live(tensor)
+        return low.hides(tensor) if tensor.dtype != torch.bool else not low.is_live(tensor)
+    if name.endswith("_or"):
+        return not low.is_live(tensor)
     return low.has_zeros(tensor) if name in _SCALING else name in _ADDING and low.hides(tensor)
 
 
@@ -97,10 +127,14 @@ def _matmul(low: Lowering, call: Named) -> TensorId:
     left, right = tensors_in(vars(call))
     sources = [low.source(left), low.source(right)]
     if low.has_zeros(right):
-        sources[0] = low.log.masked(sources[0], range(-left.dim(), 0) if right.dim() > 2 else [-1])
+        sources[0] = low.log.masked(
+            sources[0], range(-left.dim(), 0) if right.dim() > 2 else [-1], low.is_known(right)
+        )
     if low.has_zeros(left):
         inner = [-min(right.dim(), 2)]
-        sources[1] = low.log.masked(sources[1], range(-right.dim(), 0) if left.dim() > 2 else inner)
+        sources[1] = low.log.masked(
+            sources[1], range(-right.dim(), 0) if left.dim() > 2 else inner, low.is_known(left)
+        )
     return low.log.add("matmul", {}, *sources)
 
 
@@ -117,7 +151,7 @@ def _add_product(low: Lowering, call: Named) -> TensorId | None:
     if not call.beta:
         return source
     source = low.log.add("add", {}, source, _scaled(low, low.source(bias), call.beta))
-    return low.log.masked(source, varying(bias)) if low.hides(bias) else source
+    return low.log.masked(source, varying(bias), low.is_known(bias)) if low.hides(bias) else source
 
 
 def _einsum(low: Lowering, call: Named) -> TensorId | None:
@@ -128,12 +162,30 @@ def _einsum(low: Lowering, call: Named) -> TensorId | None:
     for index, other in ((0, 1), (1, 0)):
         if low.has_zeros(call.tensors[other]):
             shared = [axis for axis, letter in enumerate(terms[index]) if letter in terms[other]]
-            operands[index] = low.log.masked(operands[index], shared)
+            operands[index] = low.log.masked(
+                operands[index], shared, low.is_known(call.tensors[other])
+            )
     return contracted(low.log, operands, terms)
+
+
+def _triangle(name: str, low: Lowering, call: Named) -> TensorId:
+    kept = getattr(torch.ones(call.self.shape[-2:], dtype=torch.bool), name)(call.diagonal)
+    source = low.log.add("mul", {}, low.source(call.self), low.fixed_mask(kept), stem=name)
+    return low.log.masked(source, [-2, -1], known=True)
+
+
+def _unreduced(name: str, low: Lowering, call: Named) -> TensorId | None:
+    """A loss with reduction="none"."""
+    return None if call.reduction else _elementwise(name, low, call)
 
 
 PRODUCT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "einsum": _einsum,
+    **{name: partial(_triangle, name) for name in ("tril", "triu")},
+    **{
+        f"{name}_loss": partial(_unreduced, f"{name}_loss")
+        for name in ("mse", "smooth_l1", "huber")
+    },
 }

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from convcalc.graph import TensorId
 from convcalc.readers.ops import fallbacks
-from convcalc.readers.ops.composites import SAME, View, viewed
-from convcalc.readers.ops.log import Rejected
+from convcalc.readers.ops.composites import SAME, View, as_pairs, viewed
+from convcalc.readers.ops.log import LayerLog, Rejected
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.arithmetic_rules import PRODUCT_RULES, pointwise, reduction
 from convcalc.readers.torch.dry_runs import enlarged, order_is_certain
@@ -62,17 +62,15 @@ _MADE_OF_PRODUCTS = (
 )
 # They rearrange along the axes that they name, and leave the others alone.
 _FOURIER = ("_fft_r2c", "_fft_c2c", "_fft_c2r")
-_SHUFFLES = (
-    *_FOURIER,
-    "flip",
-    "index_select",
-    "sort",
-    "topk",
-    "cumprod",
-    "cummax",
-    "cummin",
-    "logcumsumexp",
-)
+_SHUFFLES = (*_FOURIER, "flip", "index_select", "sort", "topk")
+
+
+# What they read is known, though a write through one is not followed.
+_COMPLEX_VIEWS: dict[str, Callable[[LayerLog, TensorId], TensorId]] = {
+    "view_as_real": as_pairs,
+    "view_as_complex": lambda log, x: log.add("sum", {"dim": -1}, x, stem="as_complex"),
+    "conj": lambda log, x: x,
+}
 
 
 class OperatorWatcher(internals.DispatchMode):
@@ -146,7 +144,7 @@ class OperatorWatcher(internals.DispatchMode):
         if call.sig.name != ATTENTION or not kernels_may_differ(self.low, call.named):
             return call
         x = call.named.self
-        marked = self.low.log.masked(self.low.source(x), [0])
+        marked = self.low.log.masked(self.low.source(x), [0], known=False)
         x = self.executor.alias("mask", marked, self.executor.backing(x), x, SAME)
         changed = vars(call.named) | {"self": x, "key": x, "value": x, "is_causal": False}
         return call_of_function(call.op, tuple(changed.values()), {})
@@ -307,7 +305,12 @@ class OperatorWatcher(internals.DispatchMode):
         if not backing.numel():
             return executor.stand_in(backing)
         source = self.low.source(base)
-        source = viewed(log, view, source) if view else log.opaque(name, backing.shape, source)
+        if view:
+            source = viewed(log, view, source)
+        elif name in _COMPLEX_VIEWS:
+            source = _COMPLEX_VIEWS[name](log, source)
+        else:
+            source = log.opaque(name, backing.shape, source)
         # A reshape copies where the strides leave it no choice.
         if (
             isinstance(base, StandIn)

@@ -24,6 +24,7 @@ from convcalc.readers.ops.composites import (
     stacked,
     tiled,
 )
+from convcalc.readers.torch.index_rules import INDEX_RULES, indexed
 from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.operators import COPIES, Named
 from convcalc.readers.torch.tensors import tensors_in
@@ -45,12 +46,23 @@ def _convolution(transposed: bool, low: Lowering, call: Named) -> TensorId | Non
     args = vars(call) | {"kernel_size": weight.shape[2:], "bias": bias is not None}
     args |= {"in_channels": channels[0], "out_channels": channels[1], "transposed": transposed}
     layer = f"Conv{'Transpose' * transposed}{rank}d"
-    masked = partial(low.log.masked, dims=range(-rank - 1, 0) if low.has_zeros(weight) else ())
-    source = low.weighted(layer, args, x, (weight, bias), masked)
+    masked, mask = _zeros_in(low, weight, range(-rank - 1, 0))
+    source = low.weighted(layer, args, x, (weight, bias), masked, mask)
     if source is None and x.dim() == weight.dim():
         kernels = map(low.source, tensors_in((weight, bias)))
-        return low.log.add("convolve", args, masked(low.source(x)), *kernels)
+        entry, fit = low.log.draft("convolve", args, masked(low.source(x)), *kernels)
+        return low.log.keep(entry._replace(mask=mask), fit)
     return source
+
+
+def _zeros_in(
+    low: Lowering, weight: Tensor, dims: Sequence[int]
+) -> tuple[Callable[[TensorId], TensorId], Callable[[], Any] | None]:
+    """What marks a layer's input if its weight is masked, and that mask."""
+    if not low.has_zeros(weight):
+        return lambda source: source, None
+    mask = low.mask_of(low.tracker.value(weight), weight)
+    return partial(low.log.masked, dims=dims, known=mask is not None), mask
 
 
 def _linear(low: Lowering, call: Named) -> TensorId | None:
@@ -58,8 +70,7 @@ def _linear(low: Lowering, call: Named) -> TensorId | None:
     if weight.dim() != 2 or not low.is_live(x):
         return None
     args = {"in_features": weight.size(1), "out_features": weight.size(0), "bias": bias is not None}
-    masked = partial(low.log.masked, dims=[-1] if low.has_zeros(weight) else [])
-    return low.weighted("Linear", args, x, (weight, bias), masked)
+    return low.weighted("Linear", args, x, (weight, bias), *_zeros_in(low, weight, [-1]))
 
 
 def looked_up_in(
@@ -80,6 +91,8 @@ def looked_up_in(
 def _index(low: Lowering, call: Named) -> TensorId | None:
     """`table[ids]` is an embedding."""
     ids, *others = call.indices
+    if low.is_live(call.self):
+        return indexed(low, call)
     if others or ids is None or ids.dtype not in (torch.int32, torch.int64) or call.self.dim() != 2:
         return None
     return looked_up_in(low, call.self, ids, {})
@@ -178,19 +191,39 @@ def _pad(low: Lowering, call: Named) -> TensorId:
     return as_layer("pad", low, call, value=call.value or None)
 
 
+def _frames(low: Lowering, call: Named) -> tuple[TensorId, dict[str, Any]]:
+    """The input of an stft or an istft, and its frames, less the zeros at their window's ends."""
+    source, window, length = low.source(call.self), call.window, call.win_length or call.n_fft
+    before, taps = (call.n_fft - length) // 2, range(length)
+    if window is not None:
+        low.count(low.tracker.value(window))
+    if window is not None and low.has_zeros(window):
+        nonzero = window.nonzero().flatten().tolist() if low.is_known(window) else []
+        if nonzero and len(nonzero) == nonzero[-1] - nonzero[0] + 1:
+            taps = range(nonzero[0], nonzero[-1] + 1)
+        else:
+            source = low.log.masked(source, [-1], known=False)
+    zeros = before + taps.start, call.n_fft - before - taps.stop
+    return source, vars(call) | {"hop_length": call.hop_length or call.n_fft // 4, "zeros": zeros}
+
+
 def _stft(low: Lowering, call: Named) -> TensorId | None:
     if getattr(call, "center", False) or low.is_live(call.window) or call.self.is_complex():
         return None
-    hop = call.hop_length or call.n_fft // 4
-    args = {"n_fft": call.n_fft, "hop_length": hop, "onesided": call.onesided is not False}
-    source = low.source(call.self)
-    if call.window is not None:
-        low.count(low.tracker.value(call.window))
-    shortened = (call.win_length or call.n_fft) < call.n_fft
-    if shortened or (call.window is not None and low.has_zeros(call.window)):
-        source = low.log.masked(source, [-1])
-    source = low.log.add(fallbacks.STFT, args, source)
+    source, args = _frames(low, call)
+    source = low.log.add(fallbacks.STFT, args | {"onesided": call.onesided is not False}, source)
     return source if call.return_complex else as_pairs(low.log, source)
+
+
+def _istft(low: Lowering, call: Named) -> TensorId | None:
+    if low.is_live(call.window) or not call.self.is_complex():
+        return None
+    source, args = _frames(low, call)
+    return low.log.add(fallbacks.ISTFT, args, source)
+
+
+def _running(name: str, low: Lowering, call: Named) -> TensorId | None:
+    return low.add(fallbacks.running(name), vars(call), call.self) if call.self.dim() else None
 
 
 def _cat(low: Lowering, call: Named) -> TensorId:
@@ -270,6 +303,9 @@ LAYER_RULES: dict[str, Rule] = {
     "layer_norm": partial(_layer_norm, "LayerNorm"),
     "rms_norm": partial(_layer_norm, "RMSNorm"),
     "stft": _stft,
+    "istft": _istft,
+    **{name: partial(_running, name) for name in ("cumprod", "cummax", "cummin", "logcumsumexp")},
+    **INDEX_RULES,
     "stack": _stack,
     "roll": _roll,
     "repeat": _repeat,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -21,6 +22,8 @@ from convcalc.readers.torch.tensors import Tracked, Tracker, has_values, tensors
 
 # Added or subtracted before a softmax, a value this large hides entries as infinity does.
 _HIDING = 1e4
+# So does -100, even with a learned bias on top.
+_DIMMING = 90
 # Among this many weights, one may be zero by chance.
 _CHANCE = 10_000
 
@@ -65,6 +68,7 @@ class Lowering:
         x: Tensor,
         weights: Sequence[Tensor | None],
         before: Callable[[TensorId], TensorId] | None = None,
+        mask: Callable[[], Any] | None = None,
     ) -> TensorId | None:
         """Adds a layer that owns or shares `weights`. None unless each is one whole parameter.
 
@@ -88,7 +92,7 @@ class Lowering:
             self.count(value)
         if before:
             entry = entry._replace(sources=(before(entry.sources[0]),))
-        source = self.log.keep(entry, fit)
+        source = self.log.keep(entry._replace(mask=mask), fit)
         if owners:
             self._users.setdefault(key, source.node)
         return source
@@ -112,7 +116,9 @@ class Lowering:
                 self.counted.add(key)
                 entry, fit = self.log.draft("Parameter", {"shape": parameter.shape})
                 name, _ = self.tracker.parameters[key]
-                self._parameters[key] = self.log.keep(entry._replace(name=name), fit)
+                with internals.unrecorded():
+                    mask = self.mask_of(self.tracker.value(parameter), parameter)
+                self._parameters[key] = self.log.keep(entry._replace(name=name, mask=mask), fit)
 
     def _constant(self, value: Tracked) -> TensorId:
         self.count(value)
@@ -138,8 +144,36 @@ class Lowering:
             checksum = _checksum(core)
         else:  # its place in the parameter tells as much, and a large one is slow to read
             checksum = hash((id(root.parameter), core.storage_offset(), core.stride()))
-        source = self.log.keep(entry._replace(checksum=checksum), fit)
+        mask = self.mask_of(value, core) if number is None else None
+        source = self.log.keep(entry._replace(checksum=checksum, mask=mask), fit)
         return source if fit.shape == shape else self.log.add("expand", {"sizes": shape}, source)
+
+    def mask_of(self, value: Tracked, tensor: Tensor) -> Callable[[], Any] | None:
+        """The values of a constant, as `Node.mask` gives them. `tensor` holds them now."""
+        if not self._has_fixed_values(value, tensor):
+            return None
+        return partial(
+            _as_mask, tensor.detach().clone(), not self.tracker.masks.issuperset(value.root.learned)
+        )
+
+    @staticmethod
+    def _has_fixed_values(value: Tracked, tensor: Tensor) -> bool:
+        root = value.root
+        plain = tensor.layout == torch.strided and has_values(tensor)
+        return plain and not (root.live or root.free or root.random)
+
+    def is_known(self, tensor: Tensor) -> bool:
+        """Whether the log gets the values of this constant."""
+        value = self.tracker.value(tensor)
+        return self._has_fixed_values(
+            value, tensor if value.root.sample is None else value.root.sample
+        )
+
+    def fixed_mask(self, values: Tensor) -> TensorId:
+        """A mask that an operation implies, as tril does."""
+        entry, fit = self.log.draft("constant", {"shape": values.shape})
+        mask = partial(_as_mask, values, False)
+        return self.log.keep(entry._replace(checksum=_checksum(values), mask=mask), fit)
 
     def _fixed(self, tensor: Tensor) -> Tensor | None:
         """Its values or a sample of them, if it is a constant that could not hold other ones."""
@@ -169,7 +203,20 @@ class Lowering:
 
 
 def hiding(mask: Tensor) -> Tensor:
-    return mask.abs() >= _HIDING
+    """Where an addend hides. Shifts as large as a pixel mean do only beside entries near zero."""
+    sizes = mask.abs()
+    return sizes >= (_DIMMING if (sizes < _DIMMING / 4).any() else _HIDING)
+
+
+def _as_mask(tensor: Tensor, learned: bool) -> Any:
+    """Of one that was made from parameters, only the zeros and what hides are sure to stay."""
+    values = (tensor.abs() if tensor.is_complex() else tensor).float().cpu()
+    if learned:
+        zeros = values == 0
+        by_design = zeros.numel() // _CHANCE < zeros.sum() < zeros.numel()
+        sure = values.where(zeros & by_design, torch.nan)
+        values = values.clamp(max=-100).where(values <= -_DIMMING, sure)
+    return values.numpy()
 
 
 def _parameter_behind(value: Tracked) -> Tensor | None:

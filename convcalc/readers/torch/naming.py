@@ -146,7 +146,9 @@ class Naming:
         owner = None if entry.shares is None else self.node_of[entry.shares]
         sources = tuple(map(self._moved, entry.sources))
         self.builder.add(self._unique(name), entry.layer, entry.args, sources, entry.place, owner)
-        nodes[-1] = nodes[-1]._replace(checksum=entry.checksum, misfit=entry.misfit)
+        nodes[-1] = nodes[-1]._replace(
+            checksum=entry.checksum, mask=entry.mask, misfit=entry.misfit
+        )
         if TensorId(index) in self.log.shapes:
             self.shapes.append(self.log.shapes[TensorId(index)])
 
@@ -196,13 +198,13 @@ def _entries(call: ModuleCall) -> Iterator[int]:
             yield item
 
 
-# Types that are another type with some arguments fixed. Names leave out 1d, 2d and 3d.
+# Types that are another type with some arguments fixed. A name without a rank covers all three.
 _SPECIAL_CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "ReLU6": ("Hardtanh", {"min_val": 0, "max_val": 6}),
-    "Softmax": ("Softmax", {"dim": -3}),
+    "Softmax2d": ("Softmax", {"dim": -3}),
     "SyncBatchNorm": ("BatchNorm", {}),
-    "UpsamplingNearest": ("Upsample", {}),
-    "UpsamplingBilinear": ("Upsample", {"mode": "bilinear", "align_corners": True}),
+    "UpsamplingNearest2d": ("Upsample", {}),
+    "UpsamplingBilinear2d": ("Upsample", {"mode": "bilinear", "align_corners": True}),
     "ZeroPad": ("pad", {}),
     "ConstantPad": ("pad", {}),
     "ReflectionPad": ("pad", {"mode": "reflect"}),

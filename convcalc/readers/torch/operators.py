@@ -107,7 +107,15 @@ COPIES = ("clone", "_to_copy")
 ACTIVATIONS = {
     layers.folded(layer.name): layer.name for layer in activation.TYPES if layer.pointwise
 } | {"featuredropout": "Dropout"}
-_UNTAGGED = ("masked_fill", "floor_divide", "rsub", "where")
+_UNTAGGED = (
+    "masked_fill",
+    "floor_divide",
+    "rsub",
+    "where",
+    "complex",
+    "polar",
+    "fake_quantize_per_tensor_affine",
+)
 REDUCTIONS = {
     "mean": "mean",
     "sum": "sum",

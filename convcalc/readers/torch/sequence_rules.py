@@ -111,13 +111,22 @@ def scaled_dot_product(low: Lowering, call: Named) -> TensorId | None:
             return None
     hides = mask_kind(low, mask, lengths, true_hides=False)
     sources = [low.source(tensor) for tensor in (query, key, call.value)]
-    sources[0] = low.also_reading("attention_mask", sources[0], [mask])
     if call.enable_gqa and (copies := query.size(-3) // key.size(-3)) > 1:
         sources[1:] = [repeated(low.log, source, -3, copies) for source in sources[1:]]
     causal, square = call.is_causal or hides == "future", lengths[0] == lengths[1]
     args = {"is_causal": causal and square, "scale": call.scale}
+    if mask is not None and (hides == "else" or low.is_live(mask)):
+        sources.append(low.source(mask))
+        args["false_hides"], known = mask.dtype == torch.bool, low.is_known(mask)
+    elif mask is not None:
+        low.count(low.tracker.value(mask))
+    if causal and not square:
+        known = len(sources) == 3
+        if known:
+            sources.append(low.fixed_mask(torch.ones(lengths, dtype=torch.bool).tril()))
+            args["false_hides"] = True
     if hides == "else" or (causal and not square):
-        sources[1:] = [low.log.masked(source, [-2]) for source in sources[1:]]
+        sources[1:3] = [low.log.masked(source, [-2], known) for source in sources[1:3]]
     return low.log.add("sdpa", args, *sources, stem="attention")
 
 
@@ -131,6 +140,8 @@ def _multi_head(executor: Executor, call: OpCall) -> Any:
     hides = mask_kind(low, mask, (length, length), true_hides=True)
     # Every query has the same row of padding, so it never hides just the future.
     padded = mask_kind(low, padding, (0, length), true_hides=True)
+    if "else" in (hides, padded) or low.is_live(mask) or low.is_live(padding):
+        return None  # its parts show what the masks hide
     args = {
         "embed_dim": width,
         "num_heads": named.num_heads,
@@ -141,15 +152,13 @@ def _multi_head(executor: Executor, call: OpCall) -> Any:
         "causal": hides == "future",
     }
 
-    def with_masks(source: TensorId) -> TensorId:
-        source = low.also_reading("attention_mask", source, [mask, padding])
-        return low.log.masked(source, [0]) if "else" in (hides, padded) else source
-
     weights = [named.in_proj_weight, named.in_proj_bias, named.bias_k, named.bias_v]
     weights += [named.out_proj_weight, named.out_proj_bias]
-    source = low.weighted("MultiheadAttention", args, x, weights, with_masks)
+    source = low.weighted("MultiheadAttention", args, x, weights)
     if source is None:
         return None
+    for bias in tensors_in([mask, padding]):
+        low.count(low.tracker.value(bias))
     floats = [some for some in call.tensors if some.dtype != torch.bool]
     backings = _by_torch(executor, call, source, floats)
     if backings is None:

@@ -131,7 +131,7 @@ class Tracker:
     ) -> None:
         self.log, self.model, self.constant = log, model, constant
         self.parameters = {id(tensor): (name, tensor) for name, tensor in model.named_parameters()}
-        self._masks = {key for key, (_, tensor) in self.parameters.items() if _is_mask(tensor)}
+        self.masks = {key for key, (_, tensor) in self.parameters.items() if _is_mask(tensor)}
         # By id, since tensors compare by their values. An entry goes when its tensor does.
         self._values: dict[int, tuple[Tracked, ref[Tensor]]] = {}
         self._roots: WeakKeyDictionary[UntypedStorage, Tracked] = WeakKeyDictionary()
@@ -146,7 +146,7 @@ class Tracker:
         if learned := self.registered(tensor):
             value.root.learned, value.parameter = value.root.learned | learned, tensor
         value.free = (
-            bool(learned or isinstance(tensor, nn.Parameter)) and id(tensor) not in self._masks
+            bool(learned or isinstance(tensor, nn.Parameter)) and id(tensor) not in self.masks
         )
         return value
 

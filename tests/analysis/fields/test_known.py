@@ -230,3 +230,18 @@ def test_attention_whose_features_are_positions_reads_ahead_along_them():
     # The patches stay in place, and each is mixed with all the others.
     report = analyze(["Unfold(1) TransformerEncoderLayer(6, 1, batch_first=True)"], "1,2,2,3")
     assert (report.lookahead, report.causal) == ((None, None), False)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "layout"),
+    [
+        ("upsample:2 unflatten(2,(2,-1)) mean(2)", (1, 4, 16), "NCT"),
+        ("reshape(4,2,-1) conv:k3,p1", (4, 16, 2), "NTC"),
+        ("reshape(1,8,12) conv:k1", (1, 12, 8), "NTC"),
+        ("unflatten(2,(4,6)) mean(2)", (1, 1, 24), "NCT"),
+        ("reshape(1,1,4,6) select(2,-1)", (1, 1, 24), "NCT"),
+        ("reshape(1,10,-1) gru:4,batch_first", (1, 2, 3, 10), "NCFT"),
+    ],
+)
+def test_a_reshape_that_brings_later_steps_forward_is_never_causal(layers, shape, layout):
+    assert analyze([layers], shape, layout=layout).causal is not True

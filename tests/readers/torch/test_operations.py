@@ -264,29 +264,86 @@ EXACT = {
 KERNEL_MASK = torch.tensor([1.0, 1, 0])
 BAND = PAST & ~torch.ones(12, 12).tril(-3).bool()
 
-BOUNDED = {
+# Masks, loops and fixed indices.
+EXACT |= {
     "flip": net(lambda m, x: m.a(x).flip(-1)),
-    "sort": net(lambda m, x: x.sort(-1)[0]),
-    "fft": net(lambda m, x: torch.fft.rfft(x).abs()),
     "stft with a Hann window": net(lambda m, x: spectrum(x, window=torch.hann_window(4).to(x))),
-    "packed sequence": net(packed, r=nn.GRU(4, 3, batch_first=True)),
-    "numpy view taken early": net(
-        lambda m, x: steps(
-            array := (y := torch.zeros(SHAPE)).numpy(), y.copy_(x), torch.tensor(array).flip(-1)
-        )
-    ),
     "frozen mask": net(lambda m, x: x @ m.p, p=nn.Parameter(PAST.T.float(), requires_grad=False)),
     "LSTMCell": net(unrolled, r=nn.LSTMCell(4, 3)),
     "steps in reverse": net(lambda m, x: torch.stack(x.unbind(-1)[::-1], -1)),
     "steps written in reverse": net(reversed_by_writes),
     "gather": net(lambda m, x: x.gather(2, torch.arange(12).roll(5).expand(x.shape))),
     "index": net(lambda m, x: x[..., torch.tensor([7, 1, 1])]),
+    "write to a stride": net(lambda m, x: put(x, (..., slice(0, 12, 2)), m.a(x)[..., 6:])),
+    "masked kernel": net(lambda m, x: F.conv1d(x, m.a.weight * KERNEL_MASK, padding=1)),
+    "kernel masked in place": net(lambda m, x: steps(m.a.weight.data.mul_(KERNEL_MASK), m.a(x))),
+    "position mask": net(lambda m, x: m.a(x * (torch.arange(12) % 3 == 0))),
+    "triangular matrix": net(lambda m, x: x @ PAST.T.to(x)),
+    "banded attention": net(lambda m, x: attend(m, x, attn_mask=BAND)),
+    "attention by hand": net(
+        lambda m, x: x @ (x.mT @ x / 99).masked_fill(~PAST, -torch.inf).softmax(-1).mT
+    ),
+    "strided writes": net(
+        lambda m, x: put(
+            put(torch.zeros_like(x), (..., slice(0, 12, 2)), x[..., :6]),
+            (..., slice(1, 12, 2)),
+            m.a(x)[..., :6],
+        )
+    ),
+    "write to every third": net(lambda m, x: put(x, (..., slice(1, 11, 3)), m.a(x)[..., 8:])),
+    "flip, conv, flip": net(lambda m, x: m.a(F.pad(x, (1, 0))[..., :12].flip(-1)).flip(-1)),
+    "fixed boolean index": net(lambda m, x: x[..., torch.arange(12) % 3 > 0]),
+    "frames by index": net(
+        lambda m, x: x[..., torch.arange(5)[:, None] * 2 + torch.arange(3)].sum(-1)
+    ),
+    "cumprod": net(lambda m, x: x.sigmoid().cumprod(-1)),
+    "logcumsumexp": net(lambda m, x: x.logcumsumexp(-1)),
+    "squared error": net(lambda m, x: F.mse_loss(m.a(x), x, reduction="none")),
+    "tril": net(lambda m, x: x @ (x.mT @ x).tril(1).mT),
+    "mask of -100": net(lambda m, x: x @ (x.mT @ x / 99 - 100 * ~BAND).softmax(-1).mT),
+    "mask by where": net(lambda m, x: x @ torch.where(BAND, x.mT @ x / 99, -1e9).softmax(-1).mT),
+    "mask after the softmax": net(lambda m, x: x @ ((x.mT @ x / 99).sigmoid() * BAND).mT),
+    "banded module": net(lambda m, x: m.mha(*[tokens(x)] * 3, attn_mask=~BAND)[0].mT, mha=MHA),
+    "fewer causal queries": net(
+        lambda m, x: F.scaled_dot_product_attention(x.mT[:, :6] / 9, x.mT, x.mT, is_causal=True).mT
+    ),
+    "masked linear": net(
+        lambda m, x: F.linear(x, m.fc.weight * BAND), fc=nn.Linear(12, 12, bias=False)
+    ),
+    "view_as_real": net(lambda m, x: torch.view_as_real(torch.complex(x, m.a(x))).sum(-1)),
+    "stft and back": net(
+        lambda m, x: torch.istft(
+            m.gain
+            * torch.stft(
+                x[:, 0],
+                4,
+                2,
+                window=(w := torch.hann_window(4).to(x)),
+                return_complex=True,
+                pad_mode="constant",
+            ),
+            4,
+            2,
+            window=w,
+        )[:, None],
+        gain=nn.Parameter(torch.rand(3, 1)),
+    ),
+}
+
+BOUNDED = {
+    "sort": net(lambda m, x: x.sort(-1)[0]),
+    "fft": net(lambda m, x: torch.fft.rfft(x).abs()),
+    "packed sequence": net(packed, r=nn.GRU(4, 3, batch_first=True)),
+    "numpy view taken early": net(
+        lambda m, x: steps(
+            array := (y := torch.zeros(SHAPE)).numpy(), y.copy_(x), torch.tensor(array).flip(-1)
+        )
+    ),
     "boolean index": net(lambda m, x: x * x[x > 0].sum()),
     "as_strided": net(lambda m, x: x.as_strided((2, 4, 10), (48, 12, 1), 2)),
     "write through unfold": net(
         lambda m, x: steps(x.unfold(2, 1, 2).add_(x[..., 6:, None].clone()), x)
     ),
-    "write to a stride": net(lambda m, x: put(x, (..., slice(0, 12, 2)), m.a(x)[..., 6:])),
     "write by index": net(lambda m, x: put(x, (..., [0, 1]), m.a(x)[..., 10:])),
     "dynamic kernel": net(lambda m, x: F.conv1d(x, x[:1, :, -3:])),
     "item": net(lambda m, x: m.a(x) * x.mean().item()),
@@ -298,14 +355,6 @@ BOUNDED = {
     "numpy write": net(lambda m, x: steps(np.cumsum(x.numpy(), -1, out=x.numpy()), x)),
     "asarray": net(lambda m, x: torch.as_tensor(np.roll(np.asarray(x), 3, -1))),
     "item in TorchScript": net(lambda m, x: scaled_by_item(x)),
-    "masked kernel": net(lambda m, x: F.conv1d(x, m.a.weight * KERNEL_MASK, padding=1)),
-    "kernel masked in place": net(lambda m, x: steps(m.a.weight.data.mul_(KERNEL_MASK), m.a(x))),
-    "position mask": net(lambda m, x: m.a(x * (torch.arange(12) % 3 == 0))),
-    "triangular matrix": net(lambda m, x: x @ PAST.T.to(x)),
-    "banded attention": net(lambda m, x: attend(m, x, attn_mask=BAND)),
-    "attention by hand": net(
-        lambda m, x: x @ (x.mT @ x / 99).masked_fill(~PAST, -torch.inf).softmax(-1).mT
-    ),
     "attention weights": net(lambda m, x: m.mha(*[tokens(x)] * 3)[1], mha=MHA),
     "LSTM from a state": net(
         lambda m, x: m.r(x.permute(2, 0, 1), (x[None, ..., -1].contiguous(),) * 2)[0].permute(
@@ -314,13 +363,6 @@ BOUNDED = {
         r=nn.LSTM(4, 4),
     ),
 }
-
-
-@pytest.mark.parametrize("name", ["kernel masked in place", "banded attention"])
-def test_no_row_inside_a_masked_layer_is_exact(name):
-    report = convcalc.analyze(BOUNDED[name], input=SHAPE, layout="NCL")
-    *_, last = (row for row in report.layers if row.macs)
-    assert not last.exact
 
 
 def checked_report(model):

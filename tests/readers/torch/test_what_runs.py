@@ -153,9 +153,12 @@ def test_a_hint_that_agrees_with_its_mask_stays_exact():
     assert report.exact and report.causal
 
 
-def test_a_fixed_padding_mask_is_a_bound():
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_fixed_padding_mask_hides_its_steps():
     model = encoder(src_key_padding_mask=torch.arange(16)[None] > 9)
-    assert not analyze(model, SHAPE, layout="NCT").exact
+    report = analyze(model, SHAPE, layout="NCT")
+    measured = measured_reads(model, SHAPE)[:10]  # a fused kernel gives zeros for the others
+    assert [list(report.reads([step])[0]) for step in range(10)] == measured
 
 
 @pytest.mark.parametrize(

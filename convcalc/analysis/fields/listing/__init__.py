@@ -15,6 +15,7 @@ import numpy as np
 
 from convcalc import limits
 from convcalc.analysis.fields.figures import READS_NOTHING, Field
+from convcalc.analysis.fields.flows import BATCH
 from convcalc.analysis.fields.listing import anchors as anchoring
 from convcalc.analysis.fields.listing.anchors import Anchors
 from convcalc.analysis.fields.listing.arrays import Array, Move, Mover, laid_along, varying_axes
@@ -64,7 +65,7 @@ class Listing:
         self.graph, self.fitted, self.router, self.periodic = graph, fitted, router, periodic
         self.axes = axes = router.input_axes
         self.mover = Mover()
-        self.masks = Masks(self.mover)
+        self.masks = Masks(self.mover, router.masks)
         self.results: dict[TensorId, tuple[Listed, ...]] = {}
         self.links: dict[TensorId, list[Link]] = {}  # those from tensors that read the input
         self.exhausted_at: int | None = None
@@ -128,13 +129,12 @@ class Listing:
         moved = [one.anchors for one in along]
         for position, one in enumerate(along):
             others = moved[:position] + moved[position + 1 :]
-            if place := self.router.own_axis(made, position):
-                (axis, jump), start = place, one.anchors.first()
-                anchors = anchoring.along_axis(axis, sizes[axis], len(sizes), jump, start)
-                one = one._replace(anchors=anchors)
-            elif not any(one.anchors is old for old in before[position]):
+            if not (any(one.anchors is old for old in before[position]) and one.anchors.axes):
                 one = one._replace(anchors=anchoring.located(one.anchors, others, sizes))
-            if one.anchors.kind not in ("axis", "grid"):
+            # Where the router still knows the position's axis and jump, it has the last word.
+            if place := self.router.own_axis(made, position):
+                one = one._replace(anchors=anchoring.put(one.anchors, *place, sizes))
+            if not one.anchors.placed:
                 taken = {
                     axis
                     for other in along
@@ -210,9 +210,9 @@ class Listing:
         self.results[made] = tuple(results)
         self._held[made] = [
             one._replace(
-                timing=field if one.anchors.kind in ("axis", "grid") else one.timing,
+                timing=field if one.anchors.placed else one.timing,
                 global_from=field.global_from,
-                regrown=one.regrown and one.anchors.kind in ("gone", "mixed"),
+                regrown=one.regrown and not one.anchors.placed,
             )
             for one, (field, _, _) in zip(along, results, strict=True)
         ]
@@ -224,7 +224,7 @@ class Listing:
             min((b.doubt for b in bounds if b.doubt), default=None),
         )
         anchors = self._as_output(made, along, position)
-        labels = anchors.labels() if anchors.kind in ("axis", "grid") else None
+        labels = anchors.labels() if anchors.placed else None
         if not first_doubt:
             return Listed(bound, labels)
         length, doubt = self.lengths[position], one.doubt
@@ -248,7 +248,7 @@ class Listing:
             listed=True,
         )
         if labels is None:
-            if anchors.kind == "mixed":
+            if anchors.kind != "gone":
                 reason = "its reshape mixes positions with other axes"
                 return Listed(field._replace(doubt=doubt or Doubt(first_doubt.node, reason)), None)
             # After an operation with no rule, any axis may be time.
@@ -272,7 +272,7 @@ class Listing:
     def _as_output(self, made: TensorId, along: Sequence[Reach], position: int) -> Anchors:
         """An axis of the input's length stands for a position that has no other place."""
         one, length, sizes = along[position], self.lengths[position], self._shape(made)
-        placed = one.anchors.kind in ("axis", "grid")
+        placed = one.anchors.placed
         framed = len(varying_axes(one.anchors.array)) > 1
         if placed and (len(along) > 1 or not framed):
             return one.anchors
@@ -281,6 +281,9 @@ class Listing:
         varying = [axis for axis in long if axis in varying_axes(one.ends)]
         if placed:  # only the steps inside its frames can be mistaken for it
             varying = [axis for axis in long if axis in varying_axes(one.anchors.array)]
+        wrt = TensorId(self.graph.wrt)
+        if self.router.flows[wrt].roles[0] == BATCH and sizes[:1] == self._shape(wrt)[:1]:
+            long = [axis for axis in long if axis]  # the batch may have that size too
         if axes := varying or (long if one.regrown else []):
             axis = self.axes[position] if self.axes[position] in axes else axes[0]
             return anchoring.along_axis(axis, length, len(sizes), Fraction(1))
@@ -352,7 +355,7 @@ def _blocks(grid: Array) -> list[Block]:
 
 
 def _own_axes(one: Reach) -> list[int]:
-    return varying_axes(one.anchors.labels()) if one.anchors.kind in ("axis", "grid") else []
+    return varying_axes(one.anchors.labels()) if one.anchors.placed else []
 
 
 def _why_unknown(step: Move, ends: Array, layer: str) -> str | None:

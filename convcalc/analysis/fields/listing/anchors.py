@@ -23,7 +23,8 @@ from convcalc.indexing.steps import Along, Opaque, Route
 # grid: it shares an axis with other positions or the batch, as in tokens or windows.
 # gone: it has collapsed, or has been flattened into features.
 # mixed: a reshape has scrambled it with features.
-Kind = Literal["axis", "grid", "gone", "mixed"]
+# lost: a layer has slid along such a mixture, so no later reshape can sort it out.
+Kind = Literal["axis", "grid", "gone", "mixed", "lost"]
 
 
 class Anchors(NamedTuple):
@@ -31,8 +32,14 @@ class Anchors(NamedTuple):
     jump: Fraction
     kind: Kind = "axis"
 
-    def first(self) -> float:
-        return float(np.nan_to_num(np.fmin.reduce(self.array, None)))
+    @property
+    def axes(self) -> list[int]:
+        return varying_axes(self.array)
+
+    @property
+    def placed(self) -> bool:
+        """Whether the tensor has outputs along this position axis."""
+        return self.kind in ("axis", "grid")
 
     def labels(self) -> Array:
         """The index of the output that each element belongs to, or -1 for none."""
@@ -43,6 +50,15 @@ class Anchors(NamedTuple):
 
 def along_axis(axis: int, size: int, rank: int, jump: Fraction, start: float = 0) -> Anchors:
     return Anchors(laid_along(start + np.arange(size) * float(jump), axis + 1, rank + 1), jump)
+
+
+def put(anchors: Anchors, axis: int, jump: Fraction, shape: Sequence[int]) -> Anchors:
+    """Along this axis, with this jump. Where they are so already, the steps inside frames stay."""
+    alike = (anchors.kind, anchors.jump) == ("axis", jump)
+    if alike and varying_axes(_frames(anchors.array)) == [axis]:
+        return anchors
+    start = float(np.nan_to_num(np.fmin.reduce(anchors.array, None)))
+    return along_axis(axis, shape[axis], len(shape), jump, start)
 
 
 def moved(mover: Mover, anchors: Anchors, route: Route, weighted: bool) -> Anchors:
@@ -65,6 +81,8 @@ def moved(mover: Mover, anchors: Anchors, route: Route, weighted: bool) -> Ancho
             array = _across(array, step, jump, weighted and kind == "axis")
         elif isinstance(step.map, Window) and step.map.kernel == 1:
             array, jump = copied(mover, array, step), jump * step.map.advance
+        elif kind == "mixed":
+            array, kind = np.zeros([1] * array.ndim), "lost"
         else:
             array, jump = _slid(array, step, jump)
     return anchors if array is anchors.array else Anchors(array, jump, kind)
@@ -96,38 +114,43 @@ def _slid(array: Array, step: Along, jump: Fraction) -> tuple[Array, Fraction]:
 
 def merged(mover: Mover, operands: Sequence[Anchors]) -> Anchors:
     """Of a layer with several inputs: the first that varies holds."""
-    varying = [one for one in operands if varying_axes(one.array)]
+    varying = [one for one in operands if one.axes]
     if not varying:
         return _side_by_side(mover, operands)
-    return next((one for one in varying if one.kind in ("axis", "grid")), varying[0])
+    return next((one for one in varying if one.placed), varying[0])
 
 
 def joined(
     mover: Mover, pieces: Sequence[Anchors], before: Sequence[Anchors], at: Along
 ) -> Anchors:
     """Of a concatenation. `before` has the pieces as they were, and `at` places the first."""
-    first, last = before[0], before[-1]
-    overlap = np.nanmax(first.array) >= np.nanmin(last.array) and np.nanmax(
-        last.array
-    ) >= np.nanmin(first.array)
-    if not (overlap and first.kind == last.kind and first.kind in ("axis", "grid")):
-        return _side_by_side(mover, pieces)
-    if at.axis not in varying_axes(first.array):  # more features for the same positions
-        return first
-    if first.kind == "grid":
-        return _side_by_side(mover, pieces)
-    return along_axis(at.axis, at.map.size_out, first.array.ndim - 1, first.jump)
+    longest = max(before, key=lambda one: one.array.shape[at.axis + 1])
+    if at.axis not in longest.axes:
+        first, last = before[0], before[-1]
+        if first.kind == last.kind and first.placed and _overlap(first, last):
+            return merged(mover, before)  # more features for the same positions
+    elif longest.kind == "axis" and sum(_overlap(longest, one) for one in before) > 1:
+        return along_axis(at.axis, at.map.size_out, longest.array.ndim - 1, longest.jump)
+    return _side_by_side(mover, pieces)
+
+
+def _overlap(one: Anchors, other: Anchors) -> bool:
+    starts = (np.fmin.reduce(some.array, None) for some in (one, other))
+    return bool(max(starts) <= min(np.fmax.reduce(some.array, None) for some in (one, other)))
 
 
 def _side_by_side(mover: Mover, operands: Sequence[Anchors]) -> Anchors:
     mover.afford(*(one.array.shape for one in operands))
     array = reduce(np.fmax, (one.array for one in operands))
-    kind: Kind = "mixed" if any(one.kind == "mixed" for one in operands) else "gone"
+    kinds = {one.kind for one in operands}
+    kind: Kind = "lost" if "lost" in kinds else "mixed" if "mixed" in kinds else "gone"
     return Anchors(narrowed(array), operands[0].jump, kind)
 
 
 def located(anchors: Anchors, others: Sequence[Anchors], shape: Sequence[int]) -> Anchors:
     """With their kind and jump worked out. `others` are those of the other position axes."""
+    if anchors.kind == "lost":
+        return anchors
     array, frames = anchors.array, _frames(anchors.array)
     distinct, counts = _distinct(frames)
     if len(distinct) < 2:
@@ -145,11 +168,11 @@ def located(anchors: Anchors, others: Sequence[Anchors], shape: Sequence[int]) -
             own = along_axis(axes[0], size, len(shape), jump, distinct[0])
             inside = np.nan_to_num(array - frames)
             if inside.max() >= own.jump:
-                return own
+                return Anchors(array, anchors.jump, "mixed")
             return own._replace(array=narrowed(own.array + inside))
     if axes == [0] or (len(axes) == 1 and _is_grid([frames, *sharing])):
         return Anchors(array, step, "grid")
-    spread = {axis for one in (anchors, *others) for axis in varying_axes(one.array)}
+    spread = {axis for one in (anchors, *others) for axis in one.axes}
     flattened = len(varying_axes(array)) == 1 and anchors.kind != "mixed"
     flattened &= not sharing or len(spread) == 1
     return Anchors(array, anchors.jump, "gone" if flattened else "mixed")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcalc import limits
 from convcalc.analysis.fields.listing.arrays import (
     NONE,
     Array,
@@ -60,8 +61,9 @@ class Known(NamedTuple):
 class Masks:
     """Visits the nodes in order. `applied` has, for each node that hides reads, the mask's node."""
 
-    def __init__(self, mover: Mover) -> None:
-        self.mover = mover
+    def __init__(self, mover: Mover, joined: set[TensorId]) -> None:
+        """`joined` are the tensors that hold a fixed mask joined with another input."""
+        self.mover, self.joined = mover, joined
         self.known: dict[TensorId, Known] = {}
         self.applied: dict[int, int] = {}
         # Results of a function with no rule here, which may have zeros where its input is masked.
@@ -78,15 +80,22 @@ class Masks:
         if node.mask or function.name == "constant":
             rank = len(fitted.fit.shape)
             own = np.asarray(node.mask() if node.mask else function.operands[0], np.float32)
+            if own.ndim and own.shape != per_sample(fitted.fit.shape):  # it differs by sample
+                raise limits.Exhausted
             self._learn(index, own.reshape((1,) * (rank + 1 - own.ndim) + own.shape), index)
-        if not self.unsure.isdisjoint(node.sources) and not fitted.fit.weights:
+        unseen = fitted.layer.marks_mask and not fitted.args.known
+        if unseen or not (self.unsure.isdisjoint(node.sources) or fitted.fit.weights):
             self.unsure.add(TensorId(index))
         if (
             not (masks or 0 in function.operands)
             or not function.name
             or function.name == "constant"
         ):
-            if masks and not fitted.fit.weights and fitted.layer.pointwise:
+            if (
+                masks
+                and not fitted.fit.weights
+                and (fitted.layer.pointwise or not self.joined.isdisjoint(node.sources))
+            ):
                 self.unsure.add(TensorId(index))
             return [part for link in plain for part in _halves(link)]
         rule = _RULES.get(function.name, _pointwise)
@@ -103,6 +112,8 @@ class Masks:
     def may_hide_unseen(self, node: Node, fitted: Fitted) -> bool:
         """Whether the layer may hide reads in a way that no rule here follows."""
         name = fitted.function.name
+        if not self.unsure.isdisjoint(self.joined.intersection(node.sources)):
+            return True
         if name in _PRODUCTS:
             return not self.unsure.isdisjoint(node.sources)
         if name in _RULES or name in _FUNCTIONS or fitted.fit.weights:
@@ -350,7 +361,6 @@ def _through_kernel(link: Link, kernel: Array, fitted: Fitted) -> Iterator[Link]
     borders = [step for step in others if step not in slides]
     size_in, size_out = mixing.map.size_in, mixing.map.size_out
     groups = size_in // mixing.map.advance if isinstance(mixing.map, Blocks) else 1
-    kernel = np.broadcast_to(kernel, fitted.fit.weights["weight"])
     transposed = any(isinstance(step.map, Spread) for step in slides)
     by_tap = np.moveaxis(kernel, (0, 1), (-2, -1))
     for taps in product(*map(range, kernel.shape[2:])):
