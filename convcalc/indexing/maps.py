@@ -567,22 +567,24 @@ class Take(IndexMap):
 class Chunks(IndexMap):
     """Attention by chunks. Each output reads the last `window` steps up to the end of its chunk.
 
-    If `causal`, it reads none after its own.
+    If `causal`, it reads none after its own. Chunks of one step make a sliding window, which may
+    end `ahead` steps later.
     """
 
     solid = True
 
-    def __init__(self, size: int, chunk: int, window: int, causal: bool) -> None:
-        super().__init__(size, size, chunk, window, causal)
+    def __init__(self, size: int, chunk: int, window: int, causal: bool, ahead: int = 0) -> None:
+        super().__init__(size, size, chunk, window, causal, ahead)
         self.period = self.advance = chunk
-        self.window, self.causal = window, causal
+        self.window, self.causal, self.ahead = window, causal, ahead
 
     def taps(self, output: int) -> range:
-        stop = (output // self.period + 1) * self.period
+        stop = (output // self.period + 1) * self.period + self.ahead
         return range(stop - self.window, output + 1 if self.causal else stop)
 
     def cone(self) -> Cone:
-        return Cone(1, 1 - self.window, 0 if self.causal else self.period - 1)
+        furthest = 0 if self.causal else self.period - 1 + self.ahead
+        return Cone(1, 1 + self.ahead - self.window, furthest)
 
 
 class Prefix(IndexMap):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from convcalc.indexing.maps import Dense, Prefix, Repeat, Whole
+from convcalc.indexing.maps import Chunks, Dense, IndexMap, Prefix, Repeat, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param
@@ -24,18 +24,37 @@ def _scores(call: Call, args: Args, heads: int, keys: int) -> int:
     return 4 * elements(call.shape[:-1]) * heads * keys if call.train and args.dropout else 0
 
 
+def _is_masked(args: Args) -> bool:
+    return bool(args.causal or args.window or args.chunk)
+
+
+def _ahead(args: Args) -> int:
+    """A window alone is centred. If it is even, the spare step lies behind."""
+    return 0 if args.causal or args.chunk else (args.window - 1) // 2
+
+
+def _keys(args: Args, length: int) -> IndexMap:
+    """The steps that each step attends to."""
+    if not (args.window or args.chunk):
+        return Prefix(length) if args.causal else Whole(length)
+    chunk, window = args.chunk or 1, args.window or args.chunk
+    if window < chunk:
+        raise Misfit(
+            f"a window of {window} does not cover a chunk of {chunk}",
+            f"the window counts the steps up to the chunk's end: give at least {chunk}",
+        )
+    return Chunks(length, chunk, window, args.causal, _ahead(args))
+
+
 def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: str = "") -> Fit:
     roles = sequence_roles(call, args.batch_first)
     width, axis = checks.channels(call, args, width_name, -1), roles.index("S")
     heads, length = getattr(args, heads_name), per_sample(call.shape)[axis]
     checks.divides(heads, heads_name, width, width_name)
-    steps = [
-        Along(axis, Prefix(length) if args.causal else Whole(length)),
-        Along(len(roles) - 1, Whole(width)),
-    ]
+    steps = [Along(axis, _keys(args, length)), Along(len(roles) - 1, Whole(width))]
     macs = elements(call.shape) * (4 * width + 2 * length)
     scratch = 6 * elements(call.shape) + _scores(call, args, heads, length)
-    scratch += 2 * length * length * args.causal
+    scratch += 2 * length * length * _is_masked(args)
     weights = _projections(width, args.bias, prefix)
     advice = "it attends to later steps: mask them with causal=True"
     return Fit(
@@ -99,29 +118,43 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
     )
 
 
-def _future(backend: Backend, args: Args, x: Any) -> Any:
-    length = x.shape[-2 if args.batch_first else 0]
-    return backend.torch.ones(length, length, dtype=backend.torch.bool, device=x.device).triu(1)
+def _hidden(backend: Backend, args: Args, x: Any) -> Any:
+    """Queries by keys, and true where the key is masked."""
+    torch, length = backend.torch, x.shape[-2 if args.batch_first else 0]
+    if not (args.window or args.chunk):
+        return torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+    keys = torch.arange(length, device=x.device)
+    queries = keys.unsqueeze(1)
+    stop = (queries // args.chunk + 1) * args.chunk if args.chunk else queries + (1 + _ahead(args))
+    too_late = keys.gt(queries) if args.causal else keys.ge(stop)
+    return too_late.logical_or(keys.lt(stop - (args.window or args.chunk)))
+
+
+def _masked(backend: Backend, args: Args, keyword: str, *inputs: Any, **options: Any) -> Any:
+    """Calls the module, which takes its mask as `keyword`."""
+    mask = {keyword: _hidden(backend, args, inputs[0])} if _is_masked(args) else {}
+    return backend.module(*(param.name for param in _MASK))(*inputs, **options, **mask)
 
 
 def _attention_in_torch(backend: Backend, args: Args, x: Any) -> Any:
-    mask = {"attn_mask": _future(backend, args, x)} if args.causal else {}
-    return backend.module("causal")(x, x, x, need_weights=False, **mask)[0]
+    return _masked(backend, args, "attn_mask", x, x, x, need_weights=False)[0]
 
 
 def _encoder_layer_in_torch(backend: Backend, args: Args, x: Any) -> Any:
-    mask = {"src_mask": _future(backend, args, x)} if args.causal else {}
-    return backend.module("causal")(x, **mask)
+    return _masked(backend, args, "src_mask", x)
 
 
 def _decoder_layer_in_torch(backend: Backend, args: Args, x: Any, memory: Any) -> Any:
-    mask = {"tgt_mask": _future(backend, args, x)} if args.causal else {}
-    return backend.module("causal")(x, memory, **mask)
+    return _masked(backend, args, "tgt_mask", x, memory)
 
 
 _BIAS = Param("bias", kinds.TRUTH, True)
 _BATCH_FIRST = Param("batch_first", kinds.TRUTH, False)
-_CAUSAL = Param("causal", kinds.FLAG, False, aliases=("is_causal",), keyword_only=True)
+_MASK = (
+    Param("causal", kinds.FLAG, False, aliases=("is_causal",), keyword_only=True),
+    Param("window", kinds.optional(kinds.COUNT), None, keyword_only=True),
+    Param("chunk", kinds.optional(kinds.COUNT), None, keyword_only=True),
+)
 _TRANSFORMER = (
     Param("d_model", kinds.COUNT, INFERRED),
     Param("nhead", kinds.COUNT, aliases=("heads",)),
@@ -132,13 +165,13 @@ _TRANSFORMER = (
     _BATCH_FIRST,
     Param("norm_first", kinds.TRUTH, False),
     _BIAS,
-    _CAUSAL,
+    *_MASK,
 )
 
 TYPES = [
     LayerType(
         "MultiheadAttention",
-        "Self-attention; causal masks later positions.",
+        "Self-attention; causal, window and chunk mask it.",
         (
             Param("embed_dim", kinds.COUNT, INFERRED),
             Param("num_heads", kinds.COUNT, aliases=("heads",)),
@@ -149,7 +182,7 @@ TYPES = [
             Param("kdim", kinds.optional(kinds.COUNT), None),
             Param("vdim", kinds.optional(kinds.COUNT), None),
             _BATCH_FIRST,
-            _CAUSAL,
+            *_MASK,
         ),
         _attention,
         _attention_in_torch,
@@ -158,7 +191,7 @@ TYPES = [
     ),
     LayerType(
         "TransformerEncoderLayer",
-        "Self-attention and a feed-forward block; causal masks later positions.",
+        "Self-attention and a feed-forward block; causal, window and chunk mask it.",
         _TRANSFORMER,
         _encoder_layer,
         _encoder_layer_in_torch,

@@ -80,6 +80,8 @@ class _Run:
         inputs = [self.tensors[source] for source in node.sources]
         if fitted.layer.looks_up_ids:  # zero is an id in every vocabulary
             inputs = [torch.zeros_like(tensor) for tensor in inputs]
+        if self.network.graph.frozen:  # a recording leaves out `.contiguous()`
+            inputs = [tensor.contiguous() for tensor in inputs]
         shared = self.shared[node.shares]
         ran = RealLayer.of(node, fitted, self.setup, shared)(inputs)
         self.tensors |= ran.tensors(index)

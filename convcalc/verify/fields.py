@@ -96,7 +96,8 @@ class Evidence:
         watched = self._watched(runner)
         for tensor, keys in watched.items():
             self._watch(runner, self.network, tensor, keys)
-        for tensor, keys in watched.items():
+        # Listed figures hold for the given size alone.
+        for tensor, keys in () if self.field.listed else watched.items():
             if self.failed or self.field.doubt or self.field.rf == 0 or self.confirmed >= set(keys):
                 continue
             if other := _resized(self.network, tensor, self.position):
@@ -196,7 +197,8 @@ class Evidence:
             return "an axis-wide layer hides it in a run of the whole network"
         if key == "jump":
             return self.obstacle or "the outputs do not step evenly, or are too few to show it"
-        return self.obstacle or "no output was seen to reach it, even on a longer input"
+        tried = "" if self.field.listed else ", even on a longer input"
+        return self.obstacle or f"no output was seen to reach it{tried}"
 
 
 def _upstream(network: Network, end: TensorId) -> list[TensorId]:

@@ -100,6 +100,11 @@ class Probe:
     def _by_output(self, levels: Tensor) -> list[int]:
         if self.output_axis is None:
             return [int(levels.max())]
+        if self.places.labels and (labels := self.places.labels[self.position]) is not None:
+            # Elements of no output, as a class token, go to a first entry that is then dropped.
+            slots = torch.from_numpy(labels[0] + 1).expand(levels.shape).flatten()
+            most = levels.new_zeros(self.places.sizes[self.position] + 1)
+            return most.scatter_reduce(0, slots, levels.flatten(), "amax")[1:].tolist()
         if self.places.axes[self.position] is not None:
             for axis, sizes in self.places.unpacking:
                 levels = torch.unflatten(levels, axis, sizes)

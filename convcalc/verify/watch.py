@@ -5,10 +5,12 @@ Here an `output` is an index along that axis of the tensor.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from math import inf
+from functools import cached_property
+from math import inf, lcm
 from typing import NamedTuple
 
 from convcalc import limits
@@ -88,14 +90,28 @@ class Watch:
                     self.predicted[output] = Extent(runs[0][0], runs[-1][1] - 1)
         return self.predicted[output]
 
+    @cached_property
+    def _period(self) -> int:
+        """After how many outputs the reads should repeat."""
+        steps = int(self.network.reads.period(self.position) / (self.field.jump or 1))
+        if not self.field.listed:
+            return steps
+
+        def last(output: int) -> int:
+            return read.last if (read := self._prediction(output)) else -1
+
+        # The outputs of one window end at the same input. The first window may be cut short.
+        second = bisect_right(range(self.size), last(0), key=last)
+        width = bisect_right(range(second, self.size), last(second), key=last)
+        return lcm(steps or 1, width or 1)
+
     def _showing(self, claims: Mapping[str, Number]) -> dict[int, bool]:
         """Few outputs that would confirm the claims, and whether their first input matters."""
         telling = self.network.reads.telling_outputs(self.tensor, self.position)
-        steps = int(self.network.reads.period(self.position) / (self.field.jump or 1))
         chosen: dict[int, bool] = {}
         for key, claim in claims.items():
             for output in (*chosen, *telling):
-                outputs = [output, output + steps] if key == "jump" else [output]
+                outputs = [output, output + self._period] if key == "jump" else [output]
                 reads = {
                     t: read for t in outputs if t < self.size and (read := self._prediction(t))
                 }
@@ -168,7 +184,7 @@ class Watch:
         """The figure as far as these outputs show it."""
         field = self.field
         if key == "jump":
-            steps = int(self.network.reads.period(self.position) / (field.jump or 1))
+            steps = self._period
             pairs = [(read, reads[t + steps]) for t, read in reads.items() if t + steps in reads]
             moves = [later.last - read.last for read, later in pairs if steps]
             return Fraction(max(moves), steps) if moves else None
