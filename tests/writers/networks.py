@@ -121,10 +121,12 @@ def built(code):
 
 def run_in_torch(model, report, batch=3):
     ids = any(row.type == "Embedding" for row in report.layers)
-    shape = at_batch(report.input, batch)
-    x = torch.zeros(shape, dtype=torch.int64 if ids else torch.float32)
+    dtype = torch.int64 if ids else torch.float32
+    inputs = [torch.zeros(at_batch(one.shape, batch), dtype=dtype) for one in report.inputs]
     with torch.no_grad():
-        output = model.train(report.network.graph.train)(x)
+        output = model.train(report.network.graph.train)(*inputs)
+    if isinstance(output, dict):
+        output = next(iter(output.values()))
     assert output.shape == at_batch(report.output, batch)
     assert sum(weight.numel() for weight in model.parameters()) == report.params
 

@@ -17,7 +17,8 @@ KEPT = ("output", "rf", "rf_min", "local_rf", "jump", "start", "lookahead", "cau
 
 def captured_alike(model, report):
     graph = report.network.graph
-    again = analyze(model, report.input, layout=report.layout, train=graph.train)
+    shapes = [one.shape for one in report.inputs]
+    again = analyze(model, shapes, layout=report.layout, train=graph.train)
     for key in (*KEPT, "params", "macs"):
         assert getattr(again, key) == getattr(report, key), key
 
