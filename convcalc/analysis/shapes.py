@@ -16,6 +16,8 @@ from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import Shape, elements, per_sample
 
 Origins = tuple[int | None, ...]
+_SOME_INTEGER = "an integer type"  # of unknown width, since sums and merges widen it
+_ID_DTYPES = ("int64", "int32", _SOME_INTEGER)
 
 
 class Tensor(NamedTuple):
@@ -24,6 +26,7 @@ class Tensor(NamedTuple):
     raw: bool  # only moved since the input, so it may still hold token ids
     channels: int | None = None  # the axis that the last layer with weights read as channels
     order: Order | None = None  # of its axes in memory
+    dtype: str | None = None  # where it follows from the dtypes that a spec gives its inputs
 
 
 class Fitted(NamedTuple):
@@ -89,7 +92,8 @@ def _input(graph: Graph, index: int) -> Fitted:
     ]
     # A recording leaves out `.contiguous()`, and torch has already run it.
     order = None if graph.frozen else Order(tuple(range(len(shape))))
-    tensor = Tensor(shape, tuple(origins), True, order=order)
+    dtype = None if graph.frozen else graph.inputs[index].dtype  # it leaves out casts too
+    tensor = Tensor(shape, tuple(origins), True, order=order, dtype=dtype)
     return Fitted(INPUT_TYPE, Args(), {}, None, (), Fit(shape, ()), tensor, {}, 0, 0)
 
 
@@ -140,6 +144,7 @@ def _fit(
     if layer.looks_up_ids and not first.raw:
         problem = "needs integer token ids, but an earlier layer has computed with them"
         raise Rejection(index, call, Quirk(problem, "put it first"))
+    dtype = _dtype_after(node, layer, fit, inputs)
     if owner and owner.fit.weights != fit.weights:
         problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
         raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))
@@ -153,7 +158,7 @@ def _fit(
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), fit.order)
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), fit.order, dtype)
     return Fitted(
         layer,
         args,
@@ -166,6 +171,32 @@ def _fit(
         params,
         elements(fit.shape),
     )
+
+
+def _dtype_after(node: Node, layer: LayerType, fit: Fit, inputs: Sequence[Tensor]) -> str | None:
+    """The output's dtype, where it is known. Raises SpecError if the weights cannot take an input.
+
+    A spec has no casts, so this is a contradiction in the request, like weights of two dtypes.
+    """
+    read = [one.dtype for one, route in zip(inputs, fit.routes, strict=True) if route is not None]
+    known = [dtype for dtype in read if dtype]
+    floats = [dtype for dtype in known if "float" in dtype or "complex" in dtype]
+    for dtype in known if fit.weights else ():
+        if dtype not in (_ID_DTYPES if layer.looks_up_ids else floats):
+            needs = "token ids of int64 or int32" if layer.looks_up_ids else "floats"
+            raise SpecError(
+                f"{node.name} ({layer.name}): got {dtype}, but needs {needs}",
+                node.place,
+                f"give the input the dtype {'long' if layer.looks_up_ids else 'float'},"
+                " or none if your code casts it",
+            )
+    # A function that the arguments name may give any dtype, as `sin` and `gt` do.
+    if not known or known != read or not layer.keeps_integers or fit.function:
+        return None
+    if floats:
+        return floats[0]
+    copies = len(set(known)) == 1 and (layer.view or layer.function == "copy")
+    return known[0] if copies else _SOME_INTEGER
 
 
 def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:
