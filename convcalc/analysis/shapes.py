@@ -158,7 +158,8 @@ def _fit(
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), fit.order, dtype)
+    order = fit.order or (first.order and Order(tuple(range(len(fit.shape))), certain=False))
+    output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order, dtype)
     return Fitted(
         layer,
         args,

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from convcalc.errors import SpecError
-from convcalc.indexing.maps import Dense, Frames, Prefix, Whole, Window
-from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Split, Step
+from convcalc.indexing.maps import Dense, Frames, Prefix, Shuffled, Whole, Window
+from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
 from convcalc.layers import checks, conv, kinds, merge
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, Function, LayerType, Order, Param
 from convcalc.layers.kinds import Misfit
@@ -75,7 +76,9 @@ def _frames(call: Call, args: Args) -> Fit:
     # takes the longer for the outer one.
     axes = call.order.axes
     place = axes.index(axis) + (args.step > 1 or args.size <= window.size_out)
-    return Fit(shape, (steps,), order=Order((*axes[:place], rank, *axes[place:]), overlaps=True))
+    return Fit(
+        shape, (steps,), order=Order((*axes[:place], rank, *axes[place:]), True, call.order.certain)
+    )
 
 
 def _matmul(call: Call, args: Args) -> Fit:
@@ -168,8 +171,22 @@ def _convolve(call: Call, args: Args) -> Fit:
     fit = layer.rule(inner, layer.checked(given, layer.rank))
     if call.shapes[2:] and call.shapes[2] != channels[1:]:
         raise Misfit(f"the bias, {shape_text(call.shapes[2])}, needs {channels[1]} entries")
-    kernels = [[Opaque(per_sample(shape), per_sample(fit.shape))] for shape in call.shapes[1:]]
+    sizes = per_sample(fit.shape)
+    kernels = [
+        _kernel_route(per_sample(shape), sizes, args.transposed) for shape in call.shapes[1:]
+    ]
     return fit._replace(routes=[*fit.routes, *kernels], weights={})
+
+
+def _kernel_route(weight: Sequence[int], output: Sequence[int], transposed: bool) -> Route:
+    """Each output channel reads its own part of a weight or a bias."""
+    if transposed or len(output) < len(weight):
+        return [Opaque(tuple(weight), tuple(output))]
+    # Near the borders some taps meet only padding, which matters if the taps differ in their reads.
+    steps: list[Step] = [Along(axis, Shuffled(weight[axis], 1)) for axis in range(2, len(weight))]
+    steps += [Along(1, Dense(weight[1], 1))] if weight[1:] else [Merge(1, ())] * (len(output) - 1)
+    steps.append(Permute((1, 0, *range(2, len(output)))))
+    return steps + merge.broadcast_steps((1, output[1], *[1] * len(output[2:])), tuple(output))
 
 
 def _convolve_in_torch(backend: Backend, args: Args, x: Any, weight: Any, bias: Any = None) -> Any:

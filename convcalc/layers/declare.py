@@ -36,6 +36,7 @@ class Order(NamedTuple):
 
     axes: tuple[int, ...]  # outermost first
     overlaps: bool = False  # two axes share memory, so the order is lost if axes move again
+    certain: bool = True  # false behind a layer that has only most likely left its axes in order
 
 
 class State(NamedTuple):

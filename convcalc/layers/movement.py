@@ -8,7 +8,7 @@ from typing import Any
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Merge, Permute, Split, reshaping
 from convcalc.layers import kinds
-from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Order, Param
+from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.free_batch import rearranged
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import N, batch_axes, per_sample, shape_text, with_axis
@@ -17,7 +17,7 @@ from convcalc.shapes import N, batch_axes, per_sample, shape_text, with_axis
 def _permuted(call: Call, order: Sequence[int]) -> Fit:
     in_memory = None
     if call.order and not call.order.overlaps:
-        in_memory = Order(tuple(order.index(axis) for axis in call.order.axes))
+        in_memory = call.order._replace(axes=tuple(order.index(axis) for axis in call.order.axes))
     shape = tuple(call.shape[axis] for axis in order)
     return Fit(shape, ([Permute(tuple(order))],), order=in_memory)
 

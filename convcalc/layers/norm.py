@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+from convcalc.errors import SpecError
 from convcalc.indexing.maps import Blocks, Whole, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
@@ -133,11 +134,14 @@ def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
         call.need_rank("NCHW")
     call.need_axes(3)
     if call.order and not _last_axes_in_a_row(call.order.axes, call.shape):
-        raise Misfit(
-            f"got {shape_text(call.shape)} with its last axes out of order in memory, and torch"
-            " must view them as one",
-            "put Flatten(3) before it, and Unflatten after it",
-        )
+        problem = "with its last axes out of order in memory, and torch must view them as one"
+        fix = "put Flatten(3) before it, and Unflatten after it"
+        if not call.order.certain:
+            raise SpecError(
+                f"cannot tell: {shape_text(call.shape)} may come {problem}",
+                fix=fix,
+            )
+        raise Misfit(f"got {shape_text(call.shape)} {problem}", fix)
     before = (args.size - cross_map) // 2
     window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
     padded = elements(with_axis(call.shape, 1, window.size_in + args.size))

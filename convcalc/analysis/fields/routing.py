@@ -176,7 +176,7 @@ class Router(Joiner):
             if length in sizes_made(step) and length > 1 and after.parts:
                 old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
                 cut = type(step) is Split and old is not new
-                if cut or not after.keeps_apart(position):
+                if cut or after.in_frames or not after.keeps_apart(position):
                     self._regrown.add(position)
 
     def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:

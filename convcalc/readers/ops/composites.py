@@ -52,8 +52,12 @@ def patched(log: LayerLog, view: View | None, new: TensorId, old: TensorId) -> T
             part, new = range(start, start + 1), log.add("unsqueeze", {"dim": dim}, new)
         else:
             part = range(shape[dim])[view.args["start"] : view.args["stop"] : view.args["step"]]
-        if len(part) > 1 and part.step > 1:
-            new, part = _interleaved(log, new, old, dim, part), range(part[0], part[-1] + 1)
+        if part.step > 1:
+            stop = min(part[-1] + part.step, shape[dim])
+            new = viewed(
+                log, sliced(dim, 0, stop - part[0]), _interleaved(log, new, old, dim, part)
+            )
+            part = range(part[0], stop)
         before = [viewed(log, sliced(dim, 0, part[0]), old)] if part[0] else []
         after = (
             [viewed(log, sliced(dim, part[-1] + 1, None), old)] if part[-1] + 1 < shape[dim] else []
@@ -63,16 +67,16 @@ def patched(log: LayerLog, view: View | None, new: TensorId, old: TensorId) -> T
 
 
 def _interleaved(log: LayerLog, new: TensorId, old: TensorId, dim: int, part: range) -> TensorId:
-    """From the first index of `part` to its last: `new` at those indices, and `old` between."""
-    phases = [new]
-    for offset in range(1, part.step):
-        between = viewed(log, sliced(dim, part[0] + offset, part[-1], part.step), old)
-        one_more = [0, 0] * (len(log.shapes[old]) - 1 - dim) + [0, 1]
-        phases.append(log.add("pad", {"pad": one_more}, between))
-    woven = log.add(
-        "Flatten", {"start_dim": dim, "end_dim": dim + 1}, stacked(log, phases, dim + 1)
+    """From the first index of `part` on: `new` at its indices, and `old` between them."""
+    longer = log.add(
+        "pad", {"pad": [0, 0] * (len(log.shapes[old]) - 1 - dim) + [0, part.step]}, old
     )
-    return viewed(log, sliced(dim, 0, part[-1] - part[0] + 1), woven)
+    between = [
+        viewed(log, sliced(dim, part[0] + offset, part[-1] + part.step, part.step), longer)
+        for offset in range(1, part.step)
+    ]
+    phases = stacked(log, [new, *between], dim + 1)
+    return log.add("Flatten", {"start_dim": dim, "end_dim": dim + 1}, phases)
 
 
 def stacked(log: LayerLog, sources: Sequence[TensorId], dim: int) -> TensorId:

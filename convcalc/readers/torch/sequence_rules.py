@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from convcalc.graph import TensorId
+from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.composites import repeated
 from convcalc.readers.torch.executor import Executor
 from convcalc.readers.torch.lowering import Lowering, hiding
@@ -41,9 +43,7 @@ def _recurrent(executor: Executor, call: OpCall) -> Any:
     _, fit = low.log.draft(layer, args, low.source(x))
     if [state.shape for state in first_states] != [state.shape for state in fit.states.values()]:
         return None
-    source = low.weighted(
-        layer, args, x, named.params, lambda x: low.also_reading("first_state", x, first_states)
-    )
+    source = low.weighted(layer, args, x, named.params, partial(_started, low, named, first_states))
     if source is None:
         return None
     sources = [source, *(TensorId(source.node, state) for state in fit.states)]
@@ -55,6 +55,21 @@ def _recurrent(executor: Executor, call: OpCall) -> Any:
         states = [meta_tensor(state.shape, x.dtype) for state in first_states]
         backings = meta_tensor(output.shape, x.dtype).transpose(*axes), *states
     return tuple(executor.live(name, *pair) for pair in zip(sources, backings, strict=True))
+
+
+def _started(low: Lowering, named: Named, states: list[Tensor], x: TensorId) -> TensorId:
+    """The input of a recurrent layer, with every step reading the first states."""
+    if named.bidirectional or named.num_layers > 1:  # each part of a state reaches other outputs
+        return low.also_reading("first_state", x, states)
+    for state in states:
+        if not low.is_live(state):
+            low.count(low.tracker.value(state))
+            continue
+        each = low.add(fallbacks.reduction("first_state"), {"dim": 2, "keepdim": True}, state)
+        if named.batch_first:
+            each = low.log.add("transpose", {"dim0": 0, "dim1": 1}, each)
+        x = low.log.add(fallbacks.elementwise("first_state"), {}, x, each)
+    return x
 
 
 def _by_torch(executor: Executor, call: OpCall, source: TensorId, operands: list[Tensor]) -> Any:

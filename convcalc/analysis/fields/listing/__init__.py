@@ -30,6 +30,8 @@ from convcalc.indexing.regions import Block, Region, region_of
 from convcalc.indexing.steps import Along, Opaque, Route, sizes_made
 from convcalc.shapes import Shape, per_sample
 
+_TWO_AXES = "two of its axes could be the positions, and one has the input's length"
+
 
 class Reach(NamedTuple):
     """What one tensor reads along one position axis of the input."""
@@ -256,6 +258,9 @@ class Listing:
             figures = {key: getattr(timing, key) for key in ("jump", "start", "lookahead")}
             return Listed(field._replace(**figures, doubt=doubt or timing.doubt), None)
         size, jump = int(labels.max()) + 1, anchors.jump
+        stamped = position in self.router.stamped.get(made, ())
+        if stamped and size != length and position in self.router.flows[made].roles:
+            field = field._replace(doubt=doubt or Doubt(first_doubt.node, _TWO_AXES))
         stamp = Fraction(1) if size == length else jump
         reading = reading[reading < size]
         ahead = lasts[reading] - (-((reading + 1) * stamp.numerator // -stamp.denominator) - 1)
@@ -280,7 +285,8 @@ class Listing:
         long = [axis for axis, size in enumerate(sizes) if size == length > 1 and axis not in taken]
         varying = [axis for axis in long if axis in varying_axes(one.ends)]
         if placed:  # only the steps inside its frames can be mistaken for it
-            varying = [axis for axis in long if axis in varying_axes(one.anchors.array)]
+            frames = one.anchors.labels().max() + 1
+            varying = [axis for axis in long if one.anchors.count_along(axis) > frames]
         wrt = TensorId(self.graph.wrt)
         if self.router.flows[wrt].roles[0] == BATCH and sizes[:1] == self._shape(wrt)[:1]:
             long = [axis for axis in long if axis]  # the batch may have that size too

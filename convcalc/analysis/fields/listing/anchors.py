@@ -23,7 +23,7 @@ from convcalc.indexing.steps import Along, Opaque, Route
 # grid: it shares an axis with other positions or the batch, as in tokens or windows.
 # gone: it has collapsed, or has been flattened into features.
 # mixed: a reshape has scrambled it with features.
-# lost: a layer has slid along such a mixture, so no later reshape can sort it out.
+# lost: a layer has worked along such a mixture, so no later reshape can sort it out.
 Kind = Literal["axis", "grid", "gone", "mixed", "lost"]
 
 
@@ -40,6 +40,11 @@ class Anchors(NamedTuple):
     def placed(self) -> bool:
         """Whether the tensor has outputs along this position axis."""
         return self.kind in ("axis", "grid")
+
+    def count_along(self, axis: int) -> int:
+        """How many different anchors a line along the axis starts at."""
+        others = tuple(other for other in range(self.array.ndim) if other != axis + 1)
+        return len(_distinct(np.fmin.reduce(self.array, others))[0])
 
     def labels(self) -> Array:
         """The index of the output that each element belongs to, or -1 for none."""
@@ -71,21 +76,28 @@ def moved(mover: Mover, anchors: Anchors, route: Route, weighted: bool) -> Ancho
             array = mover.rearranged(array, step)
         elif step.map.identity or isinstance(step.map, Prefix):
             continue
-        elif isinstance(step.map, Segment | Take):
+        elif isinstance(step.map, Segment):
             array = copied(mover, array, step)
-        elif array.shape[step.axis + 1] == 1:
-            continue
-        elif isinstance(step.map, Blocks):
-            array = -mover.forward(-array, [step])
-        elif isinstance(step.map, Whole):
-            array = _across(array, step, jump, weighted and kind == "axis")
-        elif isinstance(step.map, Window) and step.map.kernel == 1:
-            array, jump = copied(mover, array, step), jump * step.map.advance
-        elif kind == "mixed":
-            array, kind = np.zeros([1] * array.ndim), "lost"
-        else:
-            array, jump = _slid(array, step, jump)
+        elif array.shape[step.axis + 1] > 1 or isinstance(step.map, Take):
+            before = array
+            array, jump = _along(mover, array, step, jump, weighted and kind == "axis")
+            if kind == "mixed" and array is not before and varying_axes(array):
+                array, kind = np.zeros([1] * array.ndim), "lost"
     return anchors if array is anchors.array else Anchors(array, jump, kind)
+
+
+def _along(
+    mover: Mover, array: Array, step: Along, jump: Fraction, stretches: bool
+) -> tuple[Array, Fraction]:
+    if isinstance(step.map, Take):
+        return copied(mover, array, step), jump
+    if isinstance(step.map, Blocks):
+        return -mover.forward(-array, [step]), jump
+    if isinstance(step.map, Whole):
+        return _across(array, step, jump, stretches), jump
+    if isinstance(step.map, Window) and step.map.kernel == 1:
+        return copied(mover, array, step), jump * step.map.advance
+    return _slid(array, step, jump)
 
 
 def _across(array: Array, step: Along, jump: Fraction, stretches: bool) -> Array:
