@@ -218,6 +218,15 @@ CUMSUM = LayerType(
     lambda backend, args, x: x.cumsum(args.dim),
     keeps_integers=True,
 )
+MATMUL = LayerType(
+    "matmul",
+    "The matrix product of two inputs.",
+    (),
+    _matmul,
+    lambda backend, args, left, right: backend.torch.matmul(left, right),
+    function="matmul",
+    inputs=(2, 2),
+)
 
 TYPES = [
     LayerType(
@@ -261,15 +270,7 @@ TYPES = [
         keeps_integers=True,
         view=True,
     ),
-    LayerType(
-        "matmul",
-        "The matrix product of two inputs.",
-        (),
-        _matmul,
-        lambda backend, args, left, right: backend.torch.matmul(left, right),
-        function="matmul",
-        inputs=(2, 2),
-    ),
+    MATMUL,
     LayerType(
         "scaled_dot_product_attention",
         "Attention of a query, a key and a value. A fourth input is its mask.",

@@ -90,7 +90,7 @@ class Trial:
 
     def keeps_length(self, letter, oracle):
         output = oracle.output
-        return letter in output.layout and output.size(letter) == oracle.input.size(letter)
+        return letter in output.layout and output.size(letter) == oracle.input.size(letter) > 1
 
     def shares_positions(self, letter):
         """Whether an output index means the same to the report as to the program."""

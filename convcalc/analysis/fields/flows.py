@@ -74,14 +74,6 @@ class Flow(NamedTuple):
     def holds(self, position: int) -> bool:
         return any(position in positions_in(role) for role in self.roles)
 
-    @property
-    def in_frames(self) -> bool:
-        """Whether some axis holds the steps inside the frames of a position axis."""
-        packed = (
-            inner for role in self.roles if isinstance(role, Packed) for _, inner in role.factors
-        )
-        return IN_FRAME in self.roles or IN_FRAME in packed
-
     def keeps_apart(self, position: int) -> bool:
         """Whether the position lies on an axis without features: its own, or one of tokens."""
         holders = (role for role in self.roles if position in positions_in(role))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 
 from convcalc import limits
 from convcalc.analysis.fields import regrouping
@@ -176,7 +177,7 @@ class Router(Joiner):
             if length in sizes_made(step) and length > 1 and after.parts:
                 old, new = (flow.parts[0].tracks[position].local for flow in (before, after))
                 cut = type(step) is Split and old is not new
-                if cut or after.in_frames or not after.keeps_apart(position):
+                if cut or not after.keeps_apart(position):
                     self._regrown.add(position)
 
     def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
@@ -191,6 +192,11 @@ class Router(Joiner):
                 for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
                 if size == length and _may_be_features(role)
             ]
+            if axes and position in flow.roles:  # either axis may be time, in later layers too
+                doubt = self.doubt("its reshape mixes positions with other axes")
+                self.flows[made] = self.flows[made].changed(
+                    [position], partial(Track.doubted, doubt=doubt)
+                )
             if axes:
                 flow = self._rebuilt(flow, [position])
             if free := [axis for axis in axes if axis not in stamped.values()]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 from convcalc.indexing.maps import Dense, Masked, Repeat, Shuffled, Spread, Take, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Split, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.captured import CUMSUM, broadcast
+from convcalc.layers.captured import CUMSUM, MATMUL, broadcast
 from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.reduce import SUM
@@ -97,6 +97,9 @@ def shuffled(name: str, macs_exact: bool) -> LayerType:
         return Fit(tuple(args.shape), (steps,), macs_exact=macs_exact)
 
     return _recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
+
+
+DISTANCES = _recorded("distances", MATMUL.rule)
 
 
 def _masked(call: Call, args: Args) -> Fit:

@@ -174,18 +174,23 @@ def _triangle(name: str, low: Lowering, call: Named) -> TensorId:
     return low.log.masked(source, [-2, -1], known=True)
 
 
-def _unreduced(name: str, low: Lowering, call: Named) -> TensorId | None:
-    """A loss with reduction="none"."""
-    return None if call.reduction else _elementwise(name, low, call)
+def _loss(name: str, low: Lowering, call: Named) -> TensorId:
+    source = _elementwise(name, low, call)
+    return low.log.add(fallbacks.reduction(name), {}, source) if call.reduction else source
+
+
+def _distances(low: Lowering, call: Named) -> TensorId:
+    """Between each row of one operand and each row of the other. It costs what a product does."""
+    left, right = map(low.source, tensors_in(vars(call)))
+    right = low.log.add("transpose", {"dim0": -2, "dim1": -1}, right)
+    return low.log.add(fallbacks.DISTANCES, {}, left, right)
 
 
 PRODUCT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "einsum": _einsum,
+    "_euclidean_dist": _distances,
     **{name: partial(_triangle, name) for name in ("tril", "triu")},
-    **{
-        f"{name}_loss": partial(_unreduced, f"{name}_loss")
-        for name in ("mse", "smooth_l1", "huber")
-    },
+    **{f"{name}_loss": partial(_loss, f"{name}_loss") for name in ("mse", "smooth_l1", "huber")},
 }

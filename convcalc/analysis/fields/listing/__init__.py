@@ -30,8 +30,6 @@ from convcalc.indexing.regions import Block, Region, region_of
 from convcalc.indexing.steps import Along, Opaque, Route, sizes_made
 from convcalc.shapes import Shape, per_sample
 
-_TWO_AXES = "two of its axes could be the positions, and one has the input's length"
-
 
 class Reach(NamedTuple):
     """What one tensor reads along one position axis of the input."""
@@ -43,6 +41,9 @@ class Reach(NamedTuple):
     global_from: int | None = None
     doubt: Doubt | None = None
     regrown: bool = False  # an axis of the input's length was made while the position had no place
+    torn: bool = (
+        False  # a reshape has spread the position over a second axis, of the input's length
+    )
 
 
 class Listed(NamedTuple):
@@ -144,7 +145,9 @@ class Listing:
                     for axis in _own_axes(other)
                 }
                 one = self._rebuilt(one, position, routes, fitted, sizes, taken)
-            along[position] = one
+            beside = set(one.anchors.axes) - set(_own_axes(one))
+            torn = any(sizes[axis] == self.lengths[position] for axis in beside)
+            along[position] = one._replace(torn=one.torn or torn)
         self._keep(made, along)
 
     def _followed(
@@ -184,6 +187,7 @@ class Listing:
             min((one.global_from for one in operands if one.global_from is not None), default=None),
             min(doubts, default=None),
             any(one.regrown for one in operands),
+            any(one.torn for one in operands),
         )
 
     def _rebuilt(
@@ -201,6 +205,8 @@ class Listing:
         slid = slid_axes(fitted, routes[0][1]) if same_axes and one.anchors.kind == "gone" else ()
         for axis in (axis for axis in slid if axis not in taken and sizes[axis] > 1):
             jump = Fraction(length, sizes[axis])
+            if 1 not in (jump.numerator, jump.denominator):  # then any jump would be a guess
+                return one._replace(anchors=one.anchors._replace(kind="lost"))
             return one._replace(anchors=anchoring.along_axis(axis, sizes[axis], rank, jump))
         made = any(length in sizes_made(step) for _, route in routes for step in route)
         return one._replace(regrown=length in sizes and (one.regrown or made))
@@ -227,6 +233,9 @@ class Listing:
         )
         anchors = self._as_output(made, along, position)
         labels = anchors.labels() if anchors.placed else None
+        short = labels is not None and labels.max() + 1 != self.lengths[position]
+        if first_doubt and one.torn and short and self._long_axes(made, along, position):
+            anchors, labels = anchors._replace(kind="mixed"), None  # either axis may be meant
         if not first_doubt:
             return Listed(bound, labels)
         length, doubt = self.lengths[position], one.doubt
@@ -258,9 +267,6 @@ class Listing:
             figures = {key: getattr(timing, key) for key in ("jump", "start", "lookahead")}
             return Listed(field._replace(**figures, doubt=doubt or timing.doubt), None)
         size, jump = int(labels.max()) + 1, anchors.jump
-        stamped = position in self.router.stamped.get(made, ())
-        if stamped and size != length and position in self.router.flows[made].roles:
-            field = field._replace(doubt=doubt or Doubt(first_doubt.node, _TWO_AXES))
         stamp = Fraction(1) if size == length else jump
         reading = reading[reading < size]
         ahead = lasts[reading] - (-((reading + 1) * stamp.numerator // -stamp.denominator) - 1)
@@ -281,19 +287,25 @@ class Listing:
         framed = len(varying_axes(one.anchors.array)) > 1
         if placed and (len(along) > 1 or not framed):
             return one.anchors
-        taken = {axis for other in along if other is not one for axis in _own_axes(other)}
-        long = [axis for axis, size in enumerate(sizes) if size == length > 1 and axis not in taken]
+        long = self._long_axes(made, along, position)
         varying = [axis for axis in long if axis in varying_axes(one.ends)]
         if placed:  # only the steps inside its frames can be mistaken for it
             frames = one.anchors.labels().max() + 1
             varying = [axis for axis in long if one.anchors.count_along(axis) > frames]
-        wrt = TensorId(self.graph.wrt)
-        if self.router.flows[wrt].roles[0] == BATCH and sizes[:1] == self._shape(wrt)[:1]:
-            long = [axis for axis in long if axis]  # the batch may have that size too
         if axes := varying or (long if one.regrown else []):
             axis = self.axes[position] if self.axes[position] in axes else axes[0]
             return anchoring.along_axis(axis, length, len(sizes), Fraction(1))
         return one.anchors
+
+    def _long_axes(self, made: TensorId, along: Sequence[Reach], position: int) -> list[int]:
+        """The axes of the input's length that hold neither another position nor the batch."""
+        others = [*along[:position], *along[position + 1 :]]
+        taken, sizes = {axis for other in others for axis in _own_axes(other)}, self._shape(made)
+        wrt = TensorId(self.graph.wrt)
+        if self.router.flows[wrt].roles[0] == BATCH and sizes[:1] == self._shape(wrt)[:1]:
+            taken.add(0)
+        length = self.lengths[position]
+        return [axis for axis, size in enumerate(sizes) if size == length > 1 and axis not in taken]
 
     def _shape(self, tensor: TensorId) -> tuple[int, ...]:
         fitted = self.fitted[tensor.node]
