@@ -111,7 +111,8 @@ def _inferred(graph: Graph, earlier: Sequence[str]) -> str:
                 elif role not in "NC" or role not in roles.values():
                     roles.setdefault(axis, role)
             if fitted.layer.looks_up_ids:
-                embedded |= any(origin is not None for origin in fitted.inputs[0].origins[index])
+                origins = fitted.inputs[0].origins[index]
+                embedded |= len(graph.inputs) == 1 or any(axis is not None for axis in origins)
             if len(roles) == len(shape):
                 break
     for axis in guesses:

@@ -305,6 +305,22 @@ class Resample(IndexMap):
         return f"⌊{self.size_in}·{self.scale}⌋" if self.scale else None
 
 
+class Antialiased(Resample):
+    """A linear or cubic resize that shrinks the axis, with its kernel widened by the ratio."""
+
+    def taps(self, output: int) -> Sequence[int]:
+        point, reach = self.slope * output + self.offset, self._reach()
+        near = range(-((reach - point) // self.unit), (point + reach) // self.unit + 1)
+        # A cubic kernel is zero at one step from its centre.
+        return [tap for tap in near if abs(tap * self.unit - point) != self.slope]
+
+    def cone(self) -> Cone:
+        return Cone(self.slope, self.offset - self._reach(), self.offset + self._reach(), self.unit)
+
+    def _reach(self) -> int:
+        return (2 if self.kernel == "cubic" else 1) * self.slope - 1
+
+
 class Nearest(Resample):
     """A nearest resize. torch computes its indices in float32, which can pick a neighbour.
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
 from math import floor, isfinite
 from typing import Any
 
-from convcalc.indexing.maps import IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
+from convcalc.indexing.maps import Antialiased, IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
 from convcalc.layers.declare import POSITION_LETTERS, Args, Backend, Call, Fit, LayerType, Param
@@ -97,6 +98,18 @@ def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
     return _resized(call, args, sizes, scales)
 
 
+def antialiased(call: Call, args: Args) -> Fit:
+    """Upsample's rule with antialias=True, which only the function has."""
+    fit, steps = _upsample(call, args), []
+    for step in fit.routes[0] or ():
+        assert isinstance(step, Along) and isinstance(step.map, Resample)
+        old = step.map
+        ratio = Fraction(old.advance, old.period)
+        new = Antialiased(old.size_in, old.size_out, old.kernel, old.scale, ratio)
+        steps.append(Along(step.axis, new) if ratio > 1 else step)
+    return fit._replace(routes=(steps,))
+
+
 def _resize_like(call: Call, args: Args) -> Fit:
     axes, like = _axes(call, args.mode, args.align_corners), call.shapes[1]
     if len(like) != len(call.shape):
@@ -114,21 +127,23 @@ def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:
     return LayerType(name, summary, (_SIZE, _SCALE_FACTOR), rule, bare=("scale_factor",))
 
 
-TYPES = [
-    LayerType(
-        "Upsample",
-        "Resize to a size or by a factor. In the short form a bare number is the factor.",
-        (
-            _SIZE,
-            _SCALE_FACTOR,
-            _MODE,
-            _ALIGN,
-            Param("recompute_scale_factor", kinds.optional(kinds.FLAG), None),
-        ),
-        _upsample,
-        aliases=("interpolate", "resize"),
-        bare=("scale_factor",),
+UPSAMPLE = LayerType(
+    "Upsample",
+    "Resize to a size or by a factor. In the short form a bare number is the factor.",
+    (
+        _SIZE,
+        _SCALE_FACTOR,
+        _MODE,
+        _ALIGN,
+        Param("recompute_scale_factor", kinds.optional(kinds.FLAG), None),
     ),
+    _upsample,
+    aliases=("interpolate", "resize"),
+    bare=("scale_factor",),
+)
+
+TYPES = [
+    UPSAMPLE,
     _upsampling("UpsamplingNearest2d", "Nearest resize.", mode="nearest", align_corners=None),
     _upsampling(
         "UpsamplingBilinear2d",

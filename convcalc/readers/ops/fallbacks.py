@@ -14,6 +14,7 @@ from convcalc.layers.captured import CUMSUM, MATMUL, broadcast
 from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.reduce import SUM
+from convcalc.layers.resize import UPSAMPLE, antialiased
 from convcalc.shapes import elements, per_sample, with_axis
 
 
@@ -99,7 +100,28 @@ def shuffled(name: str, macs_exact: bool) -> LayerType:
     return _recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
 
 
-DISTANCES = _recorded("distances", MATMUL.rule)
+def _distances(call: Call, args: Args) -> Fit:
+    return MATMUL.rule(call, args)._replace(macs=0, macs_exact=False)
+
+
+def _unpooled(call: Call, args: Args) -> Fit:
+    """Each value goes somewhere in the window that it came from, as the second input says."""
+    first, steps = len(call.shape) - len(args.size), []
+    for axis, (size, *window) in enumerate(
+        zip(args.size, args.kernel, args.stride, args.padding, strict=True), first
+    ):
+        spread = partial(Spread, call.size(axis), window[0], window[1], 1, window[2])
+        steps.append(Along(axis, spread(size - spread().size_out)))
+    return Fit((*call.shape[:first], *args.size), (steps, steps))
+
+
+DISTANCES = _recorded("distances", _distances)
+ANTIALIASED = _recorded("antialiased_resize", antialiased, *UPSAMPLE.params)
+UNPOOLED = _recorded(
+    "max_unpool",
+    _unpooled,
+    *(Param(name, kinds.INTEGERS) for name in ("size", "kernel", "stride", "padding")),
+)
 
 
 def _masked(call: Call, args: Args) -> Fit:

@@ -180,7 +180,7 @@ def _loss(name: str, low: Lowering, call: Named) -> TensorId:
 
 
 def _distances(low: Lowering, call: Named) -> TensorId:
-    """Between each row of one operand and each row of the other. It costs what a product does."""
+    """Between each row of one operand and each row of the other."""
     left, right = map(low.source, tensors_in(vars(call)))
     right = low.log.add("transpose", {"dim0": -2, "dim1": -1}, right)
     return low.log.add(fallbacks.DISTANCES, {}, left, right)
@@ -190,7 +190,7 @@ PRODUCT_RULES: dict[str, Rule] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "einsum": _einsum,
-    "_euclidean_dist": _distances,
+    **dict.fromkeys(("_euclidean_dist", "_cdist_forward"), _distances),
     **{name: partial(_triangle, name) for name in ("tril", "triu")},
     **{f"{name}_loss": partial(_loss, f"{name}_loss") for name in ("mse", "smooth_l1", "huber")},
 }

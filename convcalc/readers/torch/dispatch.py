@@ -43,6 +43,7 @@ from convcalc.readers.torch.sequence_rules import (
     SEQUENCE_RULES,
     kernels_may_differ,
     scaled_dot_product,
+    unpacked,
 )
 from convcalc.readers.torch.tensors import StandIn, mapped, tensors_in
 from convcalc.shapes import per_sample
@@ -108,6 +109,9 @@ class OperatorWatcher(internals.DispatchMode):
             return call.named.self
         if sig.written == ("self",) and not any(target.numel() for target in call.targets):
             return call.named.self
+        if plainly := unpacked(sig.name, self.low, call.named):
+            with self:
+                return plainly()
         made = self._by_rule(call, _rule_for(sig))
         if made is not None:
             return made

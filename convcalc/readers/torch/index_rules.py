@@ -25,6 +25,8 @@ def _moved(
     numbers = move(torch.arange(prod(sizes)).view(sizes))
     if not numbers.numel():
         return None
+    if list(numbers.shape) == sizes and torch.equal(numbers.flatten(), torch.arange(prod(sizes))):
+        return source
     if len(axes) > 1:
         source = low.log.add("Flatten", {"start_dim": axes[0], "end_dim": axes[-1]}, source)
     if not numbers.dim():

@@ -222,6 +222,17 @@ def _istft(low: Lowering, call: Named) -> TensorId | None:
     return low.log.add(fallbacks.ISTFT, args, source)
 
 
+def _quantised(low: Lowering, call: Named) -> TensorId | None:
+    """Rounding, by a scale and a zero point that do not follow the input."""
+    if low.is_live(call.scale) or low.is_live(call.zero_point):
+        return None
+    return low.also_reading(
+        "",
+        low.add(fallbacks.elementwise("fake_quantize"), {}, call.self),
+        [call.scale, call.zero_point],
+    )
+
+
 def _running(name: str, low: Lowering, call: Named) -> TensorId | None:
     return low.add(fallbacks.running(name), vars(call), call.self) if call.self.dim() else None
 
@@ -307,6 +318,9 @@ LAYER_RULES: dict[str, Rule] = {
     **{name: partial(_running, name) for name in ("cumprod", "cummax", "cummin", "logcumsumexp")},
     **INDEX_RULES,
     "stack": _stack,
+    **dict.fromkeys(
+        ("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"), _quantised
+    ),
     "roll": _roll,
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
@@ -334,7 +348,30 @@ _LAYERS = {
 
 def _interpolate(low: Lowering, call: Named) -> TensorId | None:
     sized_by_tensors = any(True for _ in tensors_in([call.size, call.scale_factor]))
-    return None if call.antialias or sized_by_tensors else as_layer("Upsample", low, call)
+    if sized_by_tensors or (
+        call.antialias and (call.align_corners or call.mode not in ("bilinear", "bicubic"))
+    ):
+        return None
+    return low.add(fallbacks.ANTIALIASED if call.antialias else "Upsample", vars(call), call.self)
+
+
+def _unpool(rank: int, low: Lowering, call: Named) -> TensorId | None:
+    """Only with the indices of a pool that has the same windows."""
+    pool = low.log.entries[low.source(call.indices).node]
+    if pool.layer.name != f"MaxPool{rank}d" or call.indices.shape != call.self.shape:
+        return None
+    mine = pool.layer.checked(vars(call), rank)
+    windows = [
+        (args.kernel_size, args.stride or args.kernel_size, args.padding, args.dilation)
+        for args in (mine, pool.layer.checked(pool.args, rank))
+    ]
+    if windows[0] != windows[1]:
+        return None
+    kernel, stride, padding, _ = windows[0]
+    each = zip(call.self.shape[-rank:], kernel, stride, padding, strict=True)
+    size = (call.output_size or [(n - 1) * s + k - 2 * p for n, k, s, p in each])[-rank:]
+    args = {"size": size, "kernel": kernel, "stride": stride, "padding": padding}
+    return low.add(fallbacks.UNPOOLED, args, call.self, call.indices)
 
 
 def _embedding(low: Lowering, call: Named) -> TensorId | None:
@@ -343,6 +380,7 @@ def _embedding(low: Lowering, call: Named) -> TensorId | None:
 
 FUNCTION_RULES: dict[str, Rule] = {
     **{name: partial(as_layer, layer) for name, layer in _LAYERS.items()},
+    **{f"max_unpool{rank}d": partial(_unpool, rank) for rank in (1, 2, 3)},
     "interpolate": _interpolate,
     "embedding": _embedding,
 }

@@ -114,7 +114,6 @@ _UNTAGGED = (
     "where",
     "complex",
     "polar",
-    "fake_quantize_per_tensor_affine",
 )
 REDUCTIONS = {
     "mean": "mean",

@@ -27,7 +27,7 @@ from convcalc.readers.torch.executor import RANDOM, SELECTION, Executor, Needs, 
 from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.naming import Naming, Recording, layer_of
 from convcalc.readers.torch.state import Generators, preserved, seed_generators
-from convcalc.readers.torch.tensors import Unrecorded, meta_tensor
+from convcalc.readers.torch.tensors import Unrecorded, meta_tensor, tensors_in
 from convcalc.shapes import Shape, per_sample, shape_text
 
 
@@ -247,6 +247,9 @@ class Run:
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == self.thread:
+            # Rows that a write has left waiting belong to the caller.
+            for tensor in filter(self.low.is_live, tensors_in(inputs)):
+                self.low.tracker.content(self.low.tracker.value(tensor))()
             self.log.enter(module)
 
     def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> Any:

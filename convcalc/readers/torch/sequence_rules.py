@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convcalc.graph import TensorId
@@ -229,4 +230,44 @@ ATTENTION = "multi_head_attention_forward"
 SEQUENCE_RULES: dict[str, Callable[[Executor, OpCall], Any]] = {
     **dict.fromkeys(_GATES, _recurrent),
     ATTENTION: _multi_head,
+}
+
+
+def unpacked(name: str, low: Lowering, named: Named) -> Callable[[], Any] | None:
+    """What an operation on packed sequences does in plain operations, if all are equally long."""
+    lengths = getattr(named, "lengths", getattr(named, "batch_sizes", None))
+    if name not in _PACKED or lengths is None or not low.is_known(lengths):
+        return None
+    counts = lengths.tolist()
+    return partial(_PACKED[name], named, counts[0], len(counts)) if len(set(counts)) == 1 else None
+
+
+def _packed(named: Named, steps: int, batch: int) -> tuple[Tensor, Tensor]:
+    x = named.self.transpose(0, 1) if named.batch_first else named.self
+    if not 0 < steps <= len(x) or batch != x.size(1):
+        raise RuntimeError(
+            f"{batch} lengths of {steps} do not fit {len(x)} steps of {x.size(1)} samples"
+        )
+    return x[:steps].flatten(0, 1).clone(), torch.full((steps,), batch)
+
+
+def _padded(named: Named, batch: int, steps: int) -> tuple[Tensor, Tensor]:
+    x = named.self.unflatten(0, (steps, -1)).clone()
+    if named.total_length > steps:
+        x = F.pad(
+            x, (*[0] * (2 * x.dim() - 1), named.total_length - steps), value=named.padding_value
+        )
+    return x.transpose(0, 1) if named.batch_first else x, torch.full((batch,), steps)
+
+
+def _run_packed(layer: Any, named: Named, batch: int, steps: int) -> tuple[Tensor, ...]:
+    x, _, *others = vars(named).values()
+    output, *states = layer(x.unflatten(0, (steps, -1)), *others, False)
+    return output.flatten(0, 1), *states
+
+
+_PACKED: dict[str, Callable[[Named, int, int], Any]] = {
+    "_pack_padded_sequence": _packed,
+    "_pad_packed_sequence": _padded,
+    **{name: partial(_run_packed, getattr(torch, name)) for name in _GATES},
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parametrizations
+from torch.nn.utils import parametrizations, rnn
 
 import convcalc
 from convcalc.readers.origin import Overrides
@@ -296,6 +296,37 @@ EXACT |= {
     "frames by index": net(
         lambda m, x: x[..., torch.arange(5)[:, None] * 2 + torch.arange(3)].sum(-1)
     ),
+    "packed to one length": net(
+        lambda m, x: (
+            rnn.pad_packed_sequence(
+                m.r(rnn.pack_padded_sequence(x.mT, [9, 9], True, False))[0], True, total_length=12
+            )[0].mT
+        ),
+        r=nn.LSTM(4, 3),
+    ),
+    **{
+        f"antialiased {mode} to {size}": net(
+            lambda m, x, mode=mode, size=size: F.interpolate(
+                F.pad(x, (12, 12))[:, :, None], (1, size), mode=mode, antialias=True
+            )[:, :, 0]
+        )
+        for mode, size in [
+            ("bilinear", 12),
+            ("bilinear", 27),
+            ("bicubic", 18),
+            ("bilinear", 72),
+        ]
+    },
+    "max_unpool": net(lambda m, x: F.max_unpool1d(*F.max_pool1d(x, 3, return_indices=True), 3)),
+    "distances": net(
+        lambda m, x: torch.cdist(x.mT, m.codes).mT, codes=nn.Parameter(torch.randn(5, 4))
+    ),
+    "state from the first step": net(
+        lambda m, x: m.r(x.mT, x[None, ..., 2].contiguous())[0].mT, r=nn.GRU(4, 4, batch_first=True)
+    ),
+    "kernel from a summary": net(
+        lambda m, x: F.conv1d(x, m.a.weight * x[0, :, 5, None, None], padding=1)
+    ),
     "cumprod": net(lambda m, x: x.sigmoid().cumprod(-1)),
     "logcumsumexp": net(lambda m, x: x.logcumsumexp(-1)),
     "squared error": net(lambda m, x: F.mse_loss(m.a(x), x, reduction="none")),
@@ -356,11 +387,11 @@ BOUNDED = {
     "asarray": net(lambda m, x: torch.as_tensor(np.roll(np.asarray(x), 3, -1))),
     "item in TorchScript": net(lambda m, x: scaled_by_item(x)),
     "attention weights": net(lambda m, x: m.mha(*[tokens(x)] * 3)[1], mha=MHA),
-    "LSTM from a state": net(
-        lambda m, x: m.r(x.permute(2, 0, 1), (x[None, ..., -1].contiguous(),) * 2)[0].permute(
+    "deep LSTM from a state": net(
+        lambda m, x: m.r(x.permute(2, 0, 1), (x[None, ..., -1].repeat(2, 1, 1),) * 2)[0].permute(
             1, 2, 0
         ),
-        r=nn.LSTM(4, 4),
+        r=nn.LSTM(4, 4, 2),
     ),
 }
 
