@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from torch import nn
 
 import convcalc
 from convcalc import limits
@@ -20,12 +21,14 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(language, holding=""):
+    """The fenced blocks in which the pattern `holding` is found."""
     found = []
     for path in PAGES:
         text = path.read_text(encoding="utf-8")
         for match in re.finditer(rf"^```{language}(\n.*?)^```", text, re.DOTALL | re.MULTILINE):
             line = text.count("\n", 0, match.start()) + 1
-            found += [pytest.param(match[1][1:], id=f"{path.name}:{line}")] * (holding in match[1])
+            if re.search(holding, match[1]):
+                found.append(pytest.param(match[1][1:], id=f"{path.name}:{line}"))
     assert found
     return found
 
@@ -74,10 +77,22 @@ def test_code_runs(shell, tmp_path, code):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("text", blocks("yaml", "\ninput:"))
+class LanguageModel(nn.Module):
+    """What the manual's contract describes."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(50257, 4), nn.Linear(4, 50257)
+
+    def forward(self, input_ids, attention_mask, use_cache):
+        return {"logits": self.head(self.embed(input_ids) * attention_mask[..., None])}
+
+
+@pytest.mark.parametrize("text", blocks("yaml", r"\ninputs?:"))
 def test_specs_meet_their_expectations(tmp_path, text):
     (tmp_path / "net.yaml").write_text(text, encoding="utf-8")
-    assert convcalc.check(tmp_path / "net.yaml").problems == []
+    model = None if "layers" in yaml.safe_load(text) else LanguageModel()
+    assert convcalc.check(tmp_path / "net.yaml", model=model).problems == []
 
 
 @pytest.mark.parametrize("recipe", blocks("make"))
@@ -106,9 +121,20 @@ def test_every_key_is_documented():
     assert [key for key in KEYS if not re.search(rf"`{key}[`.]", page("cli.md"))] == []
 
 
-@pytest.mark.parametrize("name", ["LAYERS", "BLOCKS", "YAML_SEPARATORS", "PERIOD", "RUNS", "CASES"])
+MAIN_LIMITS = """LAYERS BLOCKS YAML_SEPARATORS CASES PERIOD RUNS LISTED_ARRAY LISTED_WORK COUNT_WORK
+    MEASURE_RUN CONSTANT_ELEMENTS COMPUTED_ELEMENTS SOLVE_SCAN SOLVE_RANGE"""
+
+
+@pytest.mark.parametrize("name", MAIN_LIMITS.split())
 def test_the_main_limits_are_stated(name):
     assert f"{getattr(limits, name):,}" in page("limits.md")
+
+
+def test_every_path_in_the_architecture_exists():
+    paths = re.findall(r"`([\w./]+(?:/|\.py|\.md))`", page("architecture.md"))
+    assert paths
+    roots = [ROOT, ROOT / "convcalc"]
+    assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
