@@ -16,7 +16,7 @@ from convcalc.report.values import bare, field_value
 _WIDTHS_IN = ("in_channels", "in_features", "input_size", "num_embeddings")
 _WIDTHS_OUT = ("out_channels", "out_features", "hidden_size", "embedding_dim")
 # They change no shape and no field, so they are the first to go where space is short.
-_MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentum")
+_MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentum", "scale")
 
 
 def across(texts: Sequence[str], shorten: bool = True) -> str:
@@ -43,8 +43,9 @@ def spans_text(fields: Sequence[Field], shorten: bool = True) -> str:
 
 
 def local_text(fields: Sequence[Field], shorten: bool = True) -> str:
-    """The local field, or nothing where it equals the field."""
-    if all(field.rf == field.local_rf for field in fields):
+    """The local field, or nothing where it equals the field or is not known."""
+    unknown = any(field.listed and field.local_rf is None for field in fields)
+    if unknown or all(field.rf == field.local_rf for field in fields):
         return ""
     return across([_number(field, "local_rf") for field in fields], shorten)
 

@@ -86,10 +86,10 @@ def _wrapped(cell: str, width: int) -> list[str]:
 
 def print_grid(columns: Sequence[Column]) -> None:
     gap = _GAP
-    widths = _widths(columns, gap)
-    if sum(widths) + gap * (len(widths) - 1) > (text.width() or sys.maxsize):
-        gap = 1
-        widths = _widths(columns, gap)
+    widths, tight = _widths(columns, gap), _widths(columns, 1)
+    saves_wrapping = widths != tight == [_natural(column) for column in columns]
+    if saves_wrapping or sum(widths) + gap * (len(widths) - 1) > (text.width() or sys.maxsize):
+        gap, widths = 1, tight
     stacks = []
     for column, width in zip(columns, widths, strict=True):
         shown = {cell: text.printable(cell) for cell in set(column.cells)}

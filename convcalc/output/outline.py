@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from convcalc.graph import Block, TensorId
 from convcalc.graph.tree import Tree, tree_of
+from convcalc.output.folding import Folding
 from convcalc.report.report import Report, Row
 from convcalc.shapes import Shape
 from convcalc.words import counted
@@ -25,7 +26,7 @@ class Line(NamedTuple):
 
 
 class Outline:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, depth: int | None) -> None:
         self.report, self.graph = report, report.network.graph
         self.tree = tree_of(self.graph)
         # For each tensor, the blocks that return it, outermost first, and their names for it.
@@ -37,18 +38,30 @@ class Outline:
             for tensor, name in names.items():
                 if tensor.node in block.nodes:
                     self.returning.setdefault(tensor, []).append((block, name))
-        self.folded = 0
+        # The small operations of a long captured model are one more level, below all its blocks.
+        levels = max((block.name.count(".") + 1 for block in self.graph.blocks), default=0)
+        self.full_depth = levels + 1
+        long = bool(self.graph.captured) and len(self.graph.layers) > SCREEN_ROWS
+        folds = long and (depth or 0) < self.full_depth and not report.network.rejection
+        self.folding = Folding(report.network, folds)
+        self.depth = self._fitting_depth() if depth is None else depth
+        self.folded = self.left_out = 0  # blocks that a greater depth opens; operations
 
-    def fitting_depth(self) -> int:
+    def _fitting_depth(self) -> int:
         """The deepest level at which the table still fits a screen."""
         depth, rows, level = 0, 0, [self.tree]
-        while level and (rows := rows + sum(len(tree.members) for tree in level)) <= SCREEN_ROWS:
-            depth, level = depth + 1, [inner for tree in level for inner in tree.subtrees]
+        while level:
+            members = [member for tree in level for member in tree.members]
+            rows += sum(isinstance(one, Tree) or one not in self.folding.small for one in members)
+            if rows > SCREEN_ROWS:
+                break
+            inner = (member for member in members if isinstance(member, Tree))
+            depth, level = depth + 1, [tree for tree in inner if not self.folding.is_one_row(tree)]
         return max(depth - 1, 0)
 
-    def lines(self, depth: int, focus: Row | None = None) -> list[Line]:
+    def lines(self, focus: Row | None = None) -> list[Line]:
         """Blocks open down to `depth`, and also around `focus` and around a layer that failed."""
-        lines = [*self._inputs(), *self._within(self.tree, 0, depth, focus)]
+        lines = [*self._inputs(), *self._within(self.tree, 0, focus)]
         several = len(self.graph.inputs) > 1 or len(self.graph.outputs) > 1
         if several and not self.report.network.rejection:
             lines += self._outputs(self.report, self.tree, 0)
@@ -74,23 +87,29 @@ class Outline:
         if more := states[LISTED_STATES:]:
             yield Line(level, "outputs", None, counted(len(more), "more state"))
 
-    def _within(self, tree: Tree, level: int, depth: int, focus: Row | None) -> Iterator[Line]:
+    def _within(self, tree: Tree, level: int, focus: Row | None) -> Iterator[Line]:
         stop = self.report.rows.fitting.stop
         for member in tree.members:
             if (member if isinstance(member, int) else member.block.nodes.start) >= stop:
                 return
             if isinstance(member, int):
                 row = self.report.rows.layer(member)
+                asked = focus is not None and focus.name in (row.name, tree.block.name)
+                if member in self.folding.small and not asked:
+                    self.left_out += 1
+                    continue
                 yield Line(level, tree.local_name(str(row.name)), row, "", self._origin(row, tree))
                 continue
             block = member.block
             name = tree.local_name(block.name)
             around = focus is not None and f"{focus.name}.".startswith(f"{block.name}.")
-            if level < depth or around or block.nodes.stop > stop:
+            whole = self.folding.is_one_row(member)
+            if (level < self.depth and not whole) or around or block.nodes.stop > stop:
                 yield Line(level, name, None, self._label(member, False))
-                yield from self._within(member, level + 1, depth, focus)
+                yield from self._within(member, level + 1, focus)
             else:
-                self.folded += 1
+                self.folded += not whole
+                self.left_out += len(block.nodes) if whole else 0
                 row = self.report[block.name]
                 yield Line(level, name, row, self._label(member, True), self._origin(row, tree))
             if len(block.outputs) > 1 and block.nodes.stop <= stop:
@@ -107,11 +126,24 @@ class Outline:
         return counted(len(block.nodes), "layer") if folded else ""
 
     def _origin(self, row: Row, tree: Tree) -> str:
-        sources = row.sources
-        if sources == [TensorId(row.nodes[0] - 1)] or not sources:
+        sources, above = self.folding.rows_behind(row.sources), row.nodes[0] - 1
+        while TensorId(above) in self.folding.behind:
+            above -= 1
+        if sources == [TensorId(above)] or not sources:
             return ""
         names = (self._name(source, row.nodes[0], tree) for source in sources)
-        return "← " + ", ".join(map(tree.local_name, names))
+        return "← " + ", ".join(self._nearby(name, tree) for name in names)
+
+    def _nearby(self, name: str, tree: Tree) -> str:
+        """Modules nest deeply, so a long model's names leave out the path shared with `tree`."""
+        around = tree.block.name
+        while self.folding.active and around:
+            rest = name.removeprefix(f"{around}.")
+            # Seen from inside its neighbour, an item of a list keeps the list's name.
+            if rest != name and (around == tree.block.name or not rest[0].isdigit()):
+                return rest
+            around = around.rpartition(".")[0]
+        return tree.local_name(name)
 
     def _name(self, source: TensorId, reader: int, tree: Tree) -> str:
         """What the outermost block that ends before the node `reader` calls it, or its layer."""

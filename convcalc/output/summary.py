@@ -41,8 +41,8 @@ def layout_note(network: Network) -> str:
     return f"{network.layout}{of} is a guess, and these figures depend on it: give {options}"
 
 
-def summary(row: Row) -> Iterator[tuple[str, str]]:
-    """Each line with its label."""
+def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
+    """Each line with its label. `table` has the rows that are printed above it."""
     network = row.network
     several_inputs = len(network.graph.inputs) > 1
     if several_inputs:
@@ -51,6 +51,9 @@ def summary(row: Row) -> Iterator[tuple[str, str]]:
         yield from _several(row)
     else:
         yield from _single(row)
+    yield from _leak_through_mask(row)
+    if any(one.listed for one in (row, *table)):
+        yield "Listed", "the field figures hold for this input size alone"
     guessing = row.guessing
     if guessing and (
         shows_time(guessing) or any(guessing.rests_on_a_guess(one) for _, one in row.covered)
@@ -61,6 +64,21 @@ def summary(row: Row) -> Iterator[tuple[str, str]]:
     each = " a sample" if any(N in (one.shape or ()) for one in row.inputs) else ""
     macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
     yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
+
+
+def _leak_through_mask(row: Row) -> Iterator[tuple[str, str]]:
+    """A mask is usually there to make a network causal, so its leak is shown unasked."""
+    for network, tensor in row.covered:
+        leaks = shows_time(network) and network.causal(tensor) is False
+        if leaks and network.reads.is_listed(tensor):
+            from convcalc.analysis.lint.leaks import find_leak
+
+            if (leak := find_leak(network, tensor)) and leak.mask is not None:
+                node = network.graph.nodes[leak.node]
+                place = f" ({node.place})" if node.place else ""
+                yield "Leak", f"at {node.name}{place}: {leak.witness}"
+                yield "Leak", f"fix: {leak.fix}"
+                return
 
 
 def _input(network: Network, chosen: bool) -> str:

@@ -12,7 +12,7 @@ from convcalc.indexing.steps import Along, Merge, Split
 from convcalc.output import figures, text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline
-from convcalc.output.summary import ignores_input, shows_time, summary
+from convcalc.output.summary import shows_time, summary
 from convcalc.report.report import Report, Row
 from convcalc.shapes import elements, shape_text
 from convcalc.words import counted, in_words
@@ -20,9 +20,8 @@ from convcalc.words import counted, in_words
 
 def print_report(report: Report, depth: int | None = None, layer: str | None = None) -> None:
     """`layer` is opened in the table, and is what the summary speaks of."""
-    row, outline = report.row(layer), Outline(report)
-    level = outline.fitting_depth() if depth is None else depth
-    lines = outline.lines(level, None if layer is None else row)
+    row, outline = report.row(layer), Outline(report, depth)
+    lines = outline.lines(None if layer is None else row)
     columns = _columns(report, lines, brief=False)
     if not fits(columns, wrapping=False):
         columns = _columns(report, lines, brief=True)
@@ -32,12 +31,19 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
     print_grid(columns)
     if report.network.rejection is None:
         text.say()
-        text.say_labelled(summary(row))
-        if outline.folded and depth is None:
-            folded = counted(outline.folded, "block")
-            text.say_labelled([("Folded", f"{folded}; --depth {level + 1} opens the next level")])
+        text.say_labelled(summary(row, [line.row for line in lines if line.row]))
+        text.say_labelled(("Folded", line) for line in _folded(outline, depth is None))
         if hidden:
             text.say_labelled([("Hidden", f"{in_words(hidden[::-1])} by layer, for lack of width")])
+
+
+def _folded(outline: Outline, by_default: bool) -> Iterator[str]:
+    if outline.folded and by_default:
+        blocks = counted(outline.folded, "block")
+        yield f"{blocks}; --depth {outline.depth + 1} opens the next level"
+    if outline.left_out:
+        operations = counted(outline.left_out, "operation")
+        yield f"{operations}; --depth {outline.full_depth} shows every row"
 
 
 def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
@@ -57,7 +63,7 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
                 positions = None if fields[time].doubt else getattr(fields[time], key)
                 duration = figures.duration_text(positions, rate) if rate and positions else ""
                 known[id(fields)] = cell(fields) + (duration and f" = {duration}")
-            return "" if ignores_input(row) else known[id(fields)]
+            return known[id(fields)] if network.reads.depends(row.tensor) else ""
 
         return [remembered(line.row) if line.row else "" for line in lines]
 

@@ -13,7 +13,10 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace
 from convcalc.analysis.trace.sweep import links_into
 from convcalc.graph import TensorId
+from convcalc.indexing.maps import Whole
 from convcalc.indexing.runs import TooScattered
+from convcalc.indexing.steps import Along
+from convcalc.words import counted
 
 
 class Leak(NamedTuple):
@@ -22,6 +25,7 @@ class Leak(NamedTuple):
     fix: str
     output: int | None = None  # the witness's real positions, where the input is long enough
     input: int | None = None
+    mask: int | None = None  # the node that holds the mask, if the leak goes through one
 
 
 def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | None:
@@ -34,8 +38,10 @@ def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | No
     path = search.path_to(source)
     # Once time has collapsed, the lookahead is that of the last layer that had it.
     timed = next(filter(search.has_time, path), path[-1])
-    witness, *positions = search.witness(timed, named=timed != source)
-    return Leak(path[-1].node, witness, search.fix(path[::-1]), *positions)
+    witness, output, read = search.witness(timed, named=timed != source)
+    if leak := search.through_mask(path[::-1]):
+        return leak._replace(witness=f"{leak.witness}; {witness}", output=output, input=read)
+    return Leak(path[-1].node, witness, search.fix(path[::-1]), output, read)
 
 
 class _Search:
@@ -74,6 +80,35 @@ class _Search:
     def _extent(self, tensor: TensorId) -> float:
         """How many input positions its outputs stand for."""
         return float(self.network.reads.length(tensor, self.time) * (self.field(tensor).jump or 1))
+
+    def through_mask(self, path: list[TensorId]) -> Leak | None:
+        """The leak, if it begins at a masked layer or at attention scores that are then masked."""
+        reads, fitted = self.network.reads, self.network.fitted
+        if self.allowed < 0 or not reads.is_listed(path[-1]) or self.field(path[-1]).doubt:
+            return None
+        applied = reads.listing.masks.applied
+        at = next((at for at, tensor in enumerate(path) if tensor.node in applied), None)
+        scores = fitted[path[0].node].function.name == "matmul"
+        if at is None or (at and not scores) or any(fitted[t.node].fit.macs for t in path[1:at]):
+            return None
+        masked = path[at]
+        mask, ahead = applied[masked.node], self.lookahead(masked)
+        its = "its mask" if mask == masked.node else f"its mask {self.name(mask)}"
+        if mixer := next(filter(self._mixes, path[1:at]), None):
+            cause = f"{its} comes after {self.name(mixer.node)}, which has read every step"
+            fix = f"fill the hidden scores with -inf before {self.name(mixer.node)}"
+            return Leak(masked.node, cause, fix, mask=mask)
+        reach = "later steps" if ahead == inf else f"{counted(int(ahead), 'step')} ahead"
+        if fitted[masked.node].fit.weights and mask == masked.node:
+            fix = "make the mask zero at every weight that reads a later step"
+        else:
+            fix = "hide every key after its query: keep only what torch.ones(T, T).tril() keeps"
+        return Leak(masked.node, f"{its} lets a step read {reach}", fix, mask=mask)
+
+    def _mixes(self, tensor: TensorId) -> bool:
+        steps = (step for link in links_into(self.network, tensor) for step in link.route)
+        maps = (step.map for step in steps if isinstance(step, Along))
+        return any(isinstance(one, Whole) and one.size_in > 1 for one in maps)
 
     def fix(self, path: list[TensorId]) -> str:
         """That of the first layer, and what would be left after it."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from operator import index as as_index
 from typing import TYPE_CHECKING, Any
@@ -40,10 +40,7 @@ class Trace:
         self.start: Box = tuple(None if i is None else ((i, i + 1),) for i in at)
         self.listed = network.reads.is_listed(source)
         if self.listed:
-            try:
-                self._held = network.reads.listing.sweep(source, at, forward)
-            except limits.Exhausted:
-                raise TooScattered from None
+            self._held = self._listed_sweep(source, at, forward)
         else:
             self._sweep = Sweep(network, source, self._near.spread(self.start), forward)
         self.sizes, self.region = self.passing(self._far_end)
@@ -52,6 +49,14 @@ class Trace:
             from convcalc.analysis.trace.counting import count_paths
 
             self.grid = count_paths(network, source, self.start, forward)
+
+    def _listed_sweep(
+        self, source: TensorId, at: Sequence[int | None], forward: bool
+    ) -> Mapping[TensorId, Any]:
+        try:
+            return self.network.reads.listing.sweep(source, at, forward)
+        except limits.Exhausted:
+            raise TooScattered from None
 
     def passing(self, source: TensorId) -> tuple[list[int], Region]:
         """The sizes of a tensor on the way, and the positions in it that take part."""
@@ -68,6 +73,9 @@ class Trace:
 
     def read_by(self, reader: TensorId, at: Sequence[int], earlier: TensorId) -> Region:
         """The positions of `earlier` that the position `at` of a tensor on the way reads."""
+        if self.listed:
+            some = self._listed_sweep(reader, at, False).get(earlier)
+            return () if some is None else self.network.reads.listing.region(earlier, some)
         places = self.network.reads.places
         start = places(reader).spread(tuple(((index, index + 1),) for index in at))
         held = Sweep(self.network, reader, start, since=earlier).held(earlier)
@@ -191,6 +199,11 @@ def trace(
             network, source, _checked(network, network.input_id, input_at, "input"), True, counts
         )
     if at is not None:
+        if len(network.graph.inputs) > 1 and not network.reads.depends(source):
+            raise SpecError(
+                f"{network.graph.name_of(source)} does not read {network.graph.input.name}",
+                fix="name an input that it reads with wrt",
+            )
         return Trace(network, source, _checked(network, source, at, "output"), False, counts)
     every: Index = (None,) * len(network.position_axes)
     return Trace(

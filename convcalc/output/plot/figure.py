@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import warnings
 from itertools import groupby
-from math import prod
+from math import inf, prod
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -54,7 +54,7 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
     growth, reads = figure.subplots(1, 2, width_ratios=(1, 2.4 if series else 1.25), sharey=series)
     draw_growth(growth, report.network, stages)
     growth.set_yticks(
-        range(len(stages)), [_short(report.network.graph.name_of(s.first)) for s in stages]
+        range(len(stages)), [_short(report.network.graph.name_of(s.tensors[0])) for s in stages]
     )
     growth.set_ylim(-0.5, len(stages) - 0.5)
     growth.tick_params(axis="y", length=0, labelcolor=INK, labelsize=8)
@@ -76,6 +76,22 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
     return figure
 
 
+def _settled(network: Network, path: list[TensorId]) -> list[TensorId]:
+    """A path back to the input, less the scores that a mask narrows and the insides of windows."""
+    kept = path[:1]
+    for tensor in path[1:-1]:
+        pairs = zip(network.fields(tensor), network.fields(kept[-1]), strict=True)
+        passing = any(
+            (own.doubt and not later.doubt)
+            or (own.rf or inf) > (later.rf or inf)
+            or (later.causal() and not own.causal() and own.lookahead is None)
+            for own, later in pairs
+        )
+        if not passing:
+            kept.append(tensor)
+    return [*kept, path[-1]]
+
+
 def _stages_to(network: Network, source: TensorId) -> list[Stage]:
     """The stages on the widest path from the input to `source`; of very many, an even sample."""
 
@@ -90,6 +106,8 @@ def _stages_to(network: Network, source: TensorId) -> list[Stage]:
     while path[-1] != network.input_id:
         read = (link.read for link in links_into(network, path[-1]))
         path.append(max(read, key=reach, default=network.input_id))
+    if network.reads.is_listed(source):
+        path = _settled(network, path)
     groups = [list(group) for _, group in groupby(reversed(path), look)]
     # Pointwise layers at the start are the input's stage, unless there is nothing else to show.
     groups[:1] = (
@@ -101,4 +119,4 @@ def _stages_to(network: Network, source: TensorId) -> list[Stage]:
         groups = [
             groups[slot * (len(groups) - 1) // (_MOST_STAGES - 1)] for slot in range(_MOST_STAGES)
         ]
-    return [Stage(group[0], group[-1], network.fields(group[-1])) for group in groups]
+    return [Stage(group, network.fields(group[-1])) for group in groups]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from math import nan
+from math import isnan, nan
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ from convcalc.analysis.trace import Trace
 from convcalc.errors import SpecError
 from convcalc.graph import TensorId
 from convcalc.indexing import boxes, runs
-from convcalc.indexing.regions import shadow
+from convcalc.indexing.regions import shadow, volume
 from convcalc.indexing.runs import Runs
 from convcalc.output.figures import number_text, rf_text
 from convcalc.output.strips import View
@@ -74,9 +74,13 @@ def _whole_numbers(axis: Axis, largest: float) -> None:
 class Stage(NamedTuple):
     """A row of the picture: layers in sequence that have the same field."""
 
-    first: TensorId  # the layer that changed the field, which names the stage
-    last: TensorId  # the last tensor that has this field, with any shortcut added
+    tensors: Sequence[TensorId]  # the first changed the field, and names the stage
     fields: tuple[Field, ...]
+
+    @property
+    def last(self) -> TensorId:
+        """The last tensor that has this field, with any shortcut added."""
+        return self.tensors[-1]
 
 
 def draw_growth(panel: Axes, network: Network, stages: Sequence[Stage]) -> None:
@@ -85,7 +89,8 @@ def draw_growth(panel: Axes, network: Network, stages: Sequence[Stage]) -> None:
     sizes: dict[int, list[str]] = {}
     for axis, size in enumerate(network.input_sizes):
         fields = [stage.fields[axis] for stage in stages]
-        points = tuple((field.local_rf or nan, field.rf is None) for field in fields)
+        # A listed field that is global has no local part, and spans the input.
+        points = tuple((f.local_rf or (size if f.listed else nan), f.rf is None) for f in fields)
         letter = network.layout[network.position_axes[axis]]
         curves.setdefault(points, []).append(letter)
         sizes.setdefault(size, []).append(letter)
@@ -97,11 +102,13 @@ def draw_growth(panel: Axes, network: Network, stages: Sequence[Stage]) -> None:
         faces = ["white" if unbounded else colour for _, unbounded in points]
         panel.scatter(spans, rows, s=18, c=faces, edgecolors=colour, zorder=3, clip_on=False)
     if any(unbounded for points in curves for _, unbounded in points):
-        panel.scatter([], [], s=18, c="white", edgecolors=BLUE, label="global; local part")
+        listed = any(field.listed for field in stages[-1].fields)
+        label = "global" if listed else "global; local part"
+        panel.scatter([], [], s=18, c="white", edgecolors=BLUE, label=label)
     for dashes, (size, letters) in enumerate(sizes.items(), start=1):
         label = f"input{' ' + ', '.join(letters) if len(sizes) > 1 else ''}: {size:,}"
         panel.axvline(float(size), color=ORANGE, linewidth=1, dashes=(4 / dashes, 2), label=label)
-    widest = max(field.local_rf or 1 for stage in stages for field in stage.fields)
+    widest = max([1, *(span for points in curves for span, _ in points if not isnan(span))])
     if max(sizes) > _LOGARITHMIC * widest:
         panel.set_xscale("log")
         panel.xaxis.set_major_formatter(FuncFormatter(lambda x, _: number_text(x)))
@@ -112,7 +119,8 @@ def draw_growth(panel: Axes, network: Network, stages: Sequence[Stage]) -> None:
     panel.grid(axis="y", color=FAINT, linewidth=0.6)
     panel.set_axisbelow(True)
     panel.set_xlabel("span in input positions")
-    panel.set_title(f"receptive field: {rf_text(stages[-1].fields)}")
+    holds = "\nfor this input size alone" * any(field.listed for field in stages[-1].fields)
+    panel.set_title(f"receptive field: {rf_text(stages[-1].fields)}{holds}")
     panel.legend(loc="best", fontsize=8, frameon=True, edgecolor="none", framealpha=0.9)
 
 
@@ -121,18 +129,27 @@ class _Level:
 
     def __init__(self, trace: Trace, stage: Stage, row: int, causal: bool) -> None:
         self.tensor, self.row = stage.last, row
-        (self.size,), region = trace.passing(stage.last)
+        # A stage may end in the queries, of which far fewer are read than of the keys.
+        if trace.listed and stage.last != trace.source:
+            self.tensor = max(reversed(stage.tensors), key=lambda t: volume(trace.passing(t)[1]))
+        (self.size,), region = trace.passing(self.tensor)
         self.held = shadow(region, 0)
         field, length = stage.fields[0], trace.sizes[0]
         if field.jump is None or field.start is None or (self.size == 1 and field.rf is None):
             self.step = length / self.size
             self.origin = (self.step - 1) / 2
+        elif field.listed:  # its start leaves out the padding, so each output stands at its frame
+            self.step = float(field.jump)
+            self.origin = (self.step - 1) / (1 if causal else 2)
         else:
             self.step = float(field.jump)
             reach = (field.local_rf or 1) - 1
             self.origin = field.start + (reach if causal else reach / 2)
         if self.size == 1 and self.held and trace.region:
-            first, last = trace.runs[0][0][0], trace.runs[0][-1][1] - 1
+            # Each step of a loop stands over its own inputs.
+            own = Trace(trace.network, self.tensor, (0,), forward=False) if trace.listed else trace
+            read = own.runs[0] or trace.runs[0]
+            first, last = read[0][0], read[-1][1] - 1
             self.origin = last if causal else (first + last) / 2
 
     def x(self, position: float) -> float:
@@ -220,7 +237,9 @@ def _draw_bars(panel: Axes, level: _Level, held: Runs) -> None:
 
 def _lines(trace: Trace, lower: _Level, upper: _Level) -> list[list[tuple[float, float]]]:
     """From each position to those that it reads one stage down; none if they are too many."""
-    count, layers = runs.size(upper.held), upper.tensor.node - lower.tensor.node
+    # A listed trace goes back to the input for each position.
+    layers = upper.tensor.node - (0 if trace.listed else lower.tensor.node)
+    count = runs.size(upper.held)
     if count > _MOST_DOTS or count * layers > _MOST_LINES * 4:
         return []
     lines: list[list[tuple[float, float]]] = []
@@ -239,7 +258,8 @@ def draw_paths(panel: Axes, trace: Trace) -> None:
     try:
         image, label = _counted(trace, views)
     except SpecError:
-        image, label = _covered(trace, views), "share read (too many paths to count)"
+        why = "paths are not counted" if trace.listed else "too many paths to count"
+        image, label = _covered(trace, views), f"share read ({why})"
     (top, bottom), (left, right) = (
         (view.cells.start * view.scale - 0.5, view.cells.stop * view.scale - 0.5) for view in views
     )
