@@ -99,8 +99,10 @@ def _stages_to(network: Network, source: TensorId) -> list[Stage]:
         return [(field.rf is None, field.local_rf or 0) for field in network.fields(tensor)]
 
     def look(tensor: TensorId) -> object:
-        figures = [(f.rf, f.local_rf, f.jump) for f in network.fields(tensor)]
-        return figures, network.reads.places(tensor).sizes
+        fields, sizes = network.fields(tensor), network.reads.places(tensor).sizes
+        if network.reads.is_listed(source):  # each slice and roll of a window changes the sizes
+            return [field.rf for field in fields], prod(sizes) > 1
+        return [(field.rf, field.local_rf, field.jump) for field in fields], sizes
 
     path = [source]
     while path[-1] != network.input_id:
