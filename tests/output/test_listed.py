@@ -93,6 +93,14 @@ def test_a_leak_names_the_mask_its_line_and_a_witness(cli, kind, way, cause):
         assert gradient(models.attention(kind, way), (1, 64, 16), (0, output))[read].any()
 
 
+@pytest.mark.parametrize("mask", ["chunk=8", "window=4"])
+def test_the_fix_for_a_leaking_attention_layer_works(cli, mask):
+    layer = f"attention:num_heads=2,batch_first,{mask}"
+    request = ["-i", "1,32,16", "--expect", "causal", "-l"]
+    assert "mask them with causal=True" in cli(*request, layer).stderr
+    assert cli(*request, f"{layer},causal=True").returncode == 0
+
+
 def test_a_right_mask_is_not_blamed_for_another_leak(cli):
     result = cli("--model", f"{FILE}:ConvFirst", "-i", "1,64,16", "--expect", "causal=true")
     assert "the leak begins at conv " in result.stderr

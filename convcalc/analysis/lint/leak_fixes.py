@@ -9,7 +9,7 @@ from convcalc.analysis.fields.flows import positions_in
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import links_into
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Border, Dense, IndexMap, Resample, Spread, Whole, Window
+from convcalc.indexing.maps import Border, Chunks, Dense, IndexMap, Resample, Spread, Whole, Window
 from convcalc.indexing.steps import Along
 
 
@@ -40,6 +40,8 @@ class Fixes:
             return "keep time an axis of its own, in layers that convcalc has a rule for"
         if field.lookahead is None:
             return self._unbounded(culprit, maps)
+        if any(isinstance(one, Chunks) and not one.causal for one in maps):
+            return self.network.fitted[culprit.node].fit.leak_advice
         fixes = [self._copying(m) or self._upsampling(m, culprit) for m in maps]
         fixes += [self._window(m, maps, culprit) for m in maps if isinstance(m, Window)]
         return "; ".join(filter(None, fixes)) or f"delay it: {self._delay(culprit)}"
