@@ -18,7 +18,8 @@ def attention(allowed, depth=3, before=lambda x: x):
     """On batch × time × 4. `allowed` says whether step t attends to step s."""
 
     def run(x, *projections):
-        steps, x = torch.arange(x.shape[1]), before(x)
+        x = before(x)
+        steps = torch.arange(x.shape[1])
         for projection in projections:
             query, key, value = projection(x).chunk(3, -1)
             scores = (query @ key.mT).masked_fill(~allowed(steps[:, None], steps), -torch.inf)

@@ -8,14 +8,19 @@ from typing import NamedTuple
 from convcalc.analysis.network import Network
 from convcalc.errors import Error, SpecError
 from convcalc.graph import TensorId
+from convcalc.indexing.runs import TooScattered
 from convcalc.report.report import Report
 from convcalc.report.rows import Values
 from convcalc.shapes import Dim, Shape, holds_batch, shape_text
 from convcalc.solver.regions import Point
 from convcalc.solver.sizes import Sizes, as_data, rule
 from convcalc.solver.solution import Solution
-from convcalc.solver.tiling import Tiling, tilings
+from convcalc.solver.tiling import NoHalo, Tiler, Tiling, cuts
 from convcalc.solver.trials import Trials, tied_inputs
+
+_PATTERN_GOES_ON = (
+    "the halo assumes that the model's masks and windows go on alike on longer inputs"
+)
 
 
 class Unsolvable(Error):
@@ -72,11 +77,28 @@ class Question(NamedTuple):
         """What tiles have to reproduce."""
         return [self.source(network)] if self.layer else [one.tensor for one in network.outputs]
 
+    def _tiling(self, network: Network, axis: int) -> Tiling:
+        targets = self.targets(network)
+        try:
+            alone = len(list(cuts(network, targets, axis))) == 1
+            if alone and any(map(network.reads.is_listed, targets)):
+                from convcalc.solver.listed_tiling import ListedTiler  # it imports numpy
+
+                return ListedTiler(network, targets, axis, self.trials).tiling()
+            return Tiler(network, targets, axis, self.trials).tiling()
+        except NoHalo as refusal:
+            return Tiling(*refusal.args)
+        except TooScattered:
+            return Tiling("the positions read are too scattered to follow")
+
     def add_tiling(self, solution: Solution, network: Network) -> None:
-        found = tilings(network, self.targets(network), self.trials)
+        found = [self._tiling(network, axis) for axis in range(len(network.position_axes))]
         for key, entries in zip(Tiling._fields, zip(*found, strict=True), strict=True):
             setattr(solution, key, Values(entries))
         solution.tiled_size, solution.report = Values(network.input_sizes), Report(network)
+        listed = any(map(network.reads.is_listed, self.targets(network)))
+        if listed and any(solution.align) and network.graph.frozen:
+            solution.assumptions = Values((*solution.assumptions, _PATTERN_GOES_ON))
         streams = any(after == 0 for after in solution.halo_after)
         if streams and len(solution.axes) > 1 and network.readings:
             solution.history = Values([None] * len(solution.axes))

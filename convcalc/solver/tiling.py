@@ -22,8 +22,8 @@ from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import SpecError
 from convcalc.graph import Node, TensorId
 from convcalc.indexing import runs
-from convcalc.indexing.maps import Border, Repeat, Resample, Window
-from convcalc.indexing.runs import Runs, TooScattered
+from convcalc.indexing.maps import Border, IndexMap, Repeat, Resample, Window
+from convcalc.indexing.runs import Runs
 from convcalc.indexing.steps import Along
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.shapes import per_sample, shape_text
@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     tiled_with: dict[str, float] | None = None
 
 
-class _NoHalo(Exception):
+class NoHalo(Exception):
     """Why there is no halo, and then the layer that reads the whole axis, if one does."""
 
 
@@ -66,18 +66,7 @@ class _Cut(NamedTuple):
 _Strands = dict[tuple[_Cut, TensorId], list[Strand]]
 
 
-def tilings(network: Network, targets: Sequence[TensorId], trials: Trials) -> Iterator[Tiling]:
-    """How to tile along each position axis, so as to get all the tensors in `targets`."""
-    for axis in range(len(network.position_axes)):
-        try:
-            yield _Tiler(network, targets, axis, trials).tiling()
-        except _NoHalo as refusal:
-            yield Tiling(*refusal.args)
-        except TooScattered:
-            yield Tiling("the positions read are too scattered to follow")
-
-
-def _cuts(network: Network, targets: Sequence[TensorId], axis: int) -> Iterator[_Cut]:
+def cuts(network: Network, targets: Sequence[TensorId], axis: int) -> Iterator[_Cut]:
     """The input itself, every other series along time, and the images that line up with it."""
     yield _Cut(network.graph.wrt, axis, Fraction(1))
     ends = [*targets, *(output.tensor for output in network.outputs)]
@@ -86,7 +75,7 @@ def _cuts(network: Network, targets: Sequence[TensorId], axis: int) -> Iterator[
             continue
         if any(map(other.rests_on_a_guess, targets)):
             refusal = other.needs_layout(f"where to cut {other.graph.input.name}")
-            raise _NoHalo(f"{refusal.problem}: {refusal.fix}")
+            raise NoHalo(f"{refusal.problem}: {refusal.fix}")
         if axis == network.series_axis and other.series_axis is not None:
             theirs = other.series_axis
         elif len(other.input_sizes) == len(network.input_sizes) and any(
@@ -98,7 +87,7 @@ def _cuts(network: Network, targets: Sequence[TensorId], axis: int) -> Iterator[
         yield _Cut(index, theirs, Fraction(other.input_sizes[theirs], network.input_sizes[axis]))
 
 
-class _Tiler:
+class Tiler:
     """Finds the tiling along one axis.
 
     A tile is an input of another length, so the network must compute alike at other lengths.
@@ -108,9 +97,9 @@ class _Tiler:
         self, network: Network, targets: Sequence[TensorId], axis: int, trials: Trials
     ) -> None:
         self.network, self.targets, self.axis, self.trials = network, targets, axis, trials
-        self.size, self.cuts = network.input_sizes[axis], list(_cuts(network, targets, axis))
+        self.size, self.cuts = network.input_sizes[axis], list(cuts(network, targets, axis))
         if not any(map(network.reads.depends, targets)):
-            raise _NoHalo("the output does not run along this axis")
+            raise NoHalo("the output does not run along this axis")
         self.strands = self._strands_of(network)
         self._check_inputs_line_up()
         # The least shift of the input that moves every input and every layer by whole periods.
@@ -124,10 +113,10 @@ class _Tiler:
     def tiling(self) -> Tiling:
         size, align, graph = self.size, self.align, self.network.graph
         if not self._strands_at(size + align * (3 if graph.frozen else (_FAR // align) | 1)):
-            raise _NoHalo("the network does not take tiles of every length")
+            raise NoHalo("the network does not take tiles of every length")
         # Tiles may end at multiples of the alignment only if the layers then read alike.
         aligned = None
-        with suppress(_NoHalo):
+        with suppress(NoHalo):
             aligned = self._strands_at(size + -size % align) if size % align else self.strands
         halos = [
             [ceil(side / cut.scale) for side in _halo(strands, int(align * cut.scale))]
@@ -167,14 +156,14 @@ class _Tiler:
             step = axes, strands[-1].jump / cut.scale
             if steps.setdefault(target, step) != step:
                 name = inputs[cut.input].name
-                raise _NoHalo(f"{name} does not advance in proportion to its length")
+                raise NoHalo(f"{name} does not advance in proportion to its length")
         for whole in sorted({*range(len(inputs))} - {cut.input for cut in self.cuts}):
             sizes = per_sample(inputs[whole].shape or ())
             for tensor in map(TensorId, self._layers_behind()):
                 origins = network.tensor(tensor).origins[whole]
                 along = [origins[axis] for axis in network.reads.axes_holding(tensor, self.axis)]
                 if any(origin is not None and sizes[origin] > 1 for origin in along):
-                    raise _NoHalo(f"{inputs[whole].name} varies along this axis, and cannot be cut")
+                    raise NoHalo(f"{inputs[whole].name} varies along this axis, and cannot be cut")
 
     def _layers_behind(self) -> list[int]:
         """The layers whose values reach the targets, in order."""
@@ -203,7 +192,7 @@ class _Tiler:
                 for extra in range(step, self.align, step)[:_PHASES]:
                     if self._strands_at(self.size + extra):
                         break
-        except _NoHalo:
+        except NoHalo:
             return True
         return False
 
@@ -224,33 +213,33 @@ class _Tiler:
         return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
 
     def _strands_at(self, size: int) -> _Strands | None:
-        """None if that length does not fit. Raises _NoHalo if the network computes otherwise."""
+        """None if that length does not fit. Raises NoHalo if the network computes otherwise."""
         network, extra = self.network, size - self.size
         # Some models take only squares.
         other = self._longer(extra, every_axis=False) or self._longer(extra, every_axis=True)
         if other is None:
             return None
         if wiring(other.graph) != wiring(network.graph):
-            raise _NoHalo(f"the model runs other layers at {shape_text(other.input_sizes)}")
+            raise NoHalo(f"the model runs other layers at {shape_text(other.input_sizes)}")
         found = self._strands_of(other)
         for (cut, target), strands in self.strands.items():
             growth = extra * cut.scale if extra % self.align == 0 else None
             for ours, theirs in zip_longest(strands, found.get((cut, target), ())):
                 if not (ours and theirs and _reads_alike(ours, theirs, growth)):
-                    raise _NoHalo(_depends_on_size(network, ours or theirs))
+                    raise NoHalo(_depends_on_size(network, ours or theirs))
         short, long = (network, other) if extra > 0 else (other, network)
         cut_inputs = [network.by_input[cut.input].reads for cut in self.cuts]
         for index in self._layers_behind():
             name = network.graph.nodes[index].name
             is_tiled = any(reads.depends(TensorId(index)) for reads in cut_inputs)
-            if not (is_tiled or _is_same_constant(short, long, index)):
-                raise _NoHalo(f"{name} varies with position or with the input's size")
-            if not _has_same_numbers(short, long, index):
-                raise _NoHalo(f"{name} may compute with the input's size")
+            if not (is_tiled or is_same_constant(short, long, index)):
+                raise NoHalo(f"{name} varies with position or with the input's size")
+            if not has_same_numbers(short, long, index):
+                raise NoHalo(f"{name} may compute with the input's size")
         return found
 
 
-def _is_same_constant(short: Network, long: Network, index: int) -> bool:
+def is_same_constant(short: Network, long: Network, index: int) -> bool:
     """Whether a layer that reads no tile gives the same values, at most repeated further."""
     node, ours, theirs = short.graph.nodes[index], short.fitted[index], long.fitted[index]
     if node.sources:
@@ -280,7 +269,7 @@ def _only_value(node: Node) -> float | None:
     return None if node.sources else node.args.get("value")
 
 
-def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
+def has_same_numbers(short: Network, long: Network, index: int) -> bool:
     """Whether a layer's arguments differ only where they have to, to give the longer shape."""
     ours, theirs, fitted = short.graph.nodes[index], long.graph.nodes[index], long.fitted[index]
     if ours.args == theirs.args:
@@ -294,36 +283,47 @@ def _has_same_numbers(short: Network, long: Network, index: int) -> bool:
         return True
 
 
-def _repeating_strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
-    """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
+def refuse_unless_local(network: Network, source: TensorId, axis: int) -> None:
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:
         name = nodes[field.doubt.node].name
-        raise _NoHalo(f"the field is only a bound: at {name}, {field.doubt.reason}")
-    end = network.reads.strand(source, axis) if field.rf != 0 else None
-    collapsed = network.reads.is_collapsed(source, axis)
+        raise NoHalo(f"the field is only a bound: at {name}, {field.doubt.reason}")
     if field.global_from is not None:
+        collapsed = network.reads.is_collapsed(source, axis)
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
         reads = "the whole axis" if collapsed or field.lookahead is None else "all of its past"
         reads += f" in {network.graph.input.name}" if len(network.graph.inputs) > 1 else ""
-        raise _NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
-    if end is None or collapsed:
+        raise NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
+
+
+def _repeating_strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
+    """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
+    field, nodes = network.fields(source)[axis], network.graph.nodes
+    if field.listed and not field.doubt:
+        raise NoHalo("its reads are listed, and tiles are then compared for one cut input only")
+    refuse_unless_local(network, source, axis)
+    end = network.reads.strand(source, axis) if field.rf != 0 else None
+    if end is None or network.reads.is_collapsed(source, axis):
         output = network.graph.name_of(source) if len(network.outputs) > 1 else "the output"
-        raise _NoHalo(f"{output} does not run along this axis")
+        raise NoHalo(f"{output} does not run along this axis")
     strands = list(network.reads.upstream([end]))
     for strand in reversed(strands):
         if isinstance(strand.map, Border) and strand.map.mode == "circular":
-            raise _NoHalo(f"{nodes[strand.node].name} pads with the other end of the input")
+            raise NoHalo(f"{nodes[strand.node].name} pads with the other end of the input")
         if not _repeats(strand):
-            raise _NoHalo(_depends_on_size(network, strand))
+            raise NoHalo(_depends_on_size(network, strand))
     return strands[::-1]
 
 
 def _repeats(strand: Strand) -> bool:
     if strand.map is None:
         return strand.aligned and all(source.jump == strand.jump for source in strand.sources)
-    scale = strand.map.scale if isinstance(strand.map, Resample) else None
-    return strand.map.repeats and (not scale or is_exact(scale))
+    return map_repeats(strand.map)
+
+
+def map_repeats(index_map: IndexMap) -> bool:
+    scale = index_map.scale if isinstance(index_map, Resample) else None
+    return index_map.repeats and (not scale or is_exact(scale))
 
 
 def _depends_on_size(network: Network, strand: Strand) -> str:

@@ -93,9 +93,9 @@ class Watch:
     @cached_property
     def _period(self) -> int:
         """After how many outputs the reads should repeat."""
-        steps = int(self.network.reads.period(self.position) / (self.field.jump or 1))
+        steps = Fraction(self.network.reads.period(self.position), self.field.jump or 1)
         if not self.field.listed:
-            return steps
+            return int(steps)
 
         def last(output: int) -> int:
             return read.last if (read := self._prediction(output)) else -1
@@ -103,7 +103,7 @@ class Watch:
         # The outputs of one window end at the same input. The first window may be cut short.
         second = bisect_right(range(self.size), last(0), key=last)
         width = bisect_right(range(second, self.size), last(second), key=last)
-        return lcm(steps or 1, width or 1)
+        return lcm(steps.numerator, width or 1)
 
     def _showing(self, claims: Mapping[str, Number]) -> dict[int, bool]:
         """Few outputs that would confirm the claims, and whether their first input matters."""
