@@ -39,7 +39,8 @@ clean:
 .venv/ready: PACKAGES = -e .
 .venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,plot,dev]'
 .venv-bench/ready: PACKAGES = $(TORCH) -e '.[torch,plot]' torchinfo torchshapeflow
-.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e . timm transformers diffusers torchinfo
+.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e . timm transformers diffusers torchinfo torchlens \
+	monai einops segmentation_models_pytorch spandrel
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -67,6 +67,10 @@ def library(folder, vision):
     subprocess.run([vision, ROOT / "benchmarks/in_process.py"], check=True)
 
 
+def attention(folder, vision):
+    subprocess.run([vision, ROOT / "benchmarks/attention.py"], check=True)
+
+
 def scaling(folder, vision):
     counts, forms = (1_000, 10_000, 100_000), ("table", "json", "csv", "markdown")
     table("Whole process, by number of layers", "Network", "Format", *(f"{n:,}" for n in counts))
@@ -145,7 +149,9 @@ def others(folder, vision):
 
 def main():
     # A child's peak memory starts from this process's, so the part with large files comes last.
-    parts = {part.__name__: part for part in (targets, library, commands, others, scaling)}
+    parts = {
+        part.__name__: part for part in (targets, library, attention, commands, others, scaling)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vision-python", required=True, help="a Python that has torchvision")
     parser.add_argument("--only", action="append", choices=parts)

@@ -36,11 +36,11 @@ def process(*command, status=0, **variables):
     return run
 
 
-def call(function, *arguments, **keywords):
+def call(function, *arguments, clock=time.perf_counter):
     def run():
-        start = time.perf_counter()
-        function(*arguments, **keywords)
-        return Cost(time.perf_counter() - start)
+        start = clock()
+        function(*arguments)
+        return Cost(clock() - start)
 
     return run
 

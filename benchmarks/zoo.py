@@ -3,6 +3,7 @@
 make zoo                          everything
 make zoo ARGS='resnet50 vgg*'     the models whose names match
 make zoo ARGS='--log zoo.jsonl'   keep each result, and skip the models that already passed
+make zoo ARGS=--analysis-only     count the exact figures and the bounds, and measure nothing
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from typing import Any
 import torch
 import zoo_checks as checks
 import zoo_several
+import zoo_small
 from zoo_models import Entry, QuickInit, entries
 
 import convcalc
@@ -31,9 +33,11 @@ Result = dict[str, Any]
 FAILED = "FAILED"
 COLUMNS = {
     "Shapes and parameters equal": ("shapes", "equal"),
-    "Field exact and measured": ("field", "measured"),
-    "Global, local field not measured": ("field", "global"),
-    "Marked as a bound": ("field", "bound"),
+    "Exact": ("figures", "exact"),
+    "Bound": ("figures", "bound"),
+    "Field measured": ("field", "measured"),
+    "Only seen to be global": ("field", "global"),
+    "Not reached": ("field", "not reached"),
     "Round trips keep every figure": ("trips", "kept"),
     "Refused by name": ("trips", "refused"),
 }
@@ -46,16 +50,19 @@ def outcome(check: Callable[[], str]) -> str:
         return f"{FAILED}: {type(error).__name__}: {error}"
 
 
-def check_model(entry: Entry) -> Result:
+def check_model(entry: Entry, measure: bool) -> Result:
+    torch.manual_seed(0)
     with QuickInit():
         model = entry.build().eval()
     try:
         report = convcalc.analyze(model, entry.input or (1, *model.default_cfg["input_size"]))
     except convcalc.Error as error:
         return {"shapes": f"{FAILED}: {error}"}
-    return {
-        "local_rf": list(report.local_rf),
-        "shapes": outcome(partial(checks.shapes, model, report)),
+    found = {"figures": outcome(partial(checks.figures, report)), "rf": list(report.rf)}
+    if failed(found) or not measure:
+        return found
+    return found | {
+        "shapes": outcome(partial(checks.shapes, entry, model, report)),
         "trips": outcome(partial(checks.round_trips, model, report)),
         "field": outcome(partial(checks.field, entry, model.requires_grad_(False), report)),
     }
@@ -85,7 +92,9 @@ def summary(results: list[Result]) -> str:
             for key, word in COLUMNS.values()
         ]
         lines.append([group, *map(str, (count, *counts, sum(map(failed, own))))])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    table = [f"| {' | '.join(line)} |" for line in lines]
+    bounds = [one for one in results if one.get("figures", "").startswith("bound")]
+    return "\n".join([*table, "", *(f"- {one['name']}: {one['figures']}" for one in bounds)])
 
 
 def main() -> int:
@@ -94,10 +103,16 @@ def main() -> int:
     )
     parser.add_argument("names", nargs="*", default=["*"], help="patterns of model names")
     parser.add_argument("--log", type=Path, help="a file of results, one JSON object a line")
+    parser.add_argument("--analysis-only", action="store_true", help="measure no field")
     options = parser.parse_args()
+    if options.analysis_only and options.log:
+        parser.error("a log holds whole checks: leave out --log or --analysis-only")
     warnings.simplefilter("ignore")
     torch.set_flush_denormal(True)
-    jobs = [(entry.name, entry.group, partial(check_model, entry)) for entry in entries()]
+    jobs = [
+        (entry.name, entry.group, partial(check_model, entry, not options.analysis_only))
+        for entry in (*entries(), *zoo_small.entries())
+    ]
     for name, check in zoo_several.CHECKS.items():
         jobs.append((name, "several inputs or outputs", partial(check_several, check)))
     for path in sorted(SPECS.glob("*.yaml")):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from zoo_models import END_IN_TOKENS, PUBLISHED, Entry, QuickInit
 from zoo_probe import first_tensor, local_span, reads_both_ends
+from zoo_sweep import WHOLE_MODEL, Ends, enlivened, sweep
 
 import convcalc
 from convcalc.layers.declare import cannot_rebuild
@@ -34,7 +36,15 @@ def same(what: str, ours: Any, theirs: Any) -> None:
         raise Wrong(f"{what}: {ours}, not {theirs}")
 
 
-def shapes(model: nn.Module, report: Report) -> str:
+def figures(report: Report) -> str:
+    if not report.rf:
+        raise Wrong(f"the layout {report.layout} has no position axis")
+    if doubt := report.doubt:
+        return f"bound at {report.network.graph.nodes[doubt.node].name}: {doubt.reason}"
+    return "exact"
+
+
+def shapes(entry: Entry, model: nn.Module, report: Report) -> str:
     """Against a plain run, for the output and for every module that runs once."""
     seen: dict[str, list[Any]] = {}
     hooks = [
@@ -46,7 +56,7 @@ def shapes(model: nn.Module, report: Report) -> str:
         for name, module in model.named_modules()
     ]
     with torch.no_grad():
-        output = first_tensor(model(torch.randn(tuple(report.input))))
+        output = first_tensor(model(entry.example(tuple(report.input))))
     for hook in hooks:
         hook.remove()
     same("output", report.output, tuple(output.shape))
@@ -63,12 +73,14 @@ def field(entry: Entry, model: nn.Module, report: Report) -> str:
         same("exact", report.exact, True)
     if entry.name in PUBLISHED:
         same("published field", report.local_rf, [PUBLISHED[entry.name]] * len(axes))
+    if entry.small:
+        return swept(entry, report)
     if not report.exact:
         return "bound"
     pooled = len(report.output) == 2
     if report.rf[0] is None and not (entry.convolutional and pooled):
         same("reads the whole axis", True, reads_both_ends(model, shape, axes[0]))
-    if entry.name.startswith(END_IN_TOKENS):
+    if entry.name.startswith(END_IN_TOKENS) or report.local_rf[0] is None:
         same("rf", report.rf, [None] * len(axes))
         return "global"
     for axis, predicted, start, jump in zip(
@@ -78,6 +90,40 @@ def field(entry: Entry, model: nn.Module, report: Report) -> str:
         measured = local_span(model, shape, axis, room, entry.phases, entry.time_first)
         same(f"field along axis {axis}", predicted, measured)
     return "measured"
+
+
+def swept(entry: Entry, report: Report) -> str:
+    """No module may read more than its figure, and the output should read just as much."""
+    x = entry.example(tuple(report.input))
+    x = x if entry.tokens else x.double()
+    with QuickInit():  # anew, as one that has run may keep tensors in float32
+        model = enlivened(entry.build().eval().double())
+    rows = {row.name: row for row in (*report.layers, *report.blocks)} | {WHOLE_MODEL: report}
+    short = []
+    for position, axis in enumerate(report.network.position_axes):
+        found = sweep(model, x, axis)
+        for name in found.keys() & rows.keys():
+            _at_most(f"rf of {name} along {axis}", rows[name].rf[position], found[name].widest())
+        ends = found[WHOLE_MODEL]
+        pairs = {"rf": (report.rf[position] or x.size(axis), ends.widest())}
+        if len(report.rf) == 1 and len(report.output) > 2 and report.lookahead[0] is not None:
+            ahead = _lookahead(ends, 1 if entry.time_first else -1, report.jump[0])
+            _at_most("lookahead", report.lookahead[0], ahead)
+            pairs["lookahead"] = report.lookahead[0], ahead
+        short += [f"{key} {seen} of {ours}" for key, (ours, seen) in pairs.items() if seen != ours]
+    if not report.exact:
+        return "bound"
+    return f"not reached: {', '.join(short)}" if short else "measured"
+
+
+def _lookahead(ends: Ends, time: int, jump: float) -> int:
+    lasts = ends.last.movedim(time, 0).flatten(1).amax(1).tolist()
+    return max(last - ceil((step + 1) * jump) + 1 for step, last in enumerate(lasts))
+
+
+def _at_most(what: str, ours: int | None, seen: int) -> None:
+    if ours is not None and seen > ours:
+        raise Wrong(f"{what}: {ours}, but torch shows {seen}")
 
 
 def _same_figures(trip: str, again: Any, first: Any, keys: tuple[str, ...] = FIGURES) -> None:
@@ -111,6 +157,10 @@ def through_torch(spec: Path) -> str:
     with tempfile.TemporaryDirectory() as folder, QuickInit():
         Path(folder, "generated.py").write_text(code, encoding="utf-8")
         model = load_model(f"{Path(folder, 'generated.py')}:{name}")
-    again = convcalc.analyze(model, tuple(report.input), layout=report.layout)
+    given = [
+        {"shape": tuple(one.shape), "layout": one.layout, "dtype": one.dtype}
+        for one in report.inputs
+    ]
+    again = convcalc.analyze(model, given)
     _same_figures("torch code", again, report)
     return "kept"

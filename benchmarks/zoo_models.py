@@ -84,6 +84,11 @@ class Entry(NamedTuple):
     input: tuple[int, ...] | None = None  # None: timm's own for the model
     phases: int = 1  # outputs to probe: more than one where the model upsamples at its end
     time_first: bool = False  # its output is N×L×C
+    tokens: bool = False  # its input is ids
+    small: bool = False  # cheap enough to run once for each input position
+
+    def example(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.randint(1, 32, shape) if self.tokens else torch.randn(shape)
 
 
 class QuickInit(TorchFunctionMode):

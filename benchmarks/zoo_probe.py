@@ -54,7 +54,9 @@ class Transparent(TorchFunctionMode):
 
 
 def first_tensor(output: Any) -> Tensor:
-    return next(iter(output.values())) if isinstance(output, Mapping) else output
+    if isinstance(output, Tensor):
+        return output
+    return first_tensor(next(iter(output.values() if isinstance(output, Mapping) else output)))
 
 
 def local_span(

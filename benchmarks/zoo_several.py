@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models import detection, optical_flow
-from zoo_checks import same
+from zoo_checks import figures, same
 
 import convcalc
 from convcalc.report.report import Report
@@ -46,7 +46,7 @@ class Several(NamedTuple):
         same("outputs", ours, sorted(tuple(tensor.shape) for tensor in _tensors(returned)))
         same("params", report.params, sum(weight.numel() for weight in model.parameters()))
         same("macs", (report.macs, report.macs_exact), (flops.get_total_flops() // 2, True))
-        return {"shapes": "equal, and MACs"} | ({} if report.exact else {"field": "bound"})
+        return {"shapes": "equal, and MACs", "figures": figures(report)}
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -91,16 +91,18 @@ def _detector(name: str) -> Report:
 
 
 def _retinanet() -> dict[str, str]:
-    levels = _detector("retinanet_resnet50_fpn")["backbone"].outputs
+    report = _detector("retinanet_resnet50_fpn")
+    levels = report["backbone"].outputs
     same("levels", tuple(level.name.rpartition(".")[2] for level in levels), _LEVELS)
     same("P7", (levels[-1].rf, levels[-1].jump), ([683, 683], [128, 128]))
-    return {"shapes": "equal up to the selection", "field": "bound"}
+    return {"shapes": "equal up to the selection", "figures": figures(report)}
 
 
 def _faster_rcnn() -> dict[str, str]:
-    levels = _detector("fasterrcnn_resnet50_fpn")["backbone"].outputs
+    report = _detector("fasterrcnn_resnet50_fpn")
+    levels = report["backbone"].outputs
     same("levels", [level.output[-1] for level in levels], [64, 32, 16, 8, 4])
-    return {"shapes": "equal up to the selection", "field": "bound"}
+    return {"shapes": "equal up to the selection", "figures": figures(report)}
 
 
 _MODELS = [
