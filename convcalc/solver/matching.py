@@ -26,7 +26,7 @@ class Run:
     def __init__(self, network: Network) -> None:
         self.network, self.mover = network, Mover()
         self.links: dict[TensorId, list[Link]] = {}
-        masks = Masks(self.mover, network.reads.listing.masks.joined)
+        masks = Masks(self.mover, network.reads.listing.masks.beside_input)
         last_uses = network.graph.last_uses()
         for index in network.graph.layers:
             node, fitted = network.graph.nodes[index], network.fitted[index]

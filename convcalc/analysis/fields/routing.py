@@ -187,6 +187,11 @@ class Router(Joiner):
             length, usual = self.lengths[position], self.input_axes[position]
             if position in flow.roles and sizes[flow.roles.index(position)] == length:
                 continue
+            if (
+                position in self.rebuilt.get(made, ())
+                and sizes[self.rebuilt[made].index(position)] == length
+            ):
+                usual = self.rebuilt[made].index(position)
             axes = [
                 axis
                 for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
@@ -233,7 +238,9 @@ class Router(Joiner):
     def _doubted(self, flow: Flow, step: Along) -> Flow:
         doubt = self.doubt(str(step.map.doubt))
         varies = flow.varies_along(step.axis)
-        doubtful = range(len(self.lengths)) if varies else positions_in(flow.roles[step.axis])
+        # A position that has collapsed may have been rebuilt on this axis.
+        on_axis, every = positions_in(flow.roles[step.axis]), range(len(self.lengths))
+        doubtful = [p for p in every if varies or p in on_axis or not flow.holds(p)]
         return flow.changed(doubtful, lambda track: track.doubted(doubt))
 
     def _shuffled(self, flow: Flow, step: Along, fitted: Fitted) -> Flow:
@@ -333,7 +340,7 @@ class Router(Joiner):
         )
         held = [part.tracks[position] for part in flow.parts for position in positions_in(role)]
         if alike and all(t.full is None and (t.global_from or 0) > since for t in held):
-            return flow
+            return flow.changed(positions_in(role), Track.untimed)
         doubt = self.doubt("it takes part of a flattened axis")
         return flow.everywhere(lambda track: track.doubted(doubt))
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.fields.strands import Strand, Strands
-from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Window
+from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Resample, Window
 
 
 class Doubt(NamedTuple):
@@ -100,6 +100,9 @@ class Track(NamedTuple):
         """On an axis that an axis-wide layer has given another length."""
         if self.local is None or self.local.size == size:
             return self
+        if self.doubt and not (size % self.local.size and self.local.size % size):
+            # Behind a mask, outputs read their own stretch of the input, so the jump matters.
+            return self.slid(Resample(self.local.size, size, "area"), strands)
         return self.slid(Window(self.local.size, right=size - self.local.size), strands)
 
     def resumed(self) -> Track:

@@ -80,6 +80,7 @@ class LayerLog:
         self.shapes = dict(zip(self.inputs, shapes, strict=True))
         self.raw = set(self.inputs)  # tensors that may still hold token ids
         self.unknown: set[TensorId] = set()  # tensors that may read any input
+        self.fills: dict[TensorId, float] = {}  # what a tensor's last axis was once padded with
         self.macs = 0
         self._aside: set[int] = set()  # the entries that `precomputed` made
         self._states: set[TensorId] = set()  # of recurrent layers, and views of them
@@ -114,6 +115,9 @@ class LayerLog:
             self._states.add(TensorId(source.node, name))
         if entry.layer.keeps_integers and self.raw.issuperset(entry.sources):
             self.raw.add(source)
+        if entry.layer.view or entry.layer.function == "copy":
+            for padded in self.fills.keys() & entry.sources:
+                self.fills[source] = self.fills[padded]
         if entry.layer.view and self._states.issuperset(entry.sources):
             self._states.add(source)
         if entry.layer.attends and len(set(entry.sources[:3])) == 3:

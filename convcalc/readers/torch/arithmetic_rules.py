@@ -65,7 +65,14 @@ def pointwise(
         function = _function(name, operands)
         source, followed = _elementwise(name, low, call, function), function is not None
     masks = [tensor for tensor in tensors if _is_mask(name, low, tensor)]
+    if name in _ADDING and abs(getattr(call, "alpha", 1)) >= 100:
+        masks += filter(low.has_zeros, tensors)
+    if name in _SELECTING:  # a high fill hides from a softmin
+        followed &= not any(type(number) in (int, float) and number >= 100 for number in operands)
     dims = {dim for mask in masks for dim in varying(mask)}
+    if name in _ADDING and masks:  # what raises some scores hides the others, which has no rule
+        lowered = call.self if name == "rsub" else call.other if name == "sub" else None
+        followed &= not any(low.raises(mask, -1 if mask is lowered else 1) for mask in masks)
     if name == "mul" and numbers == [0]:
         dims = set(range(len(low.log.shapes[source])))
     return low.log.masked(source, list(dims), followed and all(map(low.is_known, masks)))
@@ -130,7 +137,7 @@ def _matmul(low: Lowering, call: Named) -> TensorId:
         sources[0] = low.log.masked(
             sources[0], range(-left.dim(), 0) if right.dim() > 2 else [-1], low.is_known(right)
         )
-    if low.has_zeros(left):
+    if low.has_zeros(left) or low.log.fills.get(sources[0]) == 0:
         inner = [-min(right.dim(), 2)]
         sources[1] = low.log.masked(
             sources[1], range(-right.dim(), 0) if left.dim() > 2 else inner, low.is_known(left)

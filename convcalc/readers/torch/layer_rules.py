@@ -188,7 +188,17 @@ def _resize(mode: str, low: Lowering, call: Named) -> TensorId | None:
 
 
 def _pad(low: Lowering, call: Named) -> TensorId:
-    return as_layer("pad", low, call, value=call.value or None)
+    source = as_layer("pad", low, call, value=call.value or None)
+    if getattr(call, "mode", "constant") == "constant" and max(call.pad[:2], default=0) > 0:
+        low.log.fills[source] = call.value or 0
+    return source
+
+
+def _softmax(low: Lowering, call: Named) -> TensorId:
+    """Scores that were padded with a blocking value are masked by that."""
+    source = low.source(call.self)
+    hidden = [call.dim] if low.log.fills.get(source, 0) <= -100 else []
+    return low.log.add("Softmax", vars(call), low.log.masked(source, hidden, known=False))
 
 
 def _frames(low: Lowering, call: Named) -> tuple[TensorId, dict[str, Any]]:
@@ -273,7 +283,6 @@ _RESIZES = {
     "trilinear": ("upsample_trilinear3d",),
 }
 _PLAIN = {
-    "softmax": "Softmax",
     "log_softmax": "LogSoftmax",
     "glu": "GLU",
     "cumsum": "cumsum",
@@ -301,6 +310,7 @@ LAYER_RULES: dict[str, Rule] = {
     "batch_norm": partial(_running_norm, "BatchNorm", "training"),
     "group_norm": _group_norm,
     "prelu": _prelu,
+    "softmax": _softmax,
     "pad": _pad,
     "constant_pad_nd": _pad,
     "cat": _cat,

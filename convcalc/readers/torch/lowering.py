@@ -201,6 +201,11 @@ class Lowering:
             return False
         return not has_values(values) or bool(hiding(values).any())
 
+    def raises(self, tensor: Tensor, sign: int) -> bool:
+        """Whether a constant, times `sign`, lifts some entries far above zero."""
+        values = self._fixed(tensor)
+        return values is not None and has_values(values) and bool((sign * values >= _HIDING).any())
+
 
 def hiding(mask: Tensor) -> Tensor:
     """Where an addend hides. Shifts as large as a pixel mean do only beside entries near zero."""
@@ -215,7 +220,7 @@ def _as_mask(tensor: Tensor, learned: bool) -> Any:
         zeros = values == 0
         by_design = zeros.numel() // _CHANCE < zeros.sum() < zeros.numel()
         sure = values.where(zeros & by_design, torch.nan)
-        values = values.clamp(max=-100).where(values <= -_DIMMING, sure)
+        values = (values.sign() * values.abs().clamp(min=100)).where(values.abs() >= _DIMMING, sure)
     return values.numpy()
 
 

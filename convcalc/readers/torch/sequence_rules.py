@@ -133,7 +133,10 @@ def scaled_dot_product(low: Lowering, call: Named) -> TensorId | None:
     args = {"is_causal": causal and square, "scale": call.scale}
     if mask is not None and (hides == "else" or low.is_live(mask)):
         sources.append(low.source(mask))
-        args["false_hides"], known = mask.dtype == torch.bool, low.is_known(mask)
+        args["false_hides"], known = (
+            mask.dtype == torch.bool,
+            low.is_known(mask) and not low.raises(mask, 1),
+        )
     elif mask is not None:
         low.count(low.tracker.value(mask))
     if causal and not square:

@@ -327,6 +327,22 @@ EXACT |= {
     "kernel from a summary": net(
         lambda m, x: F.conv1d(x, m.a.weight * x[0, :, 5, None, None], padding=1)
     ),
+    "strided queries": net(
+        lambda m, x: F.scaled_dot_product_attention(x.mT[:, ::2] / 9, x.mT, x.mT, BAND[::2]).mT
+    ),
+    "own step dimmed": net(
+        lambda m, x: (
+            x @ (x.mT @ x / 99 - 5e4 * torch.eye(12)).masked_fill(~PAST, -torch.inf).softmax(-1).mT
+        )
+    ),
+    "only the step before": net(
+        lambda m, x: F.scaled_dot_product_attention(*[x.mT] * 3, torch.eye(12).roll(1, 0).bool()).mT
+    ),
+    "a shift of 120 and back": net(
+        lambda m, x: (
+            (((x - (s := torch.tensor([[120], [0], [0], [0]]))) + s) * x.flip(-1)) @ BAND.to(x)
+        )
+    ),
     "cumprod": net(lambda m, x: x.sigmoid().cumprod(-1)),
     "logcumsumexp": net(lambda m, x: x.logcumsumexp(-1)),
     "squared error": net(lambda m, x: F.mse_loss(m.a(x), x, reduction="none")),
@@ -361,7 +377,25 @@ EXACT |= {
     ),
 }
 
+
+def banded(x):
+    return (x.mT @ x / 99).masked_fill(~BAND, -torch.inf).softmax(-1)
+
+
 BOUNDED = {
+    "probabilities averaged": net(lambda m, x: x @ banded(x)[:, None].mean(1).mT),
+    "two hops": net(lambda m, x: x @ (banded(x) @ banded(x)).mT),
+    "renormalised": net(lambda m, x: x @ F.normalize((x.mT @ x / 99).softmax(-1) * BAND, 1, -1).mT),
+    "raised scores": net(lambda m, x: x @ (x.mT @ x / 99 + 1e4 * BAND).softmax(-1).mT),
+    "learned temperature": net(
+        lambda m, x: x @ (m.t * (x.mT @ x / 99).masked_fill(~BAND, -1e9)).softmax(-1).mT,
+        t=nn.Parameter(torch.ones(())),
+    ),
+    "maximum taken first": net(
+        lambda m, x: (
+            x @ ((s := x.mT @ x / 99) - s.amax(-1, True)).masked_fill(~BAND, -1e9).softmax(-1).mT
+        )
+    ),
     "sort": net(lambda m, x: x.sort(-1)[0]),
     "fft": net(lambda m, x: torch.fft.rfft(x).abs()),
     "packed sequence": net(packed, r=nn.GRU(4, 3, batch_first=True)),

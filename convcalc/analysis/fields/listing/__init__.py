@@ -41,6 +41,7 @@ class Reach(NamedTuple):
     global_from: int | None = None
     doubt: Doubt | None = None
     regrown: bool = False  # an axis of the input's length was made while the position had no place
+    age: int = 0  # how many layers ago the position last had its place
     torn: bool = (
         False  # a reshape has spread the position over a second axis, of the input's length
     )
@@ -117,12 +118,8 @@ class Listing:
     ) -> None:
         """`routes` are the layer's own, and `links` are what is left of them beside its masks."""
         self.links[made], fitted, sizes = links, self.fitted[made.node], per_sample(shape)
-        source, node = routes[0][0], self.graph.nodes[made.node]
-        if (
-            links == [(source, ())]
-            and len(routes) == 1
-            and not self.masks.may_hide_unseen(node, fitted)
-        ):
+        source = routes[0][0]
+        if links == [(source, ())] and len(routes) == 1 and made.node not in self.masks.doubtful:
             self._held[made], self.results[made] = self._held[source], self.results[source]
             return
         along = [self._followed(made, routes, links, p, len(sizes)) for p in range(len(self.axes))]
@@ -158,7 +155,7 @@ class Listing:
         position: int,
         rank: int,
     ) -> Reach:
-        fitted, node = self.fitted[made.node], self.graph.nodes[made.node]
+        fitted = self.fitted[made.node]
         operands = [self._held[source][position] for source, _ in routes]
         doubts = [one.doubt for one in operands if one.doubt]
         arrays = []
@@ -169,7 +166,7 @@ class Listing:
                     doubts.append(Doubt(made.node, reason))
                 ends = self.mover.forward(ends, [step])
             arrays.append(ends)
-        if self.masks.may_hide_unseen(node, fitted):
+        if made.node in self.masks.doubtful:
             doubts.append(Doubt(made.node, str(Masked.doubt)))
         weighted = bool(fitted.fit.weights)
         anchors = [
@@ -177,9 +174,13 @@ class Listing:
             for one, (_, route) in zip(operands, routes, strict=True)
         ]
         piece = next((s for s in routes[0][1] if type(s) is Along and type(s.map) is Segment), None)
+        age = (max if piece else min)(one.age for one in operands)
         if piece and anchors[1:]:
             before = [one.anchors for one in operands]
             anchors = [anchoring.joined(self.mover, anchors, before, piece)]
+        elif not any(one.axes for one in anchors):
+            # In a loop, a state stands at the step that was last fed to it, whichever way it runs.
+            anchors = [new for new, old in zip(anchors, operands, strict=True) if old.age == age]
         return Reach(
             self.mover.union(arrays or [np.zeros((2, *[1] * rank), np.uint8)]),
             anchoring.merged(self.mover, anchors) if anchors[1:] else anchors[0],
@@ -187,6 +188,7 @@ class Listing:
             min((one.global_from for one in operands if one.global_from is not None), default=None),
             min(doubts, default=None),
             any(one.regrown for one in operands),
+            0 if any(one.placed and one.axes for one in anchors) else age + 1,
             any(one.torn for one in operands),
         )
 
@@ -203,7 +205,7 @@ class Listing:
         length, rank = self.lengths[position], len(sizes)
         same_axes = len(fitted.inputs[0].shape) == rank
         slid = slid_axes(fitted, routes[0][1]) if same_axes and one.anchors.kind == "gone" else ()
-        for axis in (axis for axis in slid if axis not in taken and sizes[axis] > 1):
+        for axis in (axis for axis in slid if axis not in taken and min(sizes[axis], length) > 1):
             jump = Fraction(length, sizes[axis])
             if 1 not in (jump.numerator, jump.denominator):  # then any jump would be a guess
                 return one._replace(anchors=one.anchors._replace(kind="lost"))
@@ -233,9 +235,8 @@ class Listing:
         )
         anchors = self._as_output(made, along, position)
         labels = anchors.labels() if anchors.placed else None
-        short = labels is not None and labels.max() + 1 != self.lengths[position]
-        if first_doubt and one.torn and short and self._long_axes(made, along, position):
-            anchors, labels = anchors._replace(kind="mixed"), None  # either axis may be meant
+        if first_doubt and labels is not None and self._has_rival(made, along, position, labels):
+            anchors, labels = anchors._replace(kind="mixed"), None
         if not first_doubt:
             return Listed(bound, labels)
         length, doubt = self.lengths[position], one.doubt
@@ -294,8 +295,22 @@ class Listing:
             varying = [axis for axis in long if one.anchors.count_along(axis) > frames]
         if axes := varying or (long if one.regrown else []):
             axis = self.axes[position] if self.axes[position] in axes else axes[0]
+            if axis in one.anchors.axes and one.anchors.count_along(axis) ** 2 < length:
+                return one.anchors._replace(kind="mixed")  # rather channels that hold a few steps
             return anchoring.along_axis(axis, length, len(sizes), Fraction(1))
         return one.anchors
+
+    def _has_rival(
+        self, made: TensorId, along: Sequence[Reach], position: int, labels: Array
+    ) -> bool:
+        """Whether another axis than that of the labels may just as well run over positions."""
+        one, own = along[position], set(varying_axes(labels))
+        varying = set(varying_axes(one.ends)).difference(*map(_own_axes, along))
+        if own and varying and own.isdisjoint(varying_axes(one.ends)):
+            return True
+        long = self._long_axes(made, along, position)
+        short = labels.max() + 1 != self.lengths[position]
+        return bool(short and long and (one.torn or varying.intersection(long)))
 
     def _long_axes(self, made: TensorId, along: Sequence[Reach], position: int) -> list[int]:
         """The axes of the input's length that hold neither another position nor the batch."""
@@ -383,7 +398,7 @@ def _why_unknown(step: Move, ends: Array, layer: str) -> str | None:
     if type(step) is not Along or (isinstance(step.map, Masked) and step.map.known):
         return None
     if type(step.map) is Shuffled and ends.shape[step.axis + 1] > 1:
-        return f"what {layer} reads follows the input's values"
+        return f"there is no rule for {layer} along positions"
     return step.map.doubt if ends.shape[step.axis + 1] > 1 or step.map.size_in == 1 else None
 
 

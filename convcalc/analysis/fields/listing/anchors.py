@@ -177,7 +177,9 @@ def located(anchors: Anchors, others: Sequence[Anchors], shape: Sequence[int]) -
             size, jump = shape[axes[0]], step / copies
             if np.ptp(np.diff(distinct)) > 1e-4 or (counts[1:-1] != copies).any():
                 jump = _as_jump((np.ptp(distinct) + float(step)) / counts.sum(), jump)  # the mean
-            own = along_axis(axes[0], size, len(shape), jump, distinct[0])
+            # While a loop fills a tensor from its end, the earliest step is not yet the first.
+            skipped = np.nanargmin(frames) if counts[-1] > counts[0] else 0
+            own = along_axis(axes[0], size, len(shape), jump, distinct[0] - skipped * float(jump))
             inside = np.nan_to_num(array - frames)
             if inside.max() >= own.jump:
                 return Anchors(array, anchors.jump, "mixed")

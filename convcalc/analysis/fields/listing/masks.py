@@ -24,6 +24,7 @@ from convcalc.analysis.fields.listing.arrays import (
     Suffix,
     laid_along,
     narrowed,
+    varying_axes,
 )
 from convcalc.analysis.shapes import Fitted
 from convcalc.graph import Node, TensorId
@@ -42,6 +43,7 @@ from convcalc.indexing.steps import Along, Merge, Split
 from convcalc.shapes import per_sample
 
 BLOCKED = -100.0
+_FAR_BELOW = -1e4  # beyond any bias, and any shift of the data
 
 
 class Link(NamedTuple):
@@ -61,65 +63,73 @@ class Known(NamedTuple):
 class Masks:
     """Visits the nodes in order. `applied` has, for each node that hides reads, the mask's node."""
 
-    def __init__(self, mover: Mover, joined: set[TensorId]) -> None:
-        """`joined` are the tensors that hold a fixed mask joined with another input."""
-        self.mover, self.joined = mover, joined
+    def __init__(self, mover: Mover, beside_input: set[TensorId]) -> None:
+        """`beside_input` are the tensors that hold a fixed mask joined with another input."""
+        self.mover, self.beside_input = mover, beside_input
         self.known: dict[TensorId, Known] = {}
         self.applied: dict[int, int] = {}
-        # Results of a function with no rule here, which may have zeros where its input is masked.
-        self.unsure: set[TensorId] = set()
+        self.doubtful: set[int] = set()  # nodes that may hide reads in a way that no rule follows
+        self._unsure: set[TensorId] = set()  # tensors that may have zeros which are not known here
+        self._maxima: dict[TensorId, TensorId] = {}  # each with the tensor that it was taken of
+        self._shifted: set[TensorId] = set()  # scores less their maximum, which a softmax undoes
 
     def links(self, index: int, node: Node, fitted: Fitted) -> list[Link]:
         routes, function = fitted.fit.routes, fitted.function
         pairs = zip(node.sources, routes, strict=True)
-        plain = [Link(source, route) for source, route in pairs if route is not None]
+        links = plain = [Link(source, route) for source, route in pairs if route is not None]
         masks = [self.known[source].mask for source in node.sources if source in self.known]
+        rule = _RULES.get(function.name, _pointwise if function.name in _FUNCTIONS else None)
         if node.mask and node.sources:
-            self.applied[index] = index
-            return list(_through_kernel(plain[0], node.mask() != 0, fitted))
-        if node.mask or function.name == "constant":
-            rank = len(fitted.fit.shape)
-            own = np.asarray(node.mask() if node.mask else function.operands[0], np.float32)
-            if own.ndim and own.shape != per_sample(fitted.fit.shape):  # it differs by sample
-                raise limits.Exhausted
-            self._learn(index, own.reshape((1,) * (rank + 1 - own.ndim) + own.shape), index)
-        unseen = fitted.layer.marks_mask and not fitted.args.known
-        if unseen or not (self.unsure.isdisjoint(node.sources) or fitted.fit.weights):
-            self.unsure.add(TensorId(index))
-        if (
-            not (masks or 0 in function.operands)
-            or not function.name
-            or function.name == "constant"
-        ):
-            if (
-                masks
-                and not fitted.fit.weights
-                and (fitted.layer.pointwise or not self.joined.isdisjoint(node.sources))
-            ):
-                self.unsure.add(TensorId(index))
-            return [part for link in plain for part in _halves(link)]
-        rule = _RULES.get(function.name, _pointwise)
-        with np.errstate(all="ignore"):
-            values, hidden = rule(self, plain, fitted)
-        if values is not None:
-            self._learn(index, values, masks[0] if masks else index)
-        elif rule is _pointwise and function.name not in _FUNCTIONS:
-            self.unsure.add(TensorId(index))
-        if hidden != plain:
-            self.applied[index] = masks[0] if masks else index
-        return hidden
+            links = list(_through_kernel(plain[0], node.mask() != 0, fitted))
+        elif node.mask or function.name == "constant":
+            self._learn(index, _own_values(node, fitted), index)
+        elif rule and (masks or 0 in function.operands):
+            with np.errstate(all="ignore"):
+                values, links = rule(self, plain, fitted)
+            if values is not None:
+                self._learn(index, values, masks[0] if masks else index)
+        if list(map(id, links)) != list(map(id, plain)):
+            self.applied[index] = masks[0] if masks and not node.mask else index
+        self._note_what_is_lost(TensorId(index), node, fitted, followed=rule is not None)
+        return [part for link in links for part in _halves(link)]
 
-    def may_hide_unseen(self, node: Node, fitted: Fitted) -> bool:
-        """Whether the layer may hide reads in a way that no rule here follows."""
-        name = fitted.function.name
-        if not self.unsure.isdisjoint(self.joined.intersection(node.sources)):
-            return True
-        if name in _PRODUCTS:
-            return not self.unsure.isdisjoint(node.sources)
-        if name in _RULES or name in _FUNCTIONS or fitted.fit.weights:
-            return False
-        blocked = (self.known[s].values <= BLOCKED for s in node.sources if s in self.known)
-        return any(some.any() and not some.all() for some in blocked)
+    def _note_what_is_lost(
+        self, made: TensorId, node: Node, fitted: Fitted, followed: bool
+    ) -> None:
+        """A mask that is not followed here must leave a doubt wherever it could hide a read."""
+        name, sources = fitted.function.name, set(node.sources)
+        given = [self.known[source].values for source in sources if source in self.known]
+        unsure = sources & self._unsure
+        # Scores are blocked until something uses that, or overwrites it with a known value.
+        used = made in self.known or name in ("attention", "where", "masked_fill")
+        scaled = name in ("mul", "div") and not (
+            made in self.known and _blocks(self.known[made].values)
+        )
+        dropped = any(map(_blocks, given)) and (scaled or not used) and name != "softmax"
+        undone = name == "softmax" and made.node in self.applied and sources & self._shifted
+        if (
+            (dropped and not fitted.fit.weights)
+            or undone
+            or unsure & self.beside_input
+            or (unsure and name in _PRODUCTS)
+        ):
+            self.doubtful.add(made.node)
+        zeros = [values for values in given if (values == 0).any()]
+        # Zeros for pairs of positions outlast sums and weights. Others rarely meet a product again.
+        lasting = fitted.layer.pointwise or name or sources & self.beside_input
+        lost = not followed and any(lasting or len(varying_axes(some == 0)) > 1 for some in zeros)
+        if name == "matmul":  # zeros that meet zeros, or that the sum does not run over
+            lost = any(given[1:] or 1 in some.shape[-2:] for some in zeros) or (
+                bool(zeros) and len(sources) == 1
+            )
+        unseen = fitted.layer.marks_mask and not fitted.args.known
+        if unseen or lost or (unsure and name not in ("exp", "sigmoid", "softmax")):
+            self._unsure.add(made)
+        if fitted.layer.name == "max":
+            self._maxima[made] = node.sources[0]
+        less_maximum = name == "sub" and self._maxima.get(node.sources[-1]) == node.sources[0]
+        if less_maximum or (sources & self._shifted and (name == "copy" or name in _FUNCTIONS)):
+            self._shifted.add(made)
 
     def _learn(self, index: int, values: Array, mask: int) -> None:
         if not np.isnan(values).all():
@@ -136,6 +146,19 @@ class Masks:
             elif not (step.map.identity or isinstance(step.map, Whole)):
                 values = copied(self.mover, values, step)
         return values
+
+
+def _own_values(node: Node, fitted: Fitted) -> Array:
+    own = np.asarray(node.mask() if node.mask else fitted.function.operands[0], np.float32)
+    if own.ndim and own.shape != per_sample(fitted.fit.shape):  # it differs from sample to sample
+        raise limits.Exhausted
+    return own.reshape((1,) * (len(fitted.fit.shape) + 1 - own.ndim) + own.shape)
+
+
+def _blocks(values: Array) -> bool:
+    """Whether some of them would be hidden from a softmax."""
+    blocked = values <= _threshold(values)
+    return bool(blocked.any() and (not blocked.all() or values.min() - values.max() <= BLOCKED))
 
 
 def copied(mover: Mover, values: Array, step: Along) -> Array:
@@ -167,8 +190,6 @@ def _copy(masks: Masks, links: list[Link], fitted: Fitted) -> Result:
 
 def _pointwise(masks: Masks, links: list[Link], fitted: Fitted) -> Result:
     name, operands = fitted.function
-    if name not in _FUNCTIONS:
-        return None, links
     unknown = np.full([1] * (len(fitted.fit.shape) + 1), np.nan, np.float32)
     inputs = (unknown if (v := masks.values(*link)) is None else v for link in links)
     values = [
@@ -193,9 +214,16 @@ def _times(*factors: Array) -> Array:
 
 
 def _plus(*terms: Array) -> Array:
-    """A blocking term stays blocking whatever is added to it."""
-    known = reduce(np.add, map(np.nan_to_num, terms))
-    return np.where(known <= BLOCKED, known, reduce(np.add, terms))
+    """A blocking term stays blocking when data is added. So it is no number that could cancel."""
+    known = reduce(np.add, (np.where(np.isnan(term), 0, term) for term in terms))
+    rough = reduce(np.logical_or, (~(term > BLOCKED) for term in terms))
+    return np.where(rough & ~(_blocks(known) & (known <= _threshold(known))), np.nan, known)
+
+
+def _threshold(addends: Array) -> float:
+    """A bias that falls little by little, as ALiBi's does, is no mask however low it gets."""
+    graded = ((addends > BLOCKED) & (addends < BLOCKED / 2)).any()
+    return _FAR_BELOW if graded else BLOCKED
 
 
 def _truth(values: Array) -> Array:
@@ -243,7 +271,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "masked_fill": lambda x, condition, fill: _where(condition, fill, x),
     "exp": _vanishing(1),
     "sigmoid": _vanishing(0.5),
-    "relu": _vanishing(0),
+    "relu": lambda x: np.where((x <= _FAR_BELOW) | (x == 0), 0, np.nan),
 }
 
 
@@ -262,15 +290,21 @@ _READS: dict[str, Callable[..., Sequence[Array]]] = {
     "or": lambda a, b: _unless_zero(1 - _truth(a), 1 - _truth(b)),
     "where": _chosen,
     "masked_fill": lambda x, condition, fill: [_chosen(condition, fill, x)[i] for i in (2, 0, 1)],
-    **dict.fromkeys(("exp", "sigmoid", "relu"), lambda x: [~(x <= BLOCKED)]),
+    **dict.fromkeys(("exp", "sigmoid"), lambda x: [~(x <= BLOCKED)]),
+    "relu": lambda x: [~(x <= _FAR_BELOW)],
 }
 
 
 def _open(scores: Array, axis: int) -> Array:
-    """Where a softmax along the axis gives weight. A row that is all blocked weighs it all."""
-    blocked = scores <= BLOCKED
-    opened: Array = ~blocked | blocked.all(axis, keepdims=True)
+    """Where a softmax along the axis gives weight: near its row's best, even if that is low."""
+    scores = np.where(scores <= _threshold(scores), scores, 0)
+    opened: Array = ~(scores - scores.max(axis, keepdims=True) <= BLOCKED) & (scores > -np.inf)
     return opened
+
+
+def _shared(opened: Array, axis: int) -> Array:
+    """The open scores that matter. A row's only open score has all the weight, whatever it is."""
+    return opened if opened.shape[axis] == 1 else opened & (opened.sum(axis, keepdims=True) > 1)
 
 
 def _softmax(masks: Masks, links: list[Link], fitted: Fitted) -> Result:
@@ -281,7 +315,8 @@ def _softmax(masks: Masks, links: list[Link], fitted: Fitted) -> Result:
     if opened.all():
         return None, links
     weights = np.where(opened, np.float32(np.nan), np.float32(0))
-    return weights, [Link(source, [Keep(opened), step, Keep(opened)])]
+    shared = _shared(opened, step.axis + 1)
+    return weights, [Link(source, [Keep(shared), step, Keep(shared)])]
 
 
 def _summed_over(link: Link, at: int, axis: int, size: int, opened: Array) -> Link:
@@ -330,17 +365,18 @@ def _attention(masks: Masks, links: list[Link], fitted: Fitted) -> Result:
     mask = mask.reshape((1,) * (rank + 1 - mask.ndim) + mask.shape)
     opened = _open(mask, -1) if hidden is None else mask != hidden
     links = list(links)
-    for index in (1, 2):
-        at, step = len(links[index].route) - 1, links[index].route[-1]
-        assert isinstance(step, Along)
-        own = opened
-        if isinstance(step.map, Prefix):
-            masks.mover.afford((queries, queries))
-            own = opened & np.tri(queries, dtype=bool)
-        links[index] = _summed_over(links[index], at, rank - 2, queries, own[..., None])
+    along = links[1].route[-1]
+    if isinstance(along, Along) and isinstance(along.map, Prefix):
+        masks.mover.afford((queries, queries))
+        opened = opened & np.tri(queries, dtype=bool)
+    shared = _shared(opened, -1)
+    links[0] = _keeping(links[0], np.asarray(shared.any(-1, keepdims=True)))
+    for index, pairs in ((1, shared), (2, opened)):
+        at = len(links[index].route) - 1
+        links[index] = _summed_over(links[index], at, rank - 2, queries, pairs[..., None])
     source, route = links[3]
     at = next(index for index, step in enumerate(route) if _is_sum(step))
-    links[3] = Link(source, [*route[:at], Keep(opened), *route[at:]])
+    links[3] = Link(source, [*route[:at], Keep(shared), *route[at:]])
     return None, links
 
 
@@ -350,7 +386,7 @@ _RULES: dict[str, Callable[[Masks, list[Link], Fitted], Result]] = {
     "matmul": _matmul,
     "attention": _attention,
 }
-_PRODUCTS = ("mul", "and", "matmul")
+_PRODUCTS = ("mul", "and", "div", "matmul")
 
 
 def _through_kernel(link: Link, kernel: Array, fitted: Fitted) -> Iterator[Link]:
