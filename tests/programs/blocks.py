@@ -111,7 +111,7 @@ CONVOLUTIONS = [
           self.conv = nn.Conv1d({c}, {c}, 3, padding=1, padding_mode='reflect')
           self.conv.dilation, self.conv.padding = (2,), (2,)"""),
     Block("edited stride", FIRST, "x = self.conv(x)", init="""
-          self.conv = nn.Conv1d({c}, {c}, 3, 2, 1)
+          self.conv = nn.Conv1d({c}, {c}, 3, 2, padding=1)
           self.conv.stride = (1,)"""),
     Block("replaced weight", FIRST, "x = self.conv(x)", init="""
           self.conv = nn.Conv1d({c}, {c}, 1)

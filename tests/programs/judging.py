@@ -140,10 +140,10 @@ class Trial:
             yield f"macs: {report.macs}, but torch counts {oracle.macs}"
 
     def measured_lookahead(self, letter, oracle):
-        """None where the outputs have no stamp, or read nothing."""
+        """None where the outputs have no stamp, as new channels have none, or read nothing."""
         if self.keeps_length(letter, oracle):
             return oracle.lookahead(letter, Fraction(1))
-        if letter not in self.axes or letter not in oracle.output.layout:
+        if letter == "C" or letter not in self.axes or letter not in oracle.output.layout:
             return None
         jump = self.report.jump[self.axes.index(letter)]
         if not jump or not self.shares_positions(letter):

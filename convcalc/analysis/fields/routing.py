@@ -117,7 +117,7 @@ class Router(Joiner):
                 if flow.keeps_apart(position) == self.flows[source].keeps_apart(position):
                     self._regrown.add(position)
         if self._regrown:
-            flow = self._stamp(made, per_sample(shape), flow)
+            flow = self._stamp(made, per_sample(shape), flow, fitted.layer.view)
         self.tracks[made] = self.overall(flow)
 
     def own_axis(self, source: TensorId, position: int) -> tuple[int, Fraction] | None:
@@ -180,7 +180,7 @@ class Router(Joiner):
                 if cut or not after.keeps_apart(position):
                     self._regrown.add(position)
 
-    def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
+    def _stamp(self, made: TensorId, sizes: Sequence[int], flow: Flow, reshaped: bool) -> Flow:
         """The flow as an output, in which a late axis of the input's length holds positions."""
         stamped: dict[int, int] = {}
         for position in filter(self._regrown.__contains__, self._by_time):
@@ -197,7 +197,11 @@ class Router(Joiner):
                 for axis, (size, role) in enumerate(zip(sizes, flow.roles, strict=True))
                 if size == length and _may_be_features(role)
             ]
-            if axes and position in flow.roles:  # either axis may be time, in later layers too
+            # Steps that were moved into channels may make an axis of this length by chance.
+            torn = position in flow.roles or (
+                len(sizes) > 2 and any(flow.roles[axis] in UNKNOWN_FEATURES for axis in axes)
+            )
+            if axes and reshaped and torn:
                 doubt = self.doubt("its reshape mixes positions with other axes")
                 self.flows[made] = self.flows[made].changed(
                     [position], partial(Track.doubted, doubt=doubt)

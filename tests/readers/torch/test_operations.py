@@ -338,11 +338,6 @@ EXACT |= {
     "only the step before": net(
         lambda m, x: F.scaled_dot_product_attention(*[x.mT] * 3, torch.eye(12).roll(1, 0).bool()).mT
     ),
-    "a shift of 120 and back": net(
-        lambda m, x: (
-            (((x - (s := torch.tensor([[120], [0], [0], [0]]))) + s) * x.flip(-1)) @ BAND.to(x)
-        )
-    ),
     "cumprod": net(lambda m, x: x.sigmoid().cumprod(-1)),
     "logcumsumexp": net(lambda m, x: x.logcumsumexp(-1)),
     "squared error": net(lambda m, x: F.mse_loss(m.a(x), x, reduction="none")),
@@ -394,6 +389,11 @@ BOUNDED = {
     "maximum taken first": net(
         lambda m, x: (
             x @ ((s := x.mT @ x / 99) - s.amax(-1, True)).masked_fill(~BAND, -1e9).softmax(-1).mT
+        )
+    ),
+    "a shift of 120 and back": net(
+        lambda m, x: (
+            (((x - (s := torch.tensor([[120], [0], [0], [0]]))) + s) * x.flip(-1)) @ BAND.to(x)
         )
     ),
     "sort": net(lambda m, x: x.sort(-1)[0]),

@@ -292,10 +292,14 @@ class Listing:
         varying = [axis for axis in long if axis in varying_axes(one.ends)]
         if placed:  # only the steps inside its frames can be mistaken for it
             frames = one.anchors.labels().max() + 1
-            varying = [axis for axis in long if one.anchors.count_along(axis) > frames]
+            varying = [axis for axis in long if _count_along(one.anchors.array, axis) > frames]
         if axes := varying or (long if one.regrown else []):
             axis = self.axes[position] if self.axes[position] in axes else axes[0]
-            if axis in one.anchors.axes and one.anchors.count_along(axis) ** 2 < length:
+            if (
+                varying
+                and one.anchors.kind == "gone"
+                and _count_along(one.ends, axis) ** 2 < length
+            ):
                 return one.anchors._replace(kind="mixed")  # rather channels that hold a few steps
             return anchoring.along_axis(axis, length, len(sizes), Fraction(1))
         return one.anchors
@@ -306,7 +310,8 @@ class Listing:
         """Whether another axis than that of the labels may just as well run over positions."""
         one, own = along[position], set(varying_axes(labels))
         varying = set(varying_axes(one.ends)).difference(*map(_own_axes, along))
-        if own and varying and own.isdisjoint(varying_axes(one.ends)):
+        # Behind a mask, the axis along which the reads move is the one that holds the queries.
+        if self.masks.applied and own and varying and own.isdisjoint(varying_axes(one.ends)):
             return True
         long = self._long_axes(made, along, position)
         short = labels.max() + 1 != self.lengths[position]
@@ -385,6 +390,12 @@ def _blocks(grid: Array) -> list[Block]:
         for rows in _blocks(which.ravel() == number)
         for block in _blocks(rest)
     ]
+
+
+def _count_along(array: Array, axis: int) -> int:
+    """How many different values the array has along an axis of its tensor, in its richest plane."""
+    others = tuple(other for other in range(array.ndim - 1) if other != axis)
+    return max(len(np.unique(np.fmax.reduce(plane, others))) for plane in array)
 
 
 def _own_axes(one: Reach) -> list[int]:

@@ -41,11 +41,6 @@ class Anchors(NamedTuple):
         """Whether the tensor has outputs along this position axis."""
         return self.kind in ("axis", "grid")
 
-    def count_along(self, axis: int) -> int:
-        """How many different anchors a line along the axis starts at."""
-        others = tuple(other for other in range(self.array.ndim) if other != axis + 1)
-        return len(_distinct(np.fmin.reduce(self.array, others))[0])
-
     def labels(self) -> Array:
         """The index of the output that each element belongs to, or -1 for none."""
         frames = _frames(self.array)
