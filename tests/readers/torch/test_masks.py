@@ -91,6 +91,13 @@ def test_shifted_windows_in_two_dimensions():
     assert report.exact and list(map(list, report.reads([3, 7]))) == expected
 
 
+def test_patches_merged_behind_a_flip_keep_their_axis():
+    model = Net(lambda m, x: m.fc(x.flip(-1).mT.reshape(1, 6, 8)).mT, fc=nn.Linear(8, 3))
+    report = analyze(model, (1, 4, 12), layout="NCT")
+    assert report.exact and report.jump == [2]
+    assert [list(report.reads([t])[0]) for t in range(6)] == measured_reads(model, (1, 4, 12))
+
+
 def test_past_the_limit_a_mask_gives_a_bound(monkeypatch):
     monkeypatch.setattr(limits, "LISTED_ARRAY", 1000)
     report = analyze(attention(MASKS["band"]), (1, 4, 40), layout="NCT")

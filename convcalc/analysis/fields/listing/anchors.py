@@ -101,7 +101,7 @@ def _across(array: Array, step: Along, jump: Fraction, stretches: bool) -> Array
     if size == step.map.size_in:
         return array
     first: Array = narrowed(np.fmin.reduce(array, axis, keepdims=True))
-    if stretches and size > 1 and array.ndim > 3:
+    if stretches and size > 1 and array.ndim > 3 and step.axis in varying_axes(_frames(array)):
         return first + laid_along(np.arange(size) * float(jump), axis, array.ndim)
     return first
 
