@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from convcalc.analysis.fields.routing import Router
 from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.shapes import Fitted, slid_axes
 from convcalc.graph import Graph, TensorId
-from convcalc.indexing.maps import Masked, Segment, Shuffled
+from convcalc.indexing.maps import Masked, Segment, Shuffled, Window
 from convcalc.indexing.regions import Block, Region, region_of
 from convcalc.indexing.steps import Along, Opaque, Route, sizes_made
 from convcalc.shapes import Shape, per_sample
@@ -131,6 +132,8 @@ class Listing:
             others = moved[:position] + moved[position + 1 :]
             if not (any(one.anchors is old for old in before[position]) and one.anchors.axes):
                 one = one._replace(anchors=anchoring.located(one.anchors, others, sizes))
+            if _slid_to_one(before[position][0], routes[0][1]):
+                one = one._replace(anchors=one.anchors._replace(kind="axis"))
             # Where the router still knows the position's axis and jump, it has the last word.
             if place := self.router.own_axis(made, position):
                 one = one._replace(anchors=anchoring.put(one.anchors, *place, sizes))
@@ -206,10 +209,9 @@ class Listing:
         same_axes = len(fitted.inputs[0].shape) == rank
         slid = slid_axes(fitted, routes[0][1]) if same_axes and one.anchors.kind == "gone" else ()
         for axis in (axis for axis in slid if axis not in taken and min(sizes[axis], length) > 1):
-            jump = Fraction(length, sizes[axis])
-            if 1 not in (jump.numerator, jump.denominator):  # then any jump would be a guess
+            if sizes[axis] != length:  # then any jump would be a guess
                 return one._replace(anchors=one.anchors._replace(kind="lost"))
-            return one._replace(anchors=anchoring.along_axis(axis, sizes[axis], rank, jump))
+            return one._replace(anchors=anchoring.along_axis(axis, length, rank, Fraction(1)))
         made = any(length in sizes_made(step) for _, route in routes for step in route)
         return one._replace(regrown=length in sizes and (one.regrown or made))
 
@@ -390,6 +392,17 @@ def _blocks(grid: Array) -> list[Block]:
         for rows in _blocks(which.ravel() == number)
         for block in _blocks(rest)
     ]
+
+
+def _slid_to_one(before: Anchors, route: Route) -> bool:
+    """Whether a window leaves one output along the position's axis. That is no summary."""
+    steps = takewhile(lambda step: type(step) is Along, route)
+    ones = [
+        s.axis
+        for s in steps
+        if isinstance(s, Along) and type(s.map) is Window and s.map.size_out == 1 < s.map.kernel
+    ]
+    return before.kind == "axis" and len(before.axes) == 1 and before.axes[0] in ones
 
 
 def _count_along(array: Array, axis: int) -> int:
