@@ -44,7 +44,7 @@ class Anchors(NamedTuple):
     def labels(self) -> Array:
         """The index of the output that each element belongs to, or -1 for none."""
         frames = _frames(self.array)
-        steps = (frames - np.nanmin(frames)) / float(self.jump)
+        steps = (frames - np.fmin.reduce(frames, None)) / float(self.jump)
         return np.asarray(np.nan_to_num(steps, nan=-1).round(), np.int64)
 
 
@@ -195,9 +195,9 @@ def _frames(array: Array) -> Array:
     candidates = [
         np.fmin.reduce(array, tuple(a + 1 for a in axes if a != b), keepdims=True) for b in axes
     ]
-    frames: Array = max(candidates, key=lambda some: float(np.nanmax(some)))
+    frames: Array = max(candidates, key=lambda some: float(np.fmax.reduce(some, None)))
     steps = np.diff(_distinct(frames)[0])
-    return frames if len(steps) and np.nanmax(array - frames) < steps.max() else array
+    return frames if len(steps) and np.fmax.reduce(array - frames, None) < steps.max() else array
 
 
 def _distinct(array: Array) -> tuple[Array, Array]:
