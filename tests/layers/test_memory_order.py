@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from convcalc import ShapeError, analyze
+from convcalc import ShapeError, SpecError, analyze
 from convcalc.layers import BY_NAME
 
 CASES = 500
@@ -28,6 +28,13 @@ def test_the_fix_for_frames_before_a_response_norm_works():
 def test_verification_confirms_the_rejection(cli, shape, layers):
     result = cli("-i", shape, "-l", f"{layers} LocalResponseNorm(1)", "--verify")
     assert result.returncode == 1 and "torch rejects it too" in result.stdout + result.stderr
+
+
+def test_frames_behind_a_convolution_are_not_said_to_fit(cli):
+    with pytest.raises(RuntimeError, match="view"):
+        F.local_response_norm(nn.Conv2d(3, 3, 1)(torch.ones(2, 3, 4, 5)).unfold(-3, 2, 1), 1)
+    result = cli("-i", "2,3,4,5", "-l", "conv:k1 frames(-3,2,1) LocalResponseNorm(1)")
+    assert result.returncode == 2 and "cannot tell" in result.stderr
 
 
 POINTWISE = sorted(
@@ -70,5 +77,8 @@ def test_rejections_are_torchs():
                 with pytest.raises(ShapeError, match="in memory"):
                     analyze(spec)
         else:
-            assert analyze(spec).output == expected, spec
+            try:
+                assert analyze(spec).output == expected, spec
+            except SpecError as refusal:
+                assert not known and "cannot tell" in refusal.problem, spec
     assert rejected > CASES / 100

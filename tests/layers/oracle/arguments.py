@@ -319,12 +319,16 @@ def recurrent(d, name, shape):
     return args | d.some(**own.get(name, {}))
 
 
+def _limited(d):
+    return {"window": d.int(3, 5), "chunk": d.int(1, 3)}
+
+
 @draws("MultiheadAttention", ranks=(2, 3, 3))
 def attention(d, name, shape):
     args = {"embed_dim": (width := d.size(shape, -1)), "num_heads": d.divisor(width)}
     flags = {key: d.flag() for key in ("bias", "add_bias_kv", "add_zero_attn", "batch_first")}
     sizes = {key: d.of(None, d.near(width)) for key in ("kdim", "vdim")}
-    return args | d.some(dropout=0.1, causal=d.flag(), **flags, **sizes)
+    return args | d.some(dropout=0.1, causal=d.flag(), **_limited(d), **flags, **sizes)
 
 
 @draws("TransformerEncoderLayer", ranks=(2, 3, 3))
@@ -333,4 +337,6 @@ def transformer(d, name, shape):
     args = {"d_model": (width := d.size(shape, -1)), "nhead": d.divisor(width)}
     args |= {"dim_feedforward": d.int(1, 9)} if d.chance(0.95) else {}
     flags = {key: d.flag() for key in ("batch_first", "norm_first", "bias", "causal")}
-    return args | d.some(dropout=0.2, activation=d.of("relu", "gelu"), layer_norm_eps=1e-3, **flags)
+    return args | d.some(
+        dropout=0.2, activation=d.of("relu", "gelu"), layer_norm_eps=1e-3, **flags, **_limited(d)
+    )

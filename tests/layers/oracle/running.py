@@ -101,7 +101,8 @@ def _padded_conv(kind, args, keywords, x):
 
 
 def _module(name, args, keywords, inputs):
-    keywords.pop("causal", None)  # a mask changes no shape
+    for mask in ("causal", "window", "chunk"):  # a mask changes no shape
+        keywords.pop(mask, None)
     if keywords.get("padding") in ("causal", "tf_same"):
         conv, padded = _padded_conv(getattr(nn, name), args, keywords, inputs[0])
         return conv, [padded]

@@ -208,7 +208,7 @@ class Listing:
         length, rank = self.lengths[position], len(sizes)
         same_axes = len(fitted.inputs[0].shape) == rank
         slid = slid_axes(fitted, routes[0][1]) if same_axes and one.anchors.kind == "gone" else ()
-        for axis in (axis for axis in slid if axis not in taken and min(sizes[axis], length) > 1):
+        for axis in (axis for axis in slid if axis not in taken and sizes[axis] > 1):
             if sizes[axis] != length:  # then any jump would be a guess
                 return one._replace(anchors=one.anchors._replace(kind="lost"))
             return one._replace(anchors=anchoring.along_axis(axis, length, rank, Fraction(1)))
