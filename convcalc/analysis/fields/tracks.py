@@ -111,10 +111,11 @@ class Track(NamedTuple):
 
     def is_dormant(self) -> bool:
         """Whether it has one position, and has lost its axis to nothing but a reshape."""
-        return (
-            bool(self.local and self.local.size == 1 and self.kept == (self.local, self.full))
-            and self.global_from is None
-        )
+        if not (self.local and self.local.size == 1 and self.kept == (self.local, self.full)):
+            return False
+        # A stride may have left the one position, but not an axis-wide layer.
+        strided = type(self.local.map) is Window and self.local.sources[0].size > 1
+        return self.global_from is None or (strided and self.global_from < self.local.node)
 
     def broadcast(self, onto: Track, node: int) -> Track:
         """This summary spread back over the axis that `onto` still has."""
