@@ -299,7 +299,7 @@ class Listing:
             axis = self.axes[position] if self.axes[position] in axes else axes[0]
             if (
                 varying
-                and one.anchors.kind == "gone"
+                and one.anchors.kind != "mixed"
                 and _count_along(one.ends, axis) ** 2 < length
             ):
                 return one.anchors._replace(kind="mixed")  # rather channels that hold a few steps
