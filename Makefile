@@ -37,10 +37,10 @@ clean:
 	rm -rf .venv .venv-* dist
 
 .venv/ready: PACKAGES = -e .
-.venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,plot,dev]'
-.venv-bench/ready: PACKAGES = $(TORCH) -e '.[torch,plot]' torchinfo torchshapeflow
-.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e . timm transformers diffusers torchinfo torchlens \
-	monai einops segmentation_models_pytorch spandrel
+.venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,onnx,plot,dev]'
+.venv-bench/ready: PACKAGES = $(TORCH) -e '.[torch,onnx,plot]' torchinfo torchshapeflow onnx-tool
+.venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e '.[onnx]' timm transformers diffusers torchinfo \
+	torchlens monai einops segmentation_models_pytorch spandrel onnxruntime onnxscript
 
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*

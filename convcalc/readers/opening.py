@@ -18,7 +18,8 @@ STDIN = "<stdin>"
 def open_source(source: Any) -> Origin:
     """A path (`-` is standard input), a spec as a mapping, a list of layers, or a torch module."""
     if isinstance(source, str | os.PathLike):
-        return open_file(os.fspath(source))
+        path = os.fspath(source)
+        return _open_onnx(path) if is_onnx(path) else open_file(path)
     if source is None or isinstance(source, Mapping | list | tuple):
         return Spec(source or {})
     if hasattr(source, "named_modules"):
@@ -29,6 +30,16 @@ def open_source(source: Any) -> Origin:
         origin: Origin = source
         return origin
     raise SpecError(f"cannot read a network from a {type(source).__name__}")
+
+
+def is_onnx(path: str) -> bool:
+    return path.lower().endswith(".onnx") and os.path.isfile(path)
+
+
+def _open_onnx(path: str) -> Origin:
+    from convcalc.readers.onnx import open_onnx
+
+    return open_onnx(path)
 
 
 def open_file(path: str) -> Spec:
