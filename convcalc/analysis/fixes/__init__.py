@@ -1,0 +1,1 @@
+"""Fixes: edits of the graph, each tried before it is put into words."""
