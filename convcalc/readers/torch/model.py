@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc.errors import NoInput, Place, SpecError, quoted, unknown
 from convcalc.graph import Captured, Graph, Input
+from convcalc.readers.ops.batch import Recording, with_free_batch
 from convcalc.readers.origin import Overrides
 from convcalc.readers.spec.reading import extended, model_settings
 from convcalc.readers.spec.settings import shape_of
-from convcalc.readers.torch.batch import with_free_batch
-from convcalc.readers.torch.naming import Recording
 from convcalc.readers.torch.usercode import described, place_of_error, prints_to_stderr
 from convcalc.shapes import N, Shape
 

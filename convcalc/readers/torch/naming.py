@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
@@ -16,19 +16,6 @@ from convcalc.graph import Graph, Output, TensorId
 from convcalc.graph.builder import Builder
 from convcalc.layers.declare import LayerType
 from convcalc.readers.ops.log import LayerLog, LoggedLayer, ModuleCall, plainest
-from convcalc.shapes import Shape
-
-
-class Recording(NamedTuple):
-    graph: Graph  # if the model failed, it ends with the layer at fault
-    shapes: list[Shape]  # of the nodes that fit
-    computed: bool  # whether the run needed real values
-    dtypes: Sequence[Any]  # of the inputs
-    whole: bool = True  # false if it ends before forward does, at a selection by values
-
-    @property
-    def failed(self) -> bool:
-        return len(self.shapes) < len(self.graph.nodes)
 
 
 class Naming:

@@ -19,13 +19,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.batch import Recording
 from convcalc.readers.ops.log import LayerLog, LoggedLayer, ModuleCall, Rejected, WrongTypes
 from convcalc.readers.torch import forward, internals, usercode
 from convcalc.readers.torch.dispatch import NMS, FunctionWatcher, OperatorWatcher
 from convcalc.readers.torch.dry_runs import cast_to
 from convcalc.readers.torch.executor import RANDOM, SELECTION, Executor, Needs, Retry
 from convcalc.readers.torch.lowering import Lowering
-from convcalc.readers.torch.naming import Naming, Recording, layer_of
+from convcalc.readers.torch.naming import Naming, layer_of
 from convcalc.readers.torch.state import Generators, preserved, seed_generators
 from convcalc.readers.torch.tensors import Unrecorded, meta_tensor, tensors_in
 from convcalc.shapes import Shape, per_sample, shape_text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from convcalc import layers
 from convcalc.errors import Error, NeedsBatch, SpecError
@@ -12,12 +12,23 @@ from convcalc.graph import Graph, Input, Node, Output, TensorId
 from convcalc.layers import kinds
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.ops.log import fitted
-from convcalc.readers.torch.naming import Recording
 from convcalc.shapes import Dim, Shape, at_batch, elements, times_batch
 
 # Two to tell the batch from other sizes; then the ends, where code often takes another path.
 _FIRST, _SECOND, _LARGE = 2, 3, 257
 _CONSTANT, _EXPAND, _RESHAPE = map(layers.find, ("constant", "expand", "reshape"))
+
+
+class Recording(NamedTuple):
+    graph: Graph  # if the model failed, it ends with the layer at fault
+    shapes: list[Shape]  # of the nodes that fit
+    computed: bool  # whether the run needed real values
+    dtypes: Sequence[Any]  # of the inputs
+    whole: bool = True  # false if it ends before forward does, at a selection by values
+
+    @property
+    def failed(self) -> bool:
+        return len(self.shapes) < len(self.graph.nodes)
 
 
 def with_free_batch(
