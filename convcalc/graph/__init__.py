@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc.errors import Place
@@ -102,6 +102,16 @@ class Captured(NamedTuple):
     dtypes: Sequence[Any]  # the torch.dtype that each input was recorded with
 
 
+class Exported(NamedTuple):
+    """The ONNX file that a graph was read from."""
+
+    path: str
+    record: Callable[[Sequence[Input]], Graph]  # the same file on other inputs
+    inputs: Sequence[str]  # the file's name for each input
+    tensors: Mapping[TensorId, str]  # and for each tensor that it has too
+    modules: Collection[str]  # the last part of each name that the model's author chose
+
+
 class Graph(NamedTuple):
     """A reader first makes one with the settings alone, and then adds the nodes and outputs."""
 
@@ -117,7 +127,9 @@ class Graph(NamedTuple):
     silences: Sequence[Silence] = ()
     frozen: bool = False  # its sizes were recorded from code, and hold for these inputs alone
     captured: Captured | None = None
+    exported: Exported | None = None
     assumptions: Sequence[str] = ()  # what its source cannot show, in words for the user
+    pasted: bool = False  # it was read from the code or the printout of an nn.Sequential
 
     @property
     def input(self) -> Input:
