@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from convcalc.errors import Error, ShapeError, SpecError
 
 if TYPE_CHECKING:
-    from convcalc.api import analyze
     from convcalc.checking import check
     from convcalc.examples import example
+    from convcalc.library import analyze
     from convcalc.output.plot import plot
     from convcalc.report.report import Report, Row
     from convcalc.solver.solving import solve
@@ -35,7 +35,7 @@ __all__ = [
 _HOMES = {
     "Report": "convcalc.report.report",
     "Row": "convcalc.report.report",
-    "analyze": "convcalc.api",
+    "analyze": "convcalc.library",
     "check": "convcalc.checking",
     "convert": "convcalc.writers",
     "example": "convcalc.examples",

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.layout import layouts_of
 from convcalc.analysis.network import Network
 from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Graph, Input
-from convcalc.readers.opening import open_source
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec.inputs import index_of
 from convcalc.readers.spec.settings import shape_of
@@ -68,33 +66,14 @@ def report_of(graph: Graph) -> Report:
     if error := report.network.error():
         error.report = report
         raise error
-    if graph.input.rate and any(
+    return with_known_time(report)
+
+
+def with_known_time(report: Report) -> Report:
+    """The report, unless it has a rate and only a guess of the axis that the rate belongs to."""
+    if report.network.rate and any(
         report.network.disputed(row.tensor, Field.numbers, of_time=True)
         for row in (report.layers if report.network.readings else ())
     ):
         raise report.network.needs_layout("what a rate gives in milliseconds")
     return report
-
-
-def analyze(
-    source: Any,
-    input: Any = None,
-    *,
-    size: Any = None,
-    layout: Any = None,
-    vars: Mapping[str, Any] | None = None,
-    train: bool | None = None,
-    rate: Any = None,
-    layers: Sequence[str] = (),
-    forward: Mapping[str, Any] | None = None,
-    wrt: str | int | None = None,
-) -> Report:
-    """Compute every layer's shape and field.
-
-    `source` is a path, a spec as a mapping, a list of layers or a `torch.nn.Module`. The other
-    arguments override the spec's own, and `layers` are appended to it. `input` is a shape or an
-    example tensor, or a list or mapping of them. `forward` holds a module's other arguments, and
-    `wrt` names the input that field figures are with respect to.
-    """
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
-    return report_of(lower(open_source(source), overrides))

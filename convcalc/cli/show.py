@@ -41,6 +41,7 @@ def show(
       convcalc --size 47 -l conv:k3,d1/2/4,causal --expect causal --get rf
     """
     from convcalc.api import lower, report_of
+    from convcalc.library import open_report_of
     from convcalc.output.problems import print_problem
     from convcalc.output.show import print_values, print_verdict
     from convcalc.readers.spec.reading import Spec
@@ -55,8 +56,9 @@ def show(
     spec = request.origin if isinstance(request.origin, Spec) and graph.expectations else None
     skipped = spec and spec.is_changed_by(request.overrides, graph)
     expectations += [] if skipped else graph.expectations
+    analyse = report_of if verify or strict or explain else open_report_of
     verdict = judge(
-        lambda: report_of(graph), expectations, strict or not get, options.verifier(verify)
+        lambda: analyse(graph), expectations, strict or not get, options.verifier(verify)
     )
     if skipped:
         message = "skipped the spec's own expectations, because its network was changed"

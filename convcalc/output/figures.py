@@ -11,8 +11,12 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.shapes import Fitted
 from convcalc.layers import kinds
 from convcalc.layers.declare import INFERRED, REQUIRED, Param
+from convcalc.report.open_input import has_formula
+from convcalc.report.rows import Figures
 from convcalc.report.values import bare, field_value
+from convcalc.shapes import shape_text
 
+OPEN = "?"  # stands for a figure that depends on an input that was not given
 _WIDTHS_IN = ("in_channels", "in_features", "input_size", "num_embeddings")
 _WIDTHS_OUT = ("out_channels", "out_features", "hidden_size", "embedding_dim")
 # They change no shape and no field, so they are the first to go where space is short.
@@ -23,6 +27,11 @@ def across(texts: Sequence[str], shorten: bool = True) -> str:
     """One figure for each axis, or a single one where they agree."""
     sign = " × " if any("–" in text or "/" in text for text in texts) else "×"
     return texts[0] if shorten and len(set(texts)) == 1 else sign.join(texts)
+
+
+def sizes_text(shape: Sequence[object]) -> str:
+    """A shape. Between formulas, × would read as a product."""
+    return f"({', '.join(map(str, shape))})" if has_formula(shape) else shape_text(shape)
 
 
 def _number(field: Field, key: str) -> str:
@@ -55,6 +64,14 @@ def rf_text(fields: Sequence[Field], shorten: bool = True) -> str:
     return spans_text(fields, shorten) + (local and f" (local {local.replace('≤', 'at most ')})")
 
 
+def field_text(row: Figures, shorten: bool = True) -> str:
+    """As much of `rf_text` as is known."""
+    if row.lacks("rf"):
+        return OPEN
+    whole = not (row.lacks("rf_min") or row.lacks("local_rf"))
+    return rf_text(row.fields, shorten) if whole else across([_number(f, "rf") for f in row.fields])
+
+
 def jump_text(fields: Sequence[Field], shorten: bool = True) -> str:
     return across([_jump(field) for field in fields], shorten)
 
@@ -71,9 +88,13 @@ def duration_text(positions: float | Fraction, rate: float) -> str:
     return f"{float(positions * 1000 / rate):,.4f}".rstrip("0").rstrip(".") + " ms"
 
 
-def settings_text(fitted: Fitted, brief: bool = False) -> str:
+def settings_text(row: Figures, brief: bool = False) -> str:
     """The arguments that differ from their defaults, much as in the short form."""
+    fitted = row.network.fitted[row.tensor.node]
     values = vars(fitted.args)
+    if known := row.rows.open:
+        inferred = known.inferred[row.tensor.node].items()
+        values = values | {name: size if str(size).isalnum() else "?" for name, (size,) in inferred}
     widths = [str(values[name]) for name in (*_WIDTHS_IN, *_WIDTHS_OUT) if name in values]
     words = ["→".join(widths)] if widths else []
     for param in fitted.layer.params:

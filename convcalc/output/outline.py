@@ -82,7 +82,7 @@ class Outline:
             yield Line(level, tree.local_name(str(row.name)), row, "", origin(row.tensor))
         states = [one for one in owner.returned if one.is_state]
         for name, tensor, _ in states[:LISTED_STATES]:
-            shape = self.report.network.tensor(tensor).shape
+            shape = self.report.rows.shape(tensor)
             yield Line(level, f"outputs.{name}", None, "state", origin(tensor), shape)
         if more := states[LISTED_STATES:]:
             yield Line(level, "outputs", None, counted(len(more), "more state"))

@@ -109,26 +109,28 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
     figures: dict[int, dict[str, str]] = {}
     for row in [*report.layers, *(report.outputs if several else ())]:
         fields, fitted = row.fields, network.fitted[row.tensor.node]
-        if id(fields) not in figures:
+        if id(fields) not in figures or report.rows.open:
             figures[id(fields)] = {
                 key: with_ascii_signs(bare([field_value(f, key) for f in fields]))
                 for key in _FIELD_KEYS
-            } | {"exact": bare(row.exact)}
+                if not row.lacks(key)
+            } | {"exact": _cell(row, "exact")}
         record = {
             "name": str(row.name),
             "type": str(row.type),
             "from": ",".join(map(network.graph.name_of, row.sources)),
             "output": bare(row.output),
             **figures[id(fields)],
-            "causal": "" if row.causal is None else bare(row.causal),
+            "causal": _cell(row, "causal"),
         }
         # An output has no cost of its own, so that the columns add up.
         if row.kind == "layer":
-            if id(fitted) not in settings:
-                settings[id(fitted)] = with_ascii_signs(settings_text(fitted))
+            if id(fitted) not in settings or report.rows.open:
+                settings[id(fitted)] = with_ascii_signs(settings_text(row))
             record["settings"] = settings[id(fitted)]
-            record["params"], record["activations"] = str(row.params), str(row.activations)
-            record["macs"] = ("" if row.macs_exact else ">=") + str(row.macs)
+            record |= {key: _cell(row, key) for key in ("params", "activations", "macs")}
+            if record["macs"] and not row.macs_exact:
+                record["macs"] = ">=" + record["macs"]
         if network.readings and network.rests_on_a_guess(row.tensor):
             record |= dict.fromkeys(_guessed_keys(row), "")
             blanked = True
@@ -139,11 +141,16 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
                 "name": f"outputs.{name}",
                 "type": "state",
                 "from": network.graph.name_of(tensor),
-                "output": bare(network.tensor(tensor).shape),
+                "output": bare(report.rows.shape(tensor)),
             }
     if blanked:
         sys.stdout.flush()
         say(f"some cells are empty: the layout {layout_note(network)}", sys.stderr, "note")
+
+
+def _cell(row: Row, key: str) -> str:
+    value = None if row.lacks(key) else getattr(row, key)
+    return "" if value is None else bare(value)
 
 
 def _guessed_keys(row: Row) -> Iterator[str]:

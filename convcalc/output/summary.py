@@ -45,6 +45,7 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
     """Each line with its label. `table` has the rows that are printed above it."""
     network = row.network
     several_inputs = len(network.graph.inputs) > 1
+    yield from _open_input(row)
     if several_inputs:
         yield from (("Inputs", _input(each, each is network)) for each in network.by_input)
     if row.kind == "network" and (several_inputs or len(network.outputs) > 1):
@@ -52,7 +53,7 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
     else:
         yield from _single(row)
     yield from _leak_through_mask(row)
-    if any(one.listed for one in (row, *table)):
+    if not row.rows.open and any(one.listed for one in (row, *table)):
         yield "Listed", "the field figures hold for this input size alone"
     guessing = row.guessing
     if guessing and (
@@ -61,16 +62,41 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
         yield "Layout", layout_note(guessing)
     if doubt := row.doubt:
         yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
+    if row.rows.open:
+        yield from _open_cost(row, table)
+        return
     each = " a sample" if any(N in (one.shape or ()) for one in row.inputs) else ""
     macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
     yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
+
+
+def _open_input(row: Row) -> Iterator[tuple[str, str]]:
+    if known := row.rows.open:
+        letters: dict[str, list[str]] = {}
+        for letter, rule in known.rules.items():
+            letters.setdefault(rule, []).append(letter)
+        letters.pop("any size from 1", None)
+        rules = [f"{in_words(some)}: {rule}" for rule, some in letters.items()]
+        rules += ["`convcalc solve` lists other sizes that work"] * known.has_other_sizes
+        shape = figures.sizes_text(row.inputs[0].shape or ())
+        yield "Input", "; ".join([f"none was given, so it is taken as {shape}", *rules])
+
+
+def _open_cost(row: Row, table: Sequence[Row]) -> Iterator[tuple[str, str]]:
+    if row.lacks("params"):
+        yield "Cost", "the parameters and the MACs depend on the input: give -i or --size"
+    else:
+        yield "Cost", f"{counted(row.params, 'parameter')}; for MACs, give -i or --size"
+    keys = ["rf", "jump", "params", *["lookahead"] * shows_time(row.network)]
+    if any(one.lacks(key) for one in (row, *table) for key in keys):
+        yield figures.OPEN, "marks a figure that depends on the input"
 
 
 def _leak_through_mask(row: Row) -> Iterator[tuple[str, str]]:
     """A mask is usually there to make a network causal, so its leak is shown unasked."""
     for network, tensor in row.covered:
         leaks = shows_time(network) and network.causal(tensor) is False
-        if leaks and network.reads.is_listed(tensor):
+        if leaks and not row.rows.open and network.reads.is_listed(tensor):
             from convcalc.analysis.lint.leaks import find_leak
 
             if (leak := find_leak(network, tensor)) and leak.mask is not None:
@@ -88,12 +114,14 @@ def _input(network: Network, chosen: bool) -> str:
 
 
 def _single(row: Row) -> Iterator[tuple[str, str]]:
-    yield "Output", shape_text(row.output) + (f" at {row.name}" if row.kind != "network" else "")
+    where = f" at {row.name}" if row.kind != "network" else ""
+    yield "Output", figures.sizes_text(row.output) + where
     yield from _states(row)
     if row.fields:
         yield "Field", _field(row)
     if shows_time(row.network) and not ignores_input(row):
-        answer = {True: "yes", False: "no", None: "not proven"}[row.causal]
+        answers = {True: "yes", False: "no", None: "not proven"}
+        answer = "depends on the input's size" if row.lacks("causal") else answers[row.causal]
         along = f"along input {_time_axis(row.network)}{_causal_up_to(row)}"
         yield "Causal", f"{answer} {along}, {_lookahead(row)}{_stamping([row])}"
         yield from (("Time", line) for line in _durations(row))
@@ -102,7 +130,7 @@ def _single(row: Row) -> Iterator[tuple[str, str]]:
 def _several(report: Row) -> Iterator[tuple[str, str]]:
     timed = shows_time(report.network)
     for row in report.outputs:
-        line = f"{str(row.name).removeprefix('outputs.')}: {shape_text(row.output)}"
+        line = f"{str(row.name).removeprefix('outputs.')}: {figures.sizes_text(row.output)}"
         if row.fields:
             line += f", {'' if ignores_input(row) else 'field '}{_field(row)}"
         if timed and not ignores_input(row):
@@ -111,14 +139,16 @@ def _several(report: Row) -> Iterator[tuple[str, str]]:
     yield from _states(report)
     reading = [row for row in report.outputs if timed and not ignores_input(row)]
     if series := [network for network in report.network.judged if shows_time(network)]:
-        yield "Causal", _causality(series) + _stamping(reading)
+        verdict = _causality(series, bool(report.rows.open))
+        verdict = "depends on the input's size" if report.lacks("causal") else verdict
+        yield "Causal", verdict + _stamping(reading)
     for row in reading:
         yield from (("Time", f"{row.name}: {line}") for line in _durations(row))
 
 
 def _states(row: Row) -> Iterator[tuple[str, str]]:
     states = [
-        f"outputs.{one.name} ({shape_text(row.network.tensor(one.tensor).shape)})"
+        f"outputs.{one.name} ({figures.sizes_text(row.rows.shape(one.tensor))})"
         for one in row.returned
         if one.is_state
     ]
@@ -131,12 +161,13 @@ def _states(row: Row) -> Iterator[tuple[str, str]]:
 def _field(row: Row) -> str:
     if ignores_input(row):
         return f"does not read {row.network.graph.input.name}"
-    field = figures.rf_text(row.fields, shorten=False)
-    mixed = f" from {row.global_from}" if row.global_from else ""
-    return f"{field}{mixed}, jump {figures.jump_text(row.fields, shorten=False)}"
+    field = figures.field_text(row, shorten=False)
+    mixed = f" from {row.global_from}" if not row.lacks("global_from") and row.global_from else ""
+    jump = figures.OPEN if row.lacks("jump") else figures.jump_text(row.fields, shorten=False)
+    return f"{field}{mixed}, jump {jump}"
 
 
-def _causality(series: Sequence[Network]) -> str:
+def _causality(series: Sequence[Network], is_open: bool) -> str:
     """The verdict on every output along every series, with those that leak or may leak."""
     leaks, unproven = [], []
     for network in series:
@@ -148,7 +179,7 @@ def _causality(series: Sequence[Network]) -> str:
             elif not causal:
                 ahead = network.fields(output.tensor)[network.time or 0].lookahead
                 reach = f"{counted(ahead, 'step')} ahead" if ahead else "ahead without limit"
-                leaks.append(f"outputs.{output.name} reads {name} {reach}")
+                leaks.append(f"outputs.{output.name} reads {name} {'ahead' if is_open else reach}")
     names = [network.graph.input.name for network in series]
     single = len(series[0].graph.inputs) == 1
     along = f"along input {_time_axis(series[0])}" if single else f"along {in_words(names)}"
@@ -167,12 +198,14 @@ def _time_axis(network: Network) -> str:
 
 def _causal_up_to(row: Row) -> str:
     """For a head on a causal body, the last layer that still runs along time."""
-    network = row.network
-    last = network.reads.last_with_axis(row.tensor, network.time or 0) if row.causal else None
+    network, causal = row.network, not row.lacks("causal") and row.causal
+    last = network.reads.last_with_axis(row.tensor, network.time or 0) if causal else None
     return f" up to {network.graph.name_of(last)}" if last and last != row.tensor else ""
 
 
 def _lookahead(row: Row) -> str:
+    if row.lacks("lookahead"):
+        return f"lookahead {figures.OPEN}"
     ahead = field_value(row.fields[row.network.time or 0], "lookahead")
     return f"lookahead {str(ahead).replace('global', 'unbounded')}"
 
@@ -189,7 +222,7 @@ def _stamping(rows: Sequence[Row]) -> str:
 
 def _durations(row: Row) -> Iterator[str]:
     field, rate = row.fields[row.network.time or 0], row.network.rate
-    if rate and not field.doubt:
+    if rate and not (field.doubt or any(map(row.lacks, ("local_rf", "jump", "lookahead")))):
         span = "field" if field.rf is not None else "local field"
         named = {span: field.local_rf, "jump": field.jump, "lookahead": field.lookahead}
         known = [

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
 from convcalc.indexing.maps import Segment
@@ -48,21 +47,24 @@ def _folded(outline: Outline, by_default: bool) -> Iterator[str]:
 
 def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
     network = report.network
+    is_open = report.rows.open is not None
     rate, time = None if brief else network.rate, network.time or 0
 
     def cost_cells(cell: Callable[[Row], str]) -> list[str]:
         """An output's cost is that of layers above it, so the column would count it twice."""
         return [cell(line.row) if line.row and line.row.kind != "output" else "" for line in lines]
 
-    def field_cells(key: str, cell: Callable[[Sequence[Field]], str]) -> list[str]:
+    def field_cells(key: str, cell: Callable[[Row], str]) -> list[str]:
         known: dict[int, str] = {}
 
         def remembered(row: Row) -> str:
             fields = row.fields
-            if id(fields) not in known:
-                positions = None if fields[time].doubt else getattr(fields[time], key)
+            if id(fields) not in known or is_open:
+                positions = (
+                    None if fields[time].doubt or row.lacks(key) else getattr(fields[time], key)
+                )
                 duration = figures.duration_text(positions, rate) if rate and positions else ""
-                known[id(fields)] = cell(fields) + (duration and f" = {duration}")
+                known[id(fields)] = cell(row) + (duration and f" = {duration}")
             return known[id(fields)] if network.reads.depends(row.tensor) else ""
 
         return [remembered(line.row) if line.row else "" for line in lines]
@@ -74,27 +76,50 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
         if not (line.row and line.row.kind == "layer")
     }
     shapes = (line.row.output if line.row else line.shape for line in lines)
+    outputs = ["" if shape is None else figures.sizes_text(shape) for shape in shapes]
     columns = [
         Column("Layer", names, styles=styles, least=16),
         Column("Settings", list(_settings(report, lines, brief)), style="dim", least=13),
-        Column("Output", ["" if s is None else shape_text(s) for s in shapes], style="cyan"),
+        Column("Output", outputs, style="cyan", least=20 if is_open else None),
     ]
     if network.position_axes:
-        spans = field_cells("local_rf", figures.spans_text if brief else figures.rf_text)
+        apart = brief and not is_open  # the local field gets a column of its own
+        spans = field_cells("local_rf", _spans if apart else figures.field_text)
         columns.append(Column("RF", spans, True, "magenta"))
-        if brief and any(local := field_cells("local_rf", figures.local_text)):
+        if apart and any(local := field_cells("local_rf", _local)):
             columns.append(Column("Local", local, True, "magenta"))
-        columns.append(Column("Jump", field_cells("jump", figures.jump_text), True))
+        columns.append(Column("Jump", field_cells("jump", _jump), True))
     if shows_time(network):
-        ahead = field_cells("lookahead", lambda fields: figures.lookahead_text(fields[time]))
+        ahead = field_cells("lookahead", _lookahead)
         for index, line in enumerate(lines if network.readings else ()):
-            if line.row and not line.row.causal:
+            if line.row and (line.row.lacks("causal") or not line.row.causal):
                 ahead[index] = ahead[index].replace(" causal", "")
         causal = {index: "green" for index, cell in enumerate(ahead) if "causal" in cell}
         columns.append(Column("Lookahead", ahead, True, styles=causal))
-    columns.append(Column("Params", cost_cells(lambda row: _count(row.params)), True))
-    columns.append(Column("MACs", cost_cells(_macs), True))
-    return columns
+    columns.append(Column("Params", cost_cells(_params), True))
+    return columns if is_open else [*columns, Column("MACs", cost_cells(_macs), True)]
+
+
+def _spans(row: Row) -> str:
+    return figures.spans_text(row.fields)
+
+
+def _local(row: Row) -> str:
+    return figures.local_text(row.fields)
+
+
+def _jump(row: Row) -> str:
+    return figures.OPEN if row.lacks("jump") else figures.jump_text(row.fields)
+
+
+def _lookahead(row: Row) -> str:
+    if row.lacks("lookahead"):
+        return figures.OPEN
+    return figures.lookahead_text(row.fields[row.network.time or 0])
+
+
+def _params(row: Row) -> str:
+    return figures.OPEN if row.lacks("params") else _count(row.params)
 
 
 def _macs(row: Row) -> str:
@@ -111,8 +136,8 @@ def _settings(report: Report, lines: Sequence[Line], brief: bool) -> Iterator[st
         words = [line.label]
         if line.row and line.row.kind == "layer":
             fitted = report.network.fitted[line.row.tensor.node]
-            if id(fitted) not in known:
-                known[id(fitted)] = figures.settings_text(fitted, brief)
+            if id(fitted) not in known or report.rows.open:
+                known[id(fitted)] = figures.settings_text(line.row, brief)
             named_after_type = (line.name.rstrip("0123456789_") or "?") in fitted.layer.name.lower()
             words = ["" if brief and named_after_type else fitted.layer.name, known[id(fitted)]]
         yield " ".join(filter(None, [*words, line.origin]))

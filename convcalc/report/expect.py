@@ -13,6 +13,7 @@ from convcalc.graph import Condition, Expectation, Graph
 from convcalc.keys import KEYS
 from convcalc.layers import BY_NAME, find, folded
 from convcalc.readers.spec.expectations import ANY, ANY_AXES
+from convcalc.report.open_input import Formula, depends_on_input
 from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import at_batch, holds_batch
@@ -82,6 +83,7 @@ def rejection_outcome(expectation: Expectation, layer: str | None) -> Outcome:
 def _outcome(row: Figures, expectation: Expectation) -> Outcome:
     key, condition, *_ = expectation
     if key == "rejected":
+        row.need_known(key)
         check_names(row.network.graph, [expectation._replace(layer=None)])
         return rejection_outcome(expectation, None)
     kind, actual = KEYS[key.partition(".")[0]].kind, value_at(row, key)
@@ -209,6 +211,8 @@ def _matches(row: Figures, pattern: Condition, values: Sequence[Value]) -> Truth
 def _holds(row: Figures, condition: Condition, actual: Value) -> Truth:
     comparison, wanted, milliseconds = condition
     value, bound = in_milliseconds(row, actual) if milliseconds else actual
+    if isinstance(value, Formula):
+        raise depends_on_input(f"the size {value}")
     if holds_batch(wanted) and "N" in row.layout and isinstance(value, int | str):
         batch = row.network.input[row.layout.index("N")]
         wanted = at_batch([wanted], batch)[0] if isinstance(batch, int) else wanted

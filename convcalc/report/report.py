@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError
+from convcalc.report.open_input import OpenFigures
 from convcalc.report.rows import Figures, Rows
 from convcalc.report.values import exact_value
 
@@ -50,6 +51,7 @@ class Row(Figures):
         """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
         from convcalc.analysis.trace import trace
 
+        self.need_input("a trace")
         return trace(self.network, self.tensor, at, input_at, counts)
 
     def reads(self, at: Sequence[int]) -> list[list[int]]:
@@ -68,8 +70,8 @@ class Report(Row):
     `causal` and `exact` cover every output, and every input that is a series.
     """
 
-    def __init__(self, network: Network) -> None:
-        rows, graph = Rows(network, Row), network.graph
+    def __init__(self, network: Network, open: OpenFigures | None = None) -> None:
+        rows, graph = Rows(network, Row, open), network.graph
         returned = network.outputs if network.rejection else graph.outputs
         super().__init__(
             rows, "network", graph.name, None, network.output, rows.fitting, None, returned
@@ -99,6 +101,7 @@ class Report(Row):
         """Run the network in real torch and compare. `.agrees` has the verdict."""
         from convcalc.verify import verify
 
+        self.need_input("a run in torch")
         return verify(self.network, progress)
 
     def _findings_as_dicts(self, warnings: bool) -> list[dict[str, Any]]:
@@ -113,6 +116,9 @@ class Report(Row):
         own = super().to_dict()
         del own["type"], own["from"]
         outputs = own.pop("outputs")
+        findings = {
+            key: self._findings_as_dicts(key == "warnings") for key in ("warnings", "notes")
+        }
         return {
             "version": VERSION,
             "name": self.name,
@@ -120,8 +126,7 @@ class Report(Row):
             "layout": self.layout,
             "layout_choices": self.layout_choices,
             **own,
-            "warnings": self._findings_as_dicts(True),
-            "notes": self._findings_as_dicts(False),
+            **({} if self.rows.open else findings),
             "wrt": self.network.graph.input.name,
             "inputs": [
                 {"name": one.name, "shape": list(one.shape or ()), "layout": one.layout}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -15,7 +15,7 @@ from convcalc.analysis.shapes import Fitted
 from convcalc.errors import Place, SpecError, unknown
 from convcalc.graph import Input, Output, TensorId
 from convcalc.keys import keys_about
-from convcalc.shapes import Shape
+from convcalc.report.open_input import ALWAYS_OPEN, OpenFigures, depends_on_input, has_formula
 
 if TYPE_CHECKING:
     from convcalc.analysis.lint import Finding
@@ -49,6 +49,7 @@ class _PerAxis:
         self.name = name
 
     def __get__(self, row: Figures, owner: type) -> Values:
+        row.need_known(self.name)
         return Values([plain(getattr(field, self.name)) for field in row.fields])
 
 
@@ -58,7 +59,11 @@ class _Total:
     def __init__(self, count: Callable[[Fitted], int], once_if_shared: bool = False) -> None:
         self.count, self.once_if_shared = count, once_if_shared
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
     def __get__(self, row: Figures, owner: type) -> int:
+        row.need_known(self.name)
         running = row.rows.running_totals.get(self)
         if running is None:
             pairs = zip(row.network.graph.nodes, row.network.fitted, strict=False)
@@ -99,7 +104,30 @@ class Figures:
         self.tensor, self.nodes, self.returned = tensor, nodes, returned
 
     def __repr__(self) -> str:
-        return f"<{self.type or 'network'} {self.name}: output={self.output}, rf={self.rf}>"
+        rf = "" if self.lacks("rf") else f", rf={self.rf}"
+        return f"<{self.type or 'network'} {self.name}: output={self.output}{rf}>"
+
+    def lacks(self, key: str) -> bool:
+        """Whether the figure depends on an input shape that was not given."""
+        if (known := self.rows.open) is None:
+            return False
+        if key == "params":
+            weights = (shape for index in self.nodes for shape in known.weights[index].values())
+            return any(map(has_formula, weights))
+        whole = key in ("causal", "exact", "listed")
+        tensors = [tensor for _, tensor in self.covered] if whole else [self.tensor]
+        return key in ALWAYS_OPEN or any(
+            key.removesuffix("_ms") in known.varying[tensor] for tensor in tensors
+        )
+
+    def need_known(self, key: str) -> None:
+        if self.rows.open and self.lacks(key):
+            raise depends_on_input(key)
+
+    def need_input(self, what: str) -> None:
+        """Refuse work that takes a real input, such as a trace, if the report has none."""
+        if self.rows.open:
+            raise depends_on_input(what)
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -126,15 +154,18 @@ class Figures:
     @property
     def input(self) -> Values:
         if self.kind == "network":
-            return Values(self.network.input)
+            return self.rows.shape(self.network.input_id)
         sources = self.sources
-        return Values(self.network.tensor(sources[0]).shape if sources else ())
+        return self.rows.shape(sources[0]) if sources else Values()
 
     @property
     def inputs(self) -> list[Input]:
         """The network's, each with the layout that was given or inferred."""
         pairs = zip(self.network.graph.inputs, self.network.layouts, strict=True)
-        return [one._replace(shape=Values(one.shape or ()), layout=layout) for one, layout in pairs]
+        return [
+            one._replace(shape=self.rows.shape(TensorId(index)), layout=layout)
+            for index, (one, layout) in enumerate(pairs)
+        ]
 
     @property
     def layout(self) -> str:
@@ -142,29 +173,35 @@ class Figures:
 
     @property
     def output(self) -> Values:
-        return Values(self.network.tensor(self.tensor).shape)
+        return self.rows.shape(self.tensor)
 
     @property
     def global_from(self) -> str | None:
+        self.need_known("global_from")
         mixing = [field.global_from for field in self.fields if field.global_from is not None]
         return self.network.graph.nodes[min(mixing)].name if mixing else None
 
     @property
     def causal(self) -> bool | None:
+        self.need_known("causal")
         timed = [each.causal(tensor) for each, tensor in self.covered if each.time is not None]
         return False if False in timed else None if None in timed or not timed else True
 
     @property
     def doubt(self) -> Doubt | None:
+        if self.lacks("exact"):
+            return None
         fields = (field for each, tensor in self.covered for field in each.fields(tensor))
         return min((field.doubt for field in fields if field.doubt), default=None)
 
     @property
     def exact(self) -> bool:
+        self.need_known("exact")
         return self.doubt is None
 
     @property
     def listed(self) -> bool:
+        self.need_known("listed")
         return any(field.listed for each, tensor in self.covered for field in each.fields(tensor))
 
     @property
@@ -186,40 +223,48 @@ class Figures:
 
     @property
     def weights(self) -> dict[str, Values]:
-        fit = self.network.fitted[self.tensor.node].fit
-        return _shapes(fit.weights.items() if self.kind == "layer" else ())
+        if self.kind != "layer":
+            return {}
+        known, index = self.rows.open, self.tensor.node
+        weights = known.weights[index] if known else self.network.fitted[index].fit.weights
+        return {name: Values(shape) for name, shape in weights.items()}
 
     @property
     def state(self) -> dict[str, Values]:
         """The states that it returns, or else those of the layer that makes its output."""
-        states = {
-            one.name: self.network.tensor(one.tensor) for one in self.returned if one.is_state
-        }
-        states |= self.network.fitted[self.tensor.node].states
-        return _shapes((name, tensor.shape) for name, tensor in states.items())
+        index = self.tensor.node
+        states = {one.name: one.tensor for one in self.returned if one.is_state}
+        states |= {name: TensorId(index, name) for name in self.network.fitted[index].states}
+        return {name: self.rows.shape(tensor) for name, tensor in states.items()}
 
     @property
     def warnings(self) -> list[Finding]:
+        self.need_known("warnings")
         return [one for one in self.rows.findings if one.is_warning and one.node in self.nodes]
 
     def milliseconds(self, key: str) -> float | None:
         """A figure of the time axis, where there is one and a rate."""
+        self.need_known(key)
         time, rate = self.network.time, self.network.rate
         positions = None if time is None else getattr(self.fields[time], key)
         return None if positions is None or not rate else float(positions * 1000 / rate)
 
+    def _known(self, keys: list[str]) -> list[str]:
+        return [key for key in keys if not self.lacks(key)] if self.rows.open else keys
+
     def _field_figures(self) -> dict[str, Any]:
-        figures = {key: getattr(self, key) for key in _FIELD_KEYS}
+        figures = {key: getattr(self, key) for key in self._known(_FIELD_KEYS)}
         if doubt := self.doubt:
             layer = self.network.graph.nodes[doubt.node].name
             figures["bound"] = {"layer": layer, "reason": doubt.reason}
         if self.network.rate:
-            figures |= {key: self.milliseconds(key.removesuffix("_ms")) for key in _DURATION_KEYS}
+            durations = self._known(_DURATION_KEYS)
+            figures |= {key: self.milliseconds(key.removesuffix("_ms")) for key in durations}
         return figures
 
     def to_dict(self) -> dict[str, Any]:
         # Most rows have the field of the row before, and working its figures out is the slow part.
-        alike = self.kind != "network" and not self.network.readings
+        alike = self.kind != "network" and not (self.network.readings or self.rows.open)
         key = id(self.fields if alike else self)
         if (field := self.rows.field_figures.get(key)) is None:
             field = self.rows.field_figures[key] = self._field_figures()
@@ -227,24 +272,21 @@ class Figures:
             "name": self.name,
             "type": self.type,
             "from": list(map(self.network.graph.name_of, self.sources)),
-            "output": list(self.network.tensor(self.tensor).shape),
+            "output": list(self.output),
             **{
                 key: list(value) if type(value) is Values else value for key, value in field.items()
             },
-            **{key: getattr(self, key) for key in _COST_KEYS},
+            **{key: getattr(self, key) for key in self._known(_COST_KEYS)},
         }
+        if self.rows.open:
+            figures["needs_input"] = [key for key in (*_FIELD_KEYS, *_COST_KEYS) if self.lacks(key)]
         if self.kind == "layer":
-            weights = self.network.fitted[self.tensor.node].fit.weights
-            figures["weights"] = {name: list(shape) for name, shape in weights.items()}
+            figures["weights"] = {name: list(shape) for name, shape in self.weights.items()}
         if (self.returned or self.network.fitted[self.tensor.node].states) and self.state:
             figures["state"] = {name: list(shape) for name, shape in self.state.items()}
         if self.returned:
             figures["outputs"] = [row.to_dict() for row in self.rows.outputs_of(self)]
         return figures
-
-
-def _shapes(named: Iterable[tuple[str, Shape]]) -> dict[str, Values]:
-    return {name: Values(shape) for name, shape in named}
 
 
 R = TypeVar("R", bound=Figures)
@@ -253,12 +295,16 @@ R = TypeVar("R", bound=Figures)
 class Rows(Generic[R]):
     """All the rows of one network, made when they are first asked for, and what they share."""
 
-    def __init__(self, network: Network, row_type: type[R]) -> None:
+    def __init__(self, network: Network, row_type: type[R], open: OpenFigures | None) -> None:
         self.network, self.row_type = network, row_type
+        self.open = open  # where no input was given
         self.running_totals: dict[_Total, list[int]] = {}
         self.field_figures: dict[int, dict[str, Any]] = {}
         self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
         self._outputs: dict[str | None, list[R]] = {}
+
+    def shape(self, tensor: TensorId) -> Values:
+        return Values(self.open.shapes[tensor] if self.open else self.network.tensor(tensor).shape)
 
     def layer(self, index: int) -> R:
         """The row of the node at `index`."""
@@ -346,6 +392,8 @@ class Rows(Generic[R]):
         """The warnings and the notes."""
         from convcalc.analysis.lint import findings
 
+        if self.open:
+            return list(self.open.findings)
         return [] if self.network.rejection else findings(self.network)
 
     @cached_property

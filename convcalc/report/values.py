@@ -10,6 +10,7 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.errors import SpecError, quoted, unknown
 from convcalc.keys import KEYS
 from convcalc.layers import folded
+from convcalc.report.open_input import depends_on_input, has_formula
 from convcalc.report.rows import Figures, plain
 
 UNPROVEN = "?"
@@ -83,6 +84,7 @@ def _each(values: Iterable[Any]) -> list[Value]:
 
 def _whole(row: Figures, key: str) -> Value | list[Value] | Mapping[str, Any]:
     kind = KEYS[key].kind
+    row.need_known(key)
     if KEYS[key].topic == "field":
         _refuse_a_guess(row, key)
     if kind in ("axes", "duration") or key == "causal":
@@ -99,7 +101,7 @@ def _whole(row: Figures, key: str) -> Value | list[Value] | Mapping[str, Any]:
     if key == "inputs":
         return {one.name: one.shape for one in row.inputs}
     if key == "outputs":
-        return {one.name: row.network.tensor(one.tensor).shape for one in row.returned}
+        return {one.name: row.rows.shape(one.tensor) for one in row.returned}
     value = getattr(row, key)
     return _each(value) if kind == "shape" else value if kind == "shapes" else Value(value)
 
@@ -157,7 +159,10 @@ def exact_value(row: Figures, path: str) -> Any:
             node.place,
             "ask about another layer with --layer, or read the bound from --format json",
         )
-    bounded = any(value.bound for value in (found if isinstance(found, list) else [found]))
+    values = found if isinstance(found, list) else [found]
+    if has_formula([value.value for value in values]):
+        raise depends_on_input(f"{path} ({bare(found)})")
+    bounded = any(value.bound for value in values)
     if bounded and not row.doubt:
         raise SpecError(
             f"{path} is not known: the reads were listed one by one, which shows no local field",

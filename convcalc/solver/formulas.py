@@ -7,13 +7,12 @@ from fractions import Fraction
 from functools import reduce
 from operator import or_
 
-from convcalc.graph import TensorId
 from convcalc.shapes import Dim
 from convcalc.solver import Undecided, algebra, conditions, regions
 from convcalc.solver.algebra import Atom, Expression, Floor, Product, Scaled, Variable
 from convcalc.solver.conditions import Condition
 from convcalc.solver.regions import Box, Point, Region
-from convcalc.solver.shape_pass import Branch, Formulas, as_expression
+from convcalc.solver.shape_pass import Formulas, as_expression
 from convcalc.solver.sizes import END, Sizes
 
 Pieces = dict[Expression, Region]
@@ -24,10 +23,10 @@ def _variable(axis: int) -> Expression:
 
 
 class OutputFormulas:
-    """The tensor at `source` in every branch. `shape` is its formula on the largest inputs."""
+    """A tensor's shape in each region of sizes. `shape` is its formula on the largest inputs."""
 
-    def __init__(self, branches: Sequence[Branch], source: TensorId) -> None:
-        self.shapes = [(branch.shape(source), branch.region) for branch in branches]
+    def __init__(self, shapes: Sequence[tuple[Formulas, Region]]) -> None:
+        self.shapes = shapes
         self.shape: Formulas = max(self.shapes, key=lambda pair: max(map(_extent, pair[1])))[0]
         # With `squeeze`, small inputs lose axes.
         self.same_rank = all(len(shape) == len(self.shape) for shape, _ in self.shapes)
@@ -77,7 +76,7 @@ class OutputFormulas:
         if isinstance(size := self.shape[axis], str):
             return size
         pieces = self._pieces(axis)
-        for candidate in (*_straight(pieces), *pieces):
+        for candidate in (*_constant(pieces), *_straight(pieces), *pieces):
             if all(_agree(candidate, other, region) for other, region in pieces.items()):
                 return _python(candidate, names)
         return _conditional(pieces, names)
@@ -108,6 +107,14 @@ def _extent(box: Box) -> tuple[int, int]:
 
 def _agree(a: Expression, b: Expression, region: Region) -> bool:
     return conditions.holds_throughout(conditions.equal(a, b), region)
+
+
+def _constant(pieces: Pieces) -> list[Expression]:
+    """The value at one size, where so few sizes work that all may give it."""
+    expression, (box, *_) = next(iter(pieces.items()))
+    if not all(box[axis].most for axis in algebra.axes_of(expression)):
+        return []
+    return [algebra.number(algebra.value_at(expression, regions.corner(box)))]
 
 
 def _straight(pieces: Pieces) -> list[Expression]:

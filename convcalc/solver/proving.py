@@ -51,7 +51,7 @@ class Proof:
             return self._unsolvable([error.layer], error, "")
         source = self.question.source(network)
         followed = shapes if source == self.graph.output else self._shape_pass(source)
-        output = OutputFormulas(followed.branches, source)
+        output = OutputFormulas([(one.shape(source), one.region) for one in followed.branches])
         axes = self._output_axes(output, network, source)
         self._add_formulas(output, axes, box)
         self._add_lossless(shapes, box)

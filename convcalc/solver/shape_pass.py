@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import permutations
@@ -13,8 +13,9 @@ from convcalc.errors import NeedsBatch, Place, SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
+from convcalc.layers.declare import Call, Fit
 from convcalc.limits import Budget
-from convcalc.shapes import Dim, shape_text
+from convcalc.shapes import Dim, Shape, shape_text
 from convcalc.solver import Undecided, algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
@@ -34,7 +35,7 @@ class LayerResult(NamedTuple):
     """What a layer that fits makes."""
 
     tensors: tuple[tuple[str, SymbolicTensor], ...]  # by the name of the state; "" is the output
-    weights: tuple[tuple[str, Formulas], ...]  # only if a later layer shares them
+    weights: tuple[tuple[str, Formulas], ...]
     lossless: frozenset[Condition]
 
 
@@ -172,7 +173,7 @@ class ShapePass:
         """One layer's rule along one path. None if the layer does not fit."""
         shapes = [_symbols(tensor.shape, path) for tensor in inputs]
         try:
-            *_, fit = apply_rule(self.graph, index, shapes, self._time_axis(inputs))
+            call, _, fit = apply_rule(self.graph, index, shapes, self._time_axis(inputs))
         except Rejection:
             return None
         except SpecError as error:
@@ -188,12 +189,16 @@ class ShapePass:
         states = [
             (name, SymbolicTensor(_formulas(state.shape))) for name, state in fit.states.items()
         ]
-        weights = fit.weights.items() if index in self._shared else ()
+        weights = self._noted(index, call, fit).items()
         return LayerResult(
             (("", SymbolicTensor(_formulas(fit.shape), padding)), *states),
             tuple([(name, _formulas(shape)) for name, shape in weights]),
             frozenset([c for c in lossless if not conditions.settled(c, path.box)]),
         )
+
+    def _noted(self, index: int, call: Call, fit: Fit) -> Mapping[str, Shape]:
+        """The weights that a layer's result lists: those that a later layer shares."""
+        return fit.weights if index in self._shared else {}
 
     def _time_axis(self, inputs: Sequence[SymbolicTensor]) -> int | None:
         if not inputs or not isinstance(self.time, Expression):
