@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convcalc.api import lower, report_of
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
-from convcalc.readers.opening import STDIN, open_file, open_source
+from convcalc.readers.opening import STDIN, is_onnx, open_file, open_source
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec.reading import Case, Contract, Spec
 from convcalc.report.expect import names_of
@@ -92,6 +92,8 @@ class Checker(NamedTuple):
         try:
             if os.path.isdir(path):
                 raise SpecError(f"the folder holds no spec ({', '.join(_SUFFIXES)})")
+            if is_onnx(path):
+                return self._replace(model=open_source(path))._spec(Spec({}), name)
             return self._spec(open_file(path), name)
         except Error as error:
             return [_located(name, None, Verdict(None, error, (), [problem_of(error)]))]
@@ -186,9 +188,16 @@ def _merged(run: Overrides, case: Case | None) -> Overrides:
     if case is None:
         return run
     own = case.overrides
+    given = {key: value for key, value in own.keywords().items() if value is not None}
+    for key in ("input", "size", "layout", "rate"):
+        ours, theirs = getattr(run, key), given.get(key)
+        # Inputs that the case does not name keep what the command line gives them.
+        if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+            by_name = all(isinstance(name, str) for name in (*ours, *theirs))
+            by_position = all(isinstance(name, int) for name in (*ours, *theirs))
+            given[key] = {**ours, **theirs} if by_name or by_position else theirs
     if own.input is not None or own.size is not None:
         run = run._replace(input=None, size=None)
-    given = {key: value for key, value in own.keywords().items() if value is not None}
     given |= {"vars": {**run.vars, **own.vars}, "forward": {**run.forward, **own.forward}}
     return run._replace(**{**given, "layers": run.layers})
 

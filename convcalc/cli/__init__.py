@@ -27,6 +27,7 @@ _HELP = """Shapes, receptive fields and causality of PyTorch networks, without i
   convcalc -i 1x3x224x224 -l 'conv:64,k7,s2,p3 relu maxpool:3,s2,p1'
   convcalc -i 16,3,32,32 -l 'Conv2d(3, 64, 3, padding=1)' --verify
   convcalc --size 47 -l conv:k3,d1/2/4,causal --get rf
+  convcalc --model train.py
   convcalc --model torchvision.models:resnet50 -i 1,3,224,224
   convcalc examples unet | convcalc solve -
   convcalc check specs/
@@ -42,9 +43,18 @@ def _with_command(arguments: list[str]) -> list[str]:
     return arguments if named else ["show", *arguments]
 
 
+def _with_script_words(arguments: list[str]) -> list[str]:
+    """After `--`, each word is the script's, and becomes a hidden option so that it is no FILE."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    if not any(word.partition("=")[0] == "--model" for word in arguments[:end]):
+        return arguments
+    words = (part for word in arguments[end + 1 :] for part in ("--script-word", word))
+    return [*arguments[:end], *words]
+
+
 class _ShowByDefault(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, _with_command(args))
+        return super().parse_args(ctx, _with_command(_with_script_words(args)))
 
 
 def _print_version(wanted: bool) -> None:

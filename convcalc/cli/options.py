@@ -27,14 +27,21 @@ Expect = Annotated[
     list[str] | None,
     typer.Option("--expect", metavar="'KEY OP VALUE'", help="A condition, such as 'rf>=96'."),
 ]
-Verify = Annotated[bool, typer.Option("--verify", help="Run the real torch layers and compare.")]
+Verify = Annotated[
+    bool, typer.Option("--verify", help="Run the network in torch, or in onnxruntime, and compare.")
+]
 Strict = Annotated[
     bool, typer.Option("--strict", help="Fail on warnings, and on what went unchecked.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Model = Annotated[
     str | None,
-    typer.Option("--model", metavar="MODULE:NAME", help="A torch class, factory or instance."),
+    typer.Option(
+        "--model",
+        metavar="FILE|MODULE:NAME",
+        help="Run a script or a notebook up to its model, or load a torch class, factory or"
+        " instance. Words after -- go to the script.",
+    ),
 ]
 ModelArgs = Annotated[
     list[str] | None,
@@ -109,14 +116,14 @@ class Request(NamedTuple):
     overrides: Overrides
 
 
-def open_model(model: str | None, args: list[str] | None) -> Origin | None:
+def open_model(model: str | None, args: list[str] | None, words: list[str] | None) -> Origin | None:
     if model is None:
         if args:
             raise SpecError("--arg is for --model", fix="a spec's variables take --set")
         return None
     from convcalc.readers.torch import load_model
 
-    return load_model(model, pairs("--arg", args))
+    return load_model(model, pairs("--arg", args), words or ())
 
 
 def _settings(
@@ -126,6 +133,7 @@ def _settings(
     ] = None,
     model: Model = None,
     model_args: ModelArgs = None,
+    script_words: Annotated[list[str] | None, typer.Option("--script-word", hidden=True)] = None,
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -178,7 +186,7 @@ def _settings(
         forward={key: placed(text, Place("--forward")) for key, text in arguments.items()},
         wrt=None if wrt is None else placed(wrt, Place("--wrt")),
     )
-    return Settings(open_model(model, model_args), overrides)
+    return Settings(open_model(model, model_args, script_words), overrides)
 
 
 def _supplied_by(supply: Callable[..., Any], command: Callable[..., None]) -> Callable[..., None]:
@@ -206,7 +214,10 @@ def _request(
     settings: Settings,
     file: Annotated[
         str | None,
-        typer.Argument(metavar="[FILE]", help="A spec, or pasted torch code; - is standard input."),
+        typer.Argument(
+            metavar="[FILE]",
+            help="A spec, an example's name, ONNX or pasted torch code; - is standard input.",
+        ),
     ] = None,
 ) -> Request:
     from convcalc.readers.opening import open_source

@@ -301,3 +301,10 @@ def test_a_contract_without_its_model_names_the_option(cli, spec):
     path = spec(OWN_INPUT + "cases: [{size: 8}, {size: 9}]")
     result = cli("check", path.parent)
     assert (result.returncode, result.stdout.count("--model")) == (2, 1)
+
+
+def test_a_case_that_changes_one_input_keeps_the_others_from_the_command_line(cli):
+    spec = "inputs: {a: , b: [1, 1, 8]}\nlayers: [cat:from=b]\n"
+    spec += "cases: [{inputs: {b: [1, 3, 8]}, expect: {output: [1, 5, 8]}}]"
+    result = cli("check", "-", "-i", "a=1,2,8", stdin=spec)
+    assert result.returncode == 0, result.stdout + result.stderr

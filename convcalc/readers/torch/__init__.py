@@ -7,6 +7,25 @@ makes the stand-ins that the operator returns. `naming` then turns the log into 
 A tensor is *live* if it depends on an input. Any other is a constant, and is really computed.
 """
 
-from convcalc.readers.torch.model import Model, load_model
+from collections.abc import Mapping, Sequence
+
+from convcalc.errors import SpecError
+from convcalc.readers.torch.model import Model
 
 __all__ = ["Model", "load_model"]
+
+
+def load_model(
+    name: str, args: Mapping[str, str] | None = None, words: Sequence[str] = ()
+) -> Model:
+    """`name` is `script.py`, `file.py:Name` or `package.module:name`.
+
+    `args` are those of a class or a factory, as text, and `words` the script's command line.
+    """
+    try:
+        import torch  # noqa: F401
+    except ImportError:
+        raise SpecError("--model needs torch", fix="run `pip install torch`") from None
+    from convcalc.readers.torch.loading import load
+
+    return load(name, args or {}, words)

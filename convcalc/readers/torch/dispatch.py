@@ -45,7 +45,7 @@ from convcalc.readers.torch.sequence_rules import (
     scaled_dot_product,
     unpacked,
 )
-from convcalc.readers.torch.tensors import StandIn, mapped, tensors_in
+from convcalc.readers.torch.tensors import StandIn, Tracked, mapped, tensors_in
 from convcalc.shapes import per_sample
 
 _RULES = LAYER_RULES | PRODUCT_RULES | {"scaled_dot_product_attention": scaled_dot_product}
@@ -81,6 +81,7 @@ class OperatorWatcher(internals.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.executor, self.low, self.tracker = executor, executor.low, executor.tracker
         self.selections: set[str] = set()  # the operators whose result's size followed values
+        self.measured: set[Tracked] = set()  # running statistics that took in the input
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.without_function_modes():
@@ -90,6 +91,7 @@ class OperatorWatcher(internals.DispatchMode):
         sig = call.sig
         view = VIEWS.get(sig.name) or VIEWS.get(f"{sig.name}.{sig.overload}")
         live = any(map(self.tracker.is_live, call.tensors))
+        self._follow_statistics(call, live)
         if torch.Tag.inplace_view in sig.tags and (view or live):
             return self._restrided(call)
         if view and not sig.written:
@@ -118,6 +120,15 @@ class OperatorWatcher(internals.DispatchMode):
         if sig.composite and sig.name not in _KEPT_WHOLE:
             return self._parts(call)
         return self._unknown(call)
+
+    def _follow_statistics(self, call: OpCall, live: bool) -> None:
+        """A norm that updates its running statistics leaves values of the input in them."""
+        if any(getattr(call.named, flag, False) for flag in ("training", "use_input_stats")):
+            self.measured.update(self.tracker.value(t).root for t in call.statistics if live)
+        elif self.measured and any(
+            self.tracker.value(t).root in self.measured for t in call.tensors
+        ):
+            self.executor.note_read("running_statistics")
 
     def record_function(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """One of `WHOLE_FUNCTIONS`: as one layer if it can be, and else by its operators."""

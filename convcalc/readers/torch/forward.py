@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from inspect import Parameter
+from operator import is_not
 from typing import Any
 
 import torch
@@ -13,12 +15,40 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import Graph
+from convcalc.readers.torch import devices, keras_models
 from convcalc.readers.torch.state import is_helper
 from convcalc.shapes import Shape, batch_of_one, for_each_position
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+POSITIONAL = "*"  # in a graph's `forward`, all arguments by position, where they have no names
 _ANYTHING = inspect.signature(lambda *args, **kwargs: None)
+
+
+@dataclass
+class Slot:
+    """Where an input goes inside an argument, as in `model({"image": x})`."""
+
+    name: str
+
+
+def replaced(change: Callable[[str, Any], Any], value: Any, path: str = "") -> Any:
+    """An argument with each item changed, given its path. Lists, tuples and mappings are opened."""
+    if isinstance(value, Mapping):
+        parts = {key: replaced(change, item, f"{path}_{key}") for key, item in value.items()}
+        return parts if any(parts[key] is not value[key] for key in parts) else value
+    if isinstance(value, tuple | list):
+        items = [replaced(change, item, f"{path}_{index}") for index, item in enumerate(value)]
+        return (
+            getattr(value, "_make", type(value))(items) if any(map(is_not, items, value)) else value
+        )
+    return change(path, value)
+
+
+def slots_in(value: Any) -> list[str]:
+    items: list[Any] = []
+    replaced(lambda path, item: items.append(item), value)
+    return [item.name for item in items if isinstance(item, Slot)]
 
 
 def _signature(model: nn.Module) -> inspect.Signature:
@@ -37,8 +67,15 @@ def arguments(
     """Inputs without a name fill, in order, the parameters that nothing else names."""
     pairs = list(zip(settings.inputs, tensors, strict=True))
     unnamed = [tensor for one, tensor in pairs if not one.by_name]
-    kwargs = {**settings.forward, **{one.name: tensor for one, tensor in pairs if one.by_name}}
-    args = []
+    named = {one.name: tensor for one, tensor in pairs if one.by_name}
+
+    def filled(path: str, item: Any) -> Any:
+        return named.pop(item.name) if isinstance(item, Slot) else item
+
+    kwargs = {key: replaced(filled, value) for key, value in settings.forward.items()} | named
+    if settings.train and keras_models.is_keras(model):  # it pays no heed to `train()`
+        kwargs["training"] = True
+    args = list(kwargs.pop(POSITIONAL, ()))
     for name in positional_names(model):
         if unnamed:
             args.append(kwargs.pop(name) if name in kwargs else unnamed.pop(0))
@@ -51,16 +88,15 @@ def check_arguments(model: nn.Module, settings: Graph) -> None:
     if getattr(model.forward, "__func__", None) is nn.Module.forward:
         raise SpecError(f"{name} has no forward", fix="name the module that runs the network")
     args, kwargs = arguments(model, settings, settings.inputs)
-    own = [p for p in signature.parameters.values() if p.kind not in _VARIADIC]
-    names = [p.name for p in own]
+    names = [p.name for p in signature.parameters.values() if p.kind not in _VARIADIC]
     try:
-        given = signature.bind_partial(*args, **kwargs).arguments
+        signature.bind_partial(*args, **kwargs)
     except TypeError as error:
         if strange := [key for key in kwargs if key not in names]:
             raise unknown(f"argument of {name}.forward", strange[0], names) from None
         fix = f"it takes {', '.join(names) or 'nothing'}"
         raise SpecError(f"cannot call {name}.forward: {error}", fix=fix) from None
-    if missing := [p for p in own if p.default is p.empty and p.name not in given]:
+    if missing := _missing(model, settings):
         raise SpecError(
             f"{name}.forward also needs {', '.join(p.name for p in missing)}",
             fix=f"add {' '.join(map(_option_for, missing))}"
@@ -68,9 +104,23 @@ def check_arguments(model: nn.Module, settings: Graph) -> None:
         )
 
 
-def _option_for(parameter: Parameter) -> str:
-    plain = any(parameter.annotation in (kind, kind.__name__) for kind in (int, float, bool, str))
-    return f"--forward {parameter.name}=VALUE" if plain else f"-i {parameter.name}=SHAPE"
+def _missing(model: nn.Module, settings: Graph) -> list[Parameter]:
+    args, kwargs = arguments(model, settings, settings.inputs)
+    given = {*positional_names(model)[: len(args)], *kwargs}
+    own = (p for p in _signature(model).parameters.values() if p.kind not in _VARIADIC)
+    return [p for p in own if p.default is p.empty and p.name not in given]
+
+
+def missing_inputs(model: nn.Module, settings: Graph) -> list[str]:
+    return [p.name for p in _missing(model, settings) if not _is_plain(p)]
+
+
+def _is_plain(parameter: Parameter) -> bool:
+    return any(parameter.annotation in (kind, kind.__name__) for kind in (int, float, bool, str))
+
+
+def _option_for(p: Parameter) -> str:
+    return f"--forward {p.name}=VALUE" if _is_plain(p) else f"-i {p.name}=SHAPE"
 
 
 def input_values(
@@ -93,7 +143,8 @@ def input_values(
 def call(settings: Graph, model: nn.Module, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     """Runs the model on one tensor for each input, and gives its outputs by name."""
     args, kwargs = arguments(model, settings, tensors)
-    return named_tensors(model(*args, **kwargs))
+    with devices.if_ever_needed():
+        return named_tensors(model(*args, **kwargs))
 
 
 def named_tensors(returned: Any) -> dict[str, Tensor]:
@@ -136,6 +187,8 @@ _CONVOLUTIONS = (
 
 def inputs_of_size(model: nn.Module, size: Shape, layout: str | None) -> list[Shape]:
     """What `--size` may mean, likeliest first: a batch of one, with the first layer's channels."""
+    if shape := keras_models.input_of_size(model, size):
+        return [shape]
     first = next((m for m in model.modules() if _width(m) or isinstance(m, nn.Embedding)), model)
     if layout:
         return [batch_of_one(layout, _width(first) or 1, for_each_position(size, layout))]

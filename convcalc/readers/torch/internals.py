@@ -36,7 +36,6 @@ _has_kernel = _private("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _COMPOSITE = _private("torch:_C.DispatchKey.CompositeImplicitAutograd")
 _private("torch:ops.aten.relu.default._schema")
 _private("torch:ops.aten.relu.default._op_dk")
-_private("torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo")
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]

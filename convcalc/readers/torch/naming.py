@@ -16,6 +16,7 @@ from convcalc.graph import Graph, Output, TensorId
 from convcalc.graph.builder import Builder
 from convcalc.layers.declare import LayerType
 from convcalc.readers.ops.log import LayerLog, LoggedLayer, ModuleCall, plainest
+from convcalc.readers.torch import keras_models
 
 
 class Naming:
@@ -28,7 +29,15 @@ class Naming:
         for path, module in self.modules.items():
             self.paths.setdefault(id(module), []).append(path)
         self.calls = list(_calls(log.stack[0]))
-        self.builder = Builder(settings)
+        # Modules keep torch's names, so an input's row gives way to one of its name.
+        self.inputs = settings.inputs
+        rows = [
+            one._replace(name=f"inputs.{one.name}")
+            if one.name in self.modules and self.inputs[1:]
+            else one
+            for one in self.inputs
+        ]
+        self.builder = Builder(settings._replace(inputs=rows))
         self.shapes = [log.shapes[one] for one in log.inputs]  # by node of the graph
         self.node_of = {one.node: one.node for one in log.inputs}  # by index in the log
         self.counts: Counter[str] = Counter()
@@ -60,7 +69,9 @@ class Naming:
                 item.items if isinstance(item, ModuleCall) and item.module is self.model else [item]
             )
         self._items(items, "")
-        return self.builder.finished()._replace(outputs=self._moved_outputs(outputs))
+        return self.builder.finished()._replace(
+            inputs=self.inputs, outputs=self._moved_outputs(outputs)
+        )
 
     def _moved_outputs(self, outputs: Sequence[Output]) -> list[Output]:
         return [one._replace(tensor=self._moved(one.tensor)) for one in outputs]
@@ -96,7 +107,8 @@ class Naming:
                     self._node(item, self._own_name(self.log.entries[item], path))
 
     def path_of(self, module: Any) -> str:
-        return self.paths.get(id(module), [""])[0] or _type_name(module).lower()
+        own = module.name if keras_models.is_keras(module) else _type_name(module).lower()
+        return self.paths.get(id(module), [""])[0] or own
 
     def _local(self, call: ModuleCall, path: str) -> str:
         """A module's name as seen from its caller."""
@@ -142,7 +154,8 @@ class Naming:
     def _own_name(self, entry: LoggedLayer, path: str) -> str:
         """For a layer that is no module: a parameter's name, or else one such as add1."""
         if entry.name:
-            return entry.name.removeprefix(f"{path}.").replace("parametrizations.", "")
+            name = entry.name.rpartition("/")[2]  # Keras puts the path of its layer before that
+            return name.removeprefix(f"{path}.").replace("parametrizations.", "")
         while True:
             name = self.builder.names.automatic(re.sub(r"_?[123]d$", "", entry.stem.lower()))
             if _joined(path, name) not in self.modules:

@@ -6,8 +6,9 @@ import os
 import re
 import sys
 import threading
+import traceback
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -16,12 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from convcalc.errors import SpecError
+from convcalc.errors import Place, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.batch import Recording
 from convcalc.readers.ops.log import LayerLog, LoggedLayer, ModuleCall, Rejected, WrongTypes
-from convcalc.readers.torch import forward, internals, usercode
+from convcalc.readers.torch import forward, internals, keras_models, usercode
+from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.dispatch import NMS, FunctionWatcher, OperatorWatcher
 from convcalc.readers.torch.dry_runs import cast_to
 from convcalc.readers.torch.executor import RANDOM, SELECTION, Executor, Needs, Retry
@@ -38,6 +40,14 @@ def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
     A model that reads its input's values runs twice, to see whether sizes or costs follow them.
     """
     forward.check_arguments(model, settings)
+    if keras_models.is_keras(model) and not model.built:
+        # It makes its weights in its first call. If that fails, the recording says where.
+        with suppress(Exception):
+            forward.call(
+                settings,
+                model,
+                [torch.zeros(per_sample(one.shape or ())) for one in settings.inputs],
+            )
     recording, run = _with_accepted_dtype(model, settings, Needs(values=compute))
     read_by = run.low.read_by
     if not read_by:
@@ -127,11 +137,9 @@ class Run:
 
     def __init__(self, model: nn.Module, settings: Graph, undo: ExitStack, needs: Needs) -> None:
         self.model, self.settings, self.needs = model, settings, needs
-        self.log = LayerLog(
-            [per_sample(one.shape or ()) for one in settings.inputs],
-            settings.train,
-            partial(usercode.place_of_call, sys._getframe(1), os.getcwd()),
-        )
+        self.running_line = partial(usercode.place_of_call, sys._getframe(1), os.getcwd())
+        shapes = [per_sample(one.shape or ()) for one in settings.inputs]
+        self.log = LayerLog(shapes, settings.train, self._place)
         self.low = Lowering(self.log, model)
         own = chain(model.parameters(), model.buffers())
         first = next((t for t in own if t.is_floating_point()), torch.empty(0))
@@ -149,6 +157,9 @@ class Run:
         self.last_call: ModuleCall | None = None  # the last that returned a live tensor
         if needs.random:
             self.executor.note_random_read()
+
+    def _place(self) -> Place | None:
+        return self.running_line() or usercode.place_of_building(self.log.stack[-1].module)
 
     def recording(self) -> Recording | None:
         """None if the model must run again, with `executor.wanted`."""
@@ -190,7 +201,7 @@ class Run:
             internals.below_autograd(),
         ):
             args, kwargs = forward.arguments(self.model, self.settings, inputs)
-            with FunctionWatcher(self.watcher), self.watcher:
+            with FunctionWatcher(self.watcher), OnAvailableDevices(), self.watcher:
                 self.model.train(self.settings.train)
                 returned = self.model(*args, **kwargs)
             if generators.in_doubt():
@@ -291,6 +302,10 @@ def _layer_at_fault(error: BaseException) -> LoggedLayer:
         problem = "cannot record this model: compiled code reads a tensor's memory directly"
         fix = "register that code as an operator, with torch.library.custom_op"
         raise SpecError(problem, place, fix) from error
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_globals.get("__name__") == "torch._functorch.vmap" for frame, _ in frames):
+        fix = "write that step with a batch axis, or as a loop"
+        raise SpecError("cannot record this model: it calls torch.vmap", place, fix) from error
     if isinstance(error, Unrecorded):
         raise SpecError(f"cannot record this model: {message}", place) from error
     layer = fallbacks.failing(type(error).__name__, message)

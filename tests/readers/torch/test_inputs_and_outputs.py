@@ -175,3 +175,18 @@ def test_a_detector_is_covered_up_to_its_selection(threshold):
     assert (report.output, report.rf, report.macs_exact) == ((1, 4, 196), [5], False)
     assert report.params == sum(weight.numel() for weight in model.parameters())
     assert "up to selection1, where the model selects boxes" in report.network.graph.assumptions[0]
+
+
+class Namesakes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.text, self.audio = nn.Sequential(conv(3), nn.ReLU()), conv(5)
+
+    def forward(self, text, audio):
+        return self.text(text) + self.audio(audio)
+
+
+def test_a_module_keeps_its_name_beside_an_input_of_that_name():
+    report = analyze(Namesakes(), [(1, 4, 16), (1, 4, 16)], wrt="audio")
+    assert (report["text"].params, report["audio"].rf) == (4 * 4 * 3 + 4, (5,))
+    assert [one.name for one in report.inputs] == ["text", "audio"]

@@ -3,8 +3,9 @@
 import sys
 
 import pytest
+from torch import nn
 
-from convcalc import SpecError, analyze
+from convcalc import ShapeError, SpecError, analyze
 from convcalc.readers.torch import load_model
 
 NETS = """\
@@ -65,7 +66,7 @@ def test_classes_and_instances_load_quietly(project, capsys, where):
 @pytest.mark.parametrize(
     ("name", "args", "message"),
     [
-        ("zoo_of_one.nets", {}, "takes MODULE:NAME"),
+        ("zoo_of_one.nets", {}, "takes FILE, FILE:NAME or MODULE:NAME"),
         ("zoo_of_one.nest:Net", {}, "no module 'zoo_of_one.nest'"),
         ("missing.py:Net", {}, "no such Python file"),
         ("unfinished.py:Net", {}, "unfinished.py:2: .*SyntaxError"),
@@ -90,3 +91,16 @@ def test_the_command_line(project, cli):
     result = cli(*model, "-i", "1,2,9,9", cwd=project)
     assert result.returncode == 1 and "nets.py:15" in result.stderr
     assert "in_channels=2" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_size_finds_the_channels_before_a_pixel_unshuffle():
+    model = nn.Sequential(nn.PixelUnshuffle(2), nn.Conv2d(12, 4, 3))
+    assert analyze(model, size=16).input == (1, 3, 16, 16)
+    with pytest.raises(ShapeError, match="multiple of downscale_factor") as raised:
+        analyze(model, size=15)
+    assert raised.value.report.input == (1, 3, 15, 15)
+
+
+def test_size_cannot_stand_for_two_inputs():
+    with pytest.raises(SpecError, match=r"also takes input2\nfix: .* each with -i"):
+        analyze(nn.Bilinear(2, 2, 2), size=16)

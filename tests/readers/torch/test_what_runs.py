@@ -340,3 +340,19 @@ def test_a_row_without_arguments_has_a_checksum_of_its_numbers():
         return Model(model).graph(Overrides((1, 4, length))).nodes[-1].checksum
 
     assert checksum(2, 12) == checksum(2, 20) != checksum(3, 12)
+
+
+def test_a_running_statistic_that_took_in_the_input_is_no_constant():
+    def forward(m, x):
+        m.norm(x)
+        return x - m.norm.running_mean[:, None]
+
+    model = Net(forward, norm=nn.BatchNorm1d(4))
+    assert measured_reads(model, (2, 4, 6), train=True)[0] == list(range(6))
+    assert not analyze(model, (2, 4, 6), train=True).exact
+    assert analyze(model, (2, 4, 6)).rf == (1,)
+
+
+def test_vmap_is_refused_by_name():
+    with pytest.raises(SpecError, match=r"calls torch\.vmap"):
+        analyze(Net(lambda m, x: torch.vmap(m.conv)(x), conv=conv()), (2, 4, 6))

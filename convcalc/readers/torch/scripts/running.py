@@ -1,0 +1,252 @@
+"""Running a script, and stopping it for good at its first call of a model.
+
+An exception could not stop it: the script might catch it, or save a checkpoint in a `finally`.
+So it runs in a thread of its own, which a trace function puts to sleep and nothing ever wakes.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import inspect
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, NoReturn
+
+from torch import nn
+
+from convcalc.errors import Place
+from convcalc.readers.torch import keras_models, usercode
+from convcalc.readers.torch.devices import OnAvailableDevices
+from convcalc.readers.torch.scripts.allowances import Allowances
+from convcalc.readers.torch.scripts.choosing import has_weights, is_accessory, is_model_class
+from convcalc.readers.torch.scripts.source import Source
+from convcalc.readers.torch.tensors import tensors_in
+
+_CALLS = (nn.Module.__call__.__name__, "forward")
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
+_SAVES = ("save", "save_file", "save_model", "save_pretrained", "save_weights")
+_WATCHED = frozenset((*_CALLS, *_EXPORTS, *_SAVES, "__init__", "backward", "start"))
+_SAVING_PACKAGES = ("torch", "keras", "safetensors", "transformers")
+
+
+class Call(NamedTuple):
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    place: Place | None
+
+
+class Ending(NamedTuple):
+    """Why a script did not reach its last line."""
+
+    cause: str
+    place: Place | None
+    error: BaseException | None = None
+
+
+class ScriptRun:
+    """With `stops_at_call` false, it runs until it would train or save."""
+
+    def __init__(self, source: Source, module: ModuleType, stops_at_call: bool) -> None:
+        self.source, self.module, self.stops_at_call = source, module, stops_at_call
+        self.allowances = Allowances(source, self._may_skip)
+        self.variables = vars(module)
+        self.variables["__builtins__"] = self.allowances.builtins()
+        self.built: list[nn.Module] = []
+        self.calls: dict[int, Call] = {}  # the first of each module, by its id
+        self.call: Call | None = None  # at which it was stopped, or failed
+        self.ending: Ending | None = None
+        self.locals: dict[str, Any] = {}  # of its functions that were running then
+        self._reached = len(source.cells), 0  # the cell and the line of its last statement
+        self._over = threading.Event()
+
+    def run(self) -> None:
+        tracer = threading.gettrace()
+        threading.settrace(self._trace)
+        try:
+            threading.Thread(target=self._execute, daemon=True).start()
+            self._over.wait()
+        finally:
+            threading.settrace(tracer)
+        if self.ending and not (self.call and self.stops_at_call):
+            self._define_the_rest()
+
+    def _execute(self) -> None:
+        try:
+            with OnAvailableDevices():
+                for file, tree in self.source.cells:
+                    exec(compile(tree, file, "exec", dont_inherit=True), self.variables)
+        except BaseException as error:
+            sys.settrace(None)
+            if not isinstance(error, SystemExit) or error.code:
+                self._note_failure(error)
+        finally:
+            self._over.set()
+
+    def _note_failure(self, error: BaseException) -> None:
+        self.ending = Ending(usercode.described(error), usercode.place_of_error(error), error)
+        frames = list(traceback.walk_tb(error.__traceback__))
+        self._note_position(frames)
+        called = (_module_of(frame) for frame, _ in frames if frame.f_code.co_name in _CALLS)
+        self.call = self.calls.get(id(next(called, None)))
+
+    def _note_position(self, frames: list[tuple[FrameType, int]]) -> None:
+        files = [cell.file for cell in self.source.cells]
+        for frame, line in frames:
+            if frame.f_globals is self.variables and frame.f_code.co_name == "<module>":
+                if frame.f_code.co_filename in files:
+                    self._reached = files.index(frame.f_code.co_filename), line
+            elif frame.f_globals is self.variables and _module_of(frame) is None:
+                self.locals |= frame.f_locals
+
+    def _trace(self, frame: FrameType, event: str, arg: Any) -> None:
+        """Python calls this as each function of the script's threads starts."""
+        name = frame.f_code.co_name
+        if name not in _WATCHED:
+            return
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if name == "__init__":
+            if frame.f_code is nn.Module.__init__.__code__:
+                self.built.append(frame.f_locals["self"])
+                usercode.note_building(self.built[-1], frame)
+        elif name in _CALLS:
+            self._on_call(frame)
+        elif name in _EXPORTS and package == "torch":
+            self._on_handing_over(list(frame.f_locals.values()), frame)
+        elif name == "backward" and package == "torch":
+            self._stop(frame, "it starts to train")
+        elif name == "start" and package == "multiprocessing":
+            self._stop(frame, "it starts another process")
+        elif name in _SAVES and package in _SAVING_PACKAGES and any(map(has_weights, self.built)):
+            self._stop(frame, "it saves")
+
+    def _on_call(self, frame: FrameType) -> None:
+        module = _module_of(frame)
+        if module is None or any(map(_is_preparing, _callers(frame))):
+            return
+        while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:  # torch.compile's
+            module = next(module.children())
+        call = Call(module, *_arguments(frame), usercode.place_of_frame(frame))
+        if keras_models.is_symbolic(call.args):
+            return
+        self.calls.setdefault(id(module), call)
+        if self.stops_at_call and self._is_the_model(module):
+            self._stop(frame, "it calls a model", call)
+
+    def _is_the_model(self, module: nn.Module) -> bool:
+        """One without weights may only prepare the data, unless the script has nothing else."""
+        if is_accessory(module):
+            return False
+        if has_weights(module):
+            return True
+        own = set(map(type, module.modules()))
+        classes = (c for c in self.variables.values() if is_model_class(c, self.module))
+        return own.issuperset(classes) and not any(map(has_weights, self.built))
+
+    def _on_handing_over(self, arguments: list[Any], frame: FrameType) -> None:
+        """A model and tensors that go to an exporter or a profiler are as good as a call."""
+        modules = [one for one in arguments if isinstance(one, nn.Module)]
+        others = (one if isinstance(one, tuple) else (one,) for one in arguments)
+        args = next((one for one in others if any(True for _ in tensors_in(one))), None)
+        if len(modules) == 1 and args and not any(map(_is_preparing, _callers(frame))):
+            call = Call(modules[0], args, {}, usercode.place_of_frame(frame))
+            self.calls.setdefault(id(call.module), call)
+            if self.stops_at_call:
+                self._stop(frame, "it hands its model over", call)
+
+    def _may_skip(self, arguments: list[Any]) -> bool:
+        """Whether a call of something missing can have no part in the model or its input."""
+        frame = sys._getframe(1)
+        if self._over.is_set() or any(_module_of(one) is not None for one in _callers(frame)):
+            return False
+        self._on_handing_over(arguments, frame)
+        return next(tensors_in(arguments), None) is None
+
+    def _stop(self, frame: FrameType, cause: str, call: Call | None = None) -> NoReturn:
+        if not self._over.is_set():
+            self.call, self.ending = call, Ending(cause, usercode.place_of_frame(frame))
+            self._note_position([(one, one.f_lineno) for one in _callers(frame)][::-1])
+            self._over.set()
+        # Python waits for a pool's threads as it exits, so those cannot be left asleep.
+        if any(f.f_globals.get("__name__") == "concurrent.futures.thread" for f in _callers(frame)):
+            raise SystemExit
+        while True:
+            threading.Event().wait()
+
+    def _define_the_rest(self) -> None:
+        """A script that ended early, say for want of its data, may define its model further on."""
+        settled, flags = self.source.assigned_once(), __future__.annotations.compiler_flag
+        for index, (file, tree) in enumerate(self.source.cells):
+            for statement in tree.body:
+                if (index, statement.lineno) > self._reached and self._defines(statement, settled):
+                    with suppress(Exception, SystemExit):
+                        exec(
+                            compile(ast.Module([statement], []), file, "exec", flags),
+                            self.variables,
+                        )
+
+    def _defines(self, statement: ast.stmt, settled: set[str]) -> bool:
+        """Whether it has no side effect, and means the same whatever was left out before it."""
+        if not isinstance(statement, ast.Assign):
+            return isinstance(
+                statement, ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
+            )
+        # A list or a dictionary may be filled by lines that do not run.
+        if isinstance(statement.value, ast.List | ast.Dict):
+            return False
+        called = (node.func for node in ast.walk(statement.value) if isinstance(node, ast.Call))
+        return all(getattr(t, "id", None) in settled for t in statement.targets) and all(
+            map(self._names_module_class, called)
+        )
+
+    def _names_module_class(self, expression: ast.expr) -> bool:
+        first, *rest = ast.unparse(expression).split(".")
+        found = self.variables.get(first, self.variables["__builtins__"].get(first))
+        for name in rest:
+            found = getattr(found, name, None)
+        return isinstance(found, type) and issubclass(found, nn.Module)
+
+
+def failed_in_call(error: BaseException) -> bool:
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(map(keras_models.hides_call, frames)):
+        return True
+    calls = (frame for frame in frames if frame.f_code.co_name in (*_CALLS, "__call__"))
+    return any(_module_of(frame) is not None for frame in calls)
+
+
+def _callers(frame: FrameType) -> Iterator[FrameType]:
+    while frame.f_back:
+        frame = frame.f_back
+        yield frame
+
+
+def _module_of(frame: FrameType) -> nn.Module | None:
+    """The module whose method the frame runs."""
+    code = frame.f_code
+    first = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    return first if isinstance(first, nn.Module) else None
+
+
+def _is_preparing(caller: FrameType) -> bool:
+    """Whether a call below it is part of another call, of building a model, or of loading data."""
+    name = caller.f_code.co_name
+    if name in (*_CALLS, "__init__"):
+        return _module_of(caller) is not None
+    loading = str(caller.f_globals.get("__name__")).startswith("torch.utils.data")
+    return loading or name in keras_models.BUILDING
+
+
+def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of a method that has just been entered."""
+    names, more, keywords, values = inspect.getargvalues(frame)
+    args, kwargs = values[more] if more else (), dict(values[keywords]) if keywords else {}
+    count = frame.f_code.co_argcount
+    kwargs |= {name: values[name] for name in names[count:]}
+    return (*(values[name] for name in names[1:count]), *args), kwargs
