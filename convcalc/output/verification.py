@@ -30,15 +30,15 @@ def print_verification(verification: Verification) -> None:
     mode = "train" if verification.train else "eval"
     inputs = [f"{name} {shape_text(sizes)}" for name, sizes in verification.inputs.items()]
     text.say()
-    text.say(
-        f"Real layers in torch {verification.torch_version}, on the CPU in {mode} mode,"
-        f" with {', '.join(inputs)}"
-    )
+    how = f"Real layers in torch {verification.version}, on the CPU in {mode} mode"
+    if verification.runtime != "torch":
+        how = f"The file in {verification.runtime} {verification.version}, on the CPU"
+    text.say(f"{how}, with {', '.join(inputs)}")
     if verification.layers or verification.rejection:
         text.say()
         _print_layers(verification)
     if verification.measurement:
-        _print_field(verification.measurement)
+        _print_field(verification.measurement, verification.runtime)
     text.say()
     _print_verdict(verification)
 
@@ -71,7 +71,7 @@ def _print_layers(verification: Verification) -> None:
     elif predicted and real is not None and len(verification.layers) > 1:
         lines.append(("total", "", "", f"{predicted:,}", f"{real:,}", _MARKS[predicted == real]))
     names, shapes, real_shapes, counts, real_counts, marks = zip(*lines, strict=True)
-    pairs = [Column("output", shapes), Column("torch", real_shapes)]
+    pairs = [Column("output", shapes), Column(verification.runtime, real_shapes)]
     if any(counts):
         pairs += [Column("params", counts, right=True), Column("torch", real_counts, right=True)]
     name, mark_column = Column("layer", names, least=10), _marks(marks)
@@ -87,7 +87,7 @@ def _marks(marks: tuple[str, ...]) -> Column:
     return Column("", marks, styles={row: _STYLES[mark] for row, mark in enumerate(marks)})
 
 
-def _print_field(measurement: Measurement) -> None:
+def _print_field(measurement: Measurement, runtime: str) -> None:
     if rows := measurement.figures:
         names = {"output": [row.output for row in rows], "input": [row.input for row in rows]}
         text.say()
@@ -103,28 +103,32 @@ def _print_field(measurement: Measurement) -> None:
     if measurement.notes or measurement.witnesses:
         text.say()
     for witness in measurement.witnesses:
-        text.say(f"In torch, {witness}.")
+        text.say(f"In {runtime}, {witness}.")
     for note in measurement.notes:
         text.say(note, label="note")
 
 
 def _print_verdict(verification: Verification) -> None:
+    runtime = verification.runtime
     for layer, message in verification.disagreements:
         text.say(f"{layer}: {message}", label="failed")
     if not verification.agrees:
-        text.say("✗ torch disagrees with convcalc. Trust torch, and please report this network.")
+        text.say(
+            f"✗ {runtime} disagrees with convcalc. Trust {runtime}, and please report this network."
+        )
         return
     unchecked = verification.unchecked
     if checked := len(verification.layers) - len(unchecked):
+        compared = "shapes, weights and parameter counts" if runtime == "torch" else "shapes"
         text.say(
-            "✓ torch agrees on the shapes, weights and parameter counts of "
+            f"✓ {runtime} agrees on the {compared} of "
             + (f"{checked:,} of " if unchecked else "")
             + counted(len(verification.layers), "layer")
         )
     rows = verification.measurement.figures if verification.measurement else []
     if measured := sum(row.agrees is True for row in rows):
         part = "" if measured == len(rows) else f"{measured} of "
-        text.say(f"✓ measuring in torch confirms {part}the field's {len(rows)} figures")
+        text.say(f"✓ measuring in {runtime} confirms {part}the field's {len(rows)} figures")
     if missing := len(rows) - measured:
         text.say(f"? {counted(missing, 'figure')} of the field could not be measured")
     if unchecked:

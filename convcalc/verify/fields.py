@@ -142,7 +142,10 @@ class Evidence:
         try:
             claims = {key: self.claims[key] for key in keys}
             watch.look(runner, claims, bool(self.field.doubt), wants_witness, self._ran)
-            fault = watch.fault and f"along {self.letter}{self.of_input}, in torch {watch.fault}"
+            fault = (
+                watch.fault
+                and f"along {self.letter}{self.of_input}, in {runner.name} {watch.fault}"
+            )
         except Contradiction as error:
             fault = str(error)
         except Unmeasurable as error:
@@ -247,8 +250,8 @@ def _scaled(network: Network, growing: Sequence[Network], sizes: Sequence[int]) 
             size = each.input_sizes[position] * sizes[position] // network.input_sizes[position]
             shape[axis] = max(size, 1)
         inputs[each.graph.wrt] = inputs[each.graph.wrt]._replace(shape=tuple(shape), example=None)
-    if graph.captured:
-        graph = graph.captured.record(inputs)
+    if source := graph.captured or graph.exported:
+        graph = source.record(inputs)
     return Network(graph._replace(inputs=inputs, wrt=network.graph.wrt))
 
 

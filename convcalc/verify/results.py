@@ -49,15 +49,15 @@ class Compared(NamedTuple):
     def agrees(self) -> bool | None:
         return self.real == self.predicted if self.real or self.error else None
 
-    def differences(self) -> Iterator[str]:
+    def differences(self, runtime: str = "torch") -> Iterator[str]:
         if self.error:
-            yield f"convcalc accepts it, but torch raises {self.error}"
+            yield f"convcalc accepts it, but {runtime} raises {self.error}"
         elif self.real and not self.agrees:
             ours, theirs = self.predicted.texts(), self.real.texts()
             for key in ours | theirs:
                 predicted, real = ours.get(key, "none"), theirs.get(key, "none")
                 if predicted != real:
-                    yield f"{key}: predicted {predicted}, torch gives {real}"
+                    yield f"{key}: predicted {predicted}, {runtime} gives {real}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -108,18 +108,21 @@ class Measurement(NamedTuple):
 
 
 class Verification(NamedTuple):
-    torch_version: str
+    version: str  # of the runtime
     inputs: Mapping[str, RealShape]
     train: bool
     layers: Sequence[Compared]
     params: tuple[int, int | None]  # in all, predicted and real; None if some were not counted
     rejection: Refused | None = None
     measurement: Measurement | None = None
+    runtime: str = "torch"  # or onnxruntime
 
     @property
     def disagreements(self) -> list[tuple[str, str]]:
         """Each as the layer's name and a message."""
-        found = [(layer.name, text) for layer in self.layers for text in layer.differences()]
+        found = [
+            (layer.name, text) for layer in self.layers for text in layer.differences(self.runtime)
+        ]
         predicted, real = self.params
         if not found and real not in (None, predicted):
             message = f"parameters in all: predicted {predicted:,}, torch gives {real:,}"
@@ -151,7 +154,8 @@ class Verification(NamedTuple):
         return {
             "agrees": self.agrees,
             "complete": self.complete,
-            "torch": self.torch_version,
+            "torch": None,
+            self.runtime: self.version,
             "input": list(next(iter(self.inputs.values()))),
             "inputs": {name: list(sizes) for name, sizes in self.inputs.items()},
             "train": self.train,

@@ -1,4 +1,4 @@
-"""Running a whole network in real torch, from its inputs up to one of its tensors."""
+"""Running a whole network in torch or onnxruntime, from its inputs up to one of its tensors."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from itertools import chain
 from math import inf
 from typing import Any
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from convcalc import limits
 from convcalc.analysis.network import Network, shapes_of
 from convcalc.errors import SpecError
-from convcalc.graph import Captured, TensorId
+from convcalc.graph import Captured, Exported, TensorId
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.readers.torch import usercode
 from convcalc.readers.torch.forward import named_tensors
@@ -68,6 +69,7 @@ def differs(first: Tensor, second: Tensor) -> Tensor:
 
 
 class Runner(ABC):
+    name = "torch"
     takes_any_values = True  # so that an error or another shape is a disagreement
 
     def __init__(self, network: Network, batch: int, dtypes: Sequence[torch.dtype]) -> None:
@@ -101,14 +103,18 @@ class Runner(ABC):
             except Unmeasurable:
                 raise
             except Exception as error:
-                raise self._unexpected(f"torch raises {complaint('the network', error)}") from None
+                raise self._unexpected(
+                    f"{self.name} raises {complaint('the network', error)}"
+                ) from None
         self.expect_shape(tensor, self._undisturbed[tensor][1])
         return self._undisturbed[tensor]
 
     def expect_shape(self, tensor: TensorId, real: Tensor | None) -> None:
         if real is None or real.shape != self.shape(tensor):
             given = "nothing" if real is None else shape_text(real.shape)
-            raise self._unexpected(f"torch gives {given}, not {shape_text(self.shape(tensor))}")
+            raise self._unexpected(
+                f"{self.name} gives {given}, not {shape_text(self.shape(tensor))}"
+            )
 
     def _unexpected(self, problem: str) -> Exception:
         if self.takes_any_values:
@@ -123,6 +129,14 @@ class Runner(ABC):
                     return inputs, result
         return (inputs := self.dummies(0)), self.run(inputs, tensor)
 
+    def _steady(
+        self, tensor: TensorId, inputs: list[Tensor], result: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        again = self.run(inputs, tensor)
+        if again.shape != result.shape or differs(again, result).any():
+            raise Unmeasurable(UNSTEADY)
+        return inputs, result
+
     def dummies(self, integer: int) -> list[Tensor]:
         shapes = [self.shape(TensorId(index)) for index in range(len(self.dtypes))]
         return [
@@ -135,6 +149,9 @@ class Runner(ABC):
 
 @contextmanager
 def runner_of(network: Network) -> Iterator[Runner]:
+    if network.graph.exported:
+        yield FileRunner(network, network.graph.exported)
+        return
     if network.graph.captured is None:
         with torch.device("cpu"):
             yield LayerRunner(network)
@@ -203,6 +220,31 @@ def _cheapest_batch(network: Network) -> int:
     return memory.BATCH
 
 
+class FileRunner(Runner):
+    """An ONNX file in onnxruntime."""
+
+    name = "onnxruntime"
+    takes_any_values = False  # its shapes have been compared already
+
+    def __init__(self, network: Network, exported: Exported) -> None:
+        from convcalc.verify.sessions import Runnable
+
+        self.file, self.tensors = Runnable(exported), exported.tensors
+        dtypes = [getattr(torch, dtype.name, torch.float32) for dtype in self.file.dtypes]
+        super().__init__(network, memory.BATCH, dtypes)
+        self.session = lru_cache(1)(lambda name: self.file.session([name]))
+
+    def shows(self, tensor: TensorId) -> bool:
+        return tensor in self.tensors
+
+    def run(self, inputs: Sequence[Tensor], tensor: TensorId) -> Tensor:
+        (result,) = self.session(self.tensors[tensor]).run([x.numpy() for x in inputs])
+        return torch.from_numpy(result)
+
+    def _first_run(self, tensor: TensorId) -> tuple[list[Tensor], Tensor]:
+        return self._steady(tensor, *super()._first_run(tensor))
+
+
 class _Reached(BaseException):
     """Ends a run at the module that is being watched."""
 
@@ -236,11 +278,7 @@ class ModuleRunner(Runner):
     def _first_run(self, tensor: TensorId) -> tuple[list[Tensor], Tensor]:
         if self.device.type == "meta":
             raise Unmeasurable("the model is on the meta device, which holds no values")
-        inputs, result = super()._first_run(tensor)
-        again = self.run(inputs, tensor)
-        if again.shape != result.shape or differs(again, result).any():
-            raise Unmeasurable(UNSTEADY)
-        return inputs, result
+        return self._steady(tensor, *super()._first_run(tensor))
 
     def run(self, inputs: Sequence[Tensor], tensor: TensorId) -> Tensor:
         if tensor in self.output_names:

@@ -7,18 +7,19 @@ from fractions import Fraction
 from functools import cache, lru_cache, partial
 from typing import NoReturn
 
+from convcalc import layers
 from convcalc.indexing.maps import Dense, Masked, Repeat, Shuffled, Spread, Take, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Split, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.captured import CUMSUM, MATMUL, broadcast
+from convcalc.layers.captured import MATMUL, broadcast
 from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
-from convcalc.layers.reduce import SUM
+from convcalc.layers.pad import padding_map
 from convcalc.layers.resize import UPSAMPLE, antialiased
 from convcalc.shapes import elements, per_sample, with_axis
 
 
-def _recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
+def recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
     summary = "Recorded from a model."
     return LayerType(
         name, summary, params, rule, cannot_rebuild, inputs=(0, None), keeps_integers=True
@@ -42,7 +43,7 @@ def opaque(name: str, macs_each: Fraction | None = FREE) -> LayerType:
         macs = elements(sizes) * macs_each.numerator // macs_each.denominator if macs_each else 0
         return Fit(tuple(args.shape), routes, macs=macs, macs_exact=macs_each is not None)
 
-    return _recorded(name, rule, _SHAPE)
+    return recorded(name, rule, _SHAPE)
 
 
 @cache
@@ -53,7 +54,7 @@ def also_reading(name: str) -> LayerType:
         others = [[Opaque(per_sample(shape), per_sample(call.shape))] for shape in call.shapes[1:]]
         return Fit(call.shape, [(), *others])
 
-    return _recorded(name, rule)
+    return recorded(name, rule)
 
 
 @cache
@@ -63,13 +64,18 @@ def elementwise(name: str, function: Function | None = None) -> LayerType:
     def rule(call: Call, args: Args) -> Fit:
         return broadcast(call, *call.shapes)._replace(function=function or Function(f"some {name}"))
 
-    return _recorded(name, rule)
+    return recorded(name, rule)
 
 
 @cache
+def like(name: str, other: str) -> LayerType:
+    """An operation that reads what a layer of the type `other` reads, for another function."""
+    layer = layers.find(other)
+    return recorded(name, layer.rule, *layer.params)._replace(rank=layer.rank)
+
+
 def running(name: str) -> LayerType:
-    """As cumsum, with another function."""
-    return _recorded(name, CUMSUM.rule, *CUMSUM.params)
+    return like(name, "cumsum")
 
 
 @lru_cache
@@ -80,12 +86,11 @@ def taken(name: str, axis: int, indices: tuple[int, ...]) -> LayerType:
         step = Along(axis, Take(call.size(axis), indices))
         return Fit(with_axis(call.shape, axis, len(indices)), ([step],))
 
-    return _recorded(name, rule)._replace(function="copy")
+    return recorded(name, rule)._replace(function="copy")
 
 
-@cache
 def reduction(name: str) -> LayerType:
-    return _recorded(name, SUM.rule, *SUM.params)
+    return like(name, "sum")
 
 
 @cache
@@ -97,7 +102,7 @@ def shuffled(name: str, macs_exact: bool) -> LayerType:
         steps = [Along(axis, Shuffled(before[axis], after[axis])) for axis in args.dims]
         return Fit(tuple(args.shape), (steps,), macs_exact=macs_exact)
 
-    return _recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
+    return recorded(name, rule, _SHAPE, Param("dims", kinds.INTEGERS))
 
 
 def _distances(call: Call, args: Args) -> Fit:
@@ -115,9 +120,20 @@ def _unpooled(call: Call, args: Args) -> Fit:
     return Fit((*call.shape[:first], *args.size), (steps, steps))
 
 
-DISTANCES = _recorded("distances", _distances)
-ANTIALIASED = _recorded("antialiased_resize", antialiased, *UPSAMPLE.params)
-UNPOOLED = _recorded(
+def _bordered(call: Call, args: Args) -> Fit:
+    """Padding with copies along any axes, where torch's takes only the last few."""
+    shape, steps = call.shape, []
+    for axis, (left, right) in enumerate(zip(args.pad[-2::-2], args.pad[::-2], strict=True)):
+        if left or right:
+            steps.append(Along(axis, padding_map(call.size(axis), left, right, args.mode, axis)))
+            shape = with_axis(shape, axis, steps[-1].map.size_out)
+    return Fit(shape, (steps,))
+
+
+BORDERED = recorded("border_pad", _bordered, *layers.find("pad").params)
+DISTANCES = recorded("distances", _distances)
+ANTIALIASED = recorded("antialiased_resize", antialiased, *UPSAMPLE.params)
+UNPOOLED = recorded(
     "max_unpool",
     _unpooled,
     *(Param(name, kinds.INTEGERS) for name in ("size", "kernel", "stride", "padding")),
@@ -129,7 +145,7 @@ def _masked(call: Call, args: Args) -> Fit:
     return Fit(call.shape, ([Along(axis, Masked(sizes[axis], args.known)) for axis in args.dims],))
 
 
-MASKED = _recorded(
+MASKED = recorded(
     "mask", _masked, Param("dims", kinds.INTEGERS), Param("known", kinds.FLAG, True)
 )._replace(function="copy", marks_mask=True)
 
@@ -163,8 +179,8 @@ _FRAMES = (
     Param("hop_length", kinds.COUNT),
     Param("zeros", kinds.INTEGERS, (0, 0)),  # at the two ends of the window
 )
-STFT = _recorded("stft", _stft, *_FRAMES, Param("onesided", kinds.FLAG, True))
-ISTFT = _recorded(
+STFT = recorded("stft", _stft, *_FRAMES, Param("onesided", kinds.FLAG, True))
+ISTFT = recorded(
     "istft",
     _istft,
     *_FRAMES,
@@ -179,4 +195,4 @@ def failing(name: str, problem: str, fix: str | None = None) -> LayerType:
     def rule(call: Call, args: Args) -> NoReturn:
         raise Misfit(problem, fix)
 
-    return _recorded(name, rule)
+    return recorded(name, rule)

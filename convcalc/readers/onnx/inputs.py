@@ -1,0 +1,111 @@
+"""The shapes of a file's inputs, from what it declares and what a request says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from convcalc.errors import NoInput, Place, SpecError
+from convcalc.graph import Input
+from convcalc.readers.onnx.file import File
+from convcalc.readers.onnx.inference import sizes_of
+from convcalc.readers.onnx.naming import word
+from convcalc.shapes import Dim, Shape, shape_text
+
+
+class Declared(NamedTuple):
+    """An input as the file has it."""
+
+    name: str
+    key: str  # the name that a request knows it by
+    dtype: int
+    sizes: Sequence[int | str] | None  # as `sizes_of` gives them, with names that `--set` takes
+
+    def is_batch(self, axis: int) -> bool:
+        name = str((self.sizes or ())[axis]).lower()
+        lone = len(self.sizes or ()) == 1
+        return "batch" in name or (
+            axis == 0 and not lone and "seq" not in name and "time" not in name
+        )
+
+    def open_axes(self) -> list[int]:
+        """Those without a size, but for the batch."""
+        sizes = enumerate(self.sizes or ())
+        return [axis for axis, size in sizes if isinstance(size, str) and not self.is_batch(axis)]
+
+    def takes(self, shape: Shape) -> bool:
+        if self.sizes is None:
+            return True
+        pairs = zip(self.sizes, shape, strict=False)
+        return len(shape) == len(self.sizes) and all(
+            isinstance(a, str) or a in (b, 0) for a, b in pairs
+        )
+
+    def text(self) -> str:
+        return shape_text(size or "?" for size in self.sizes or ())
+
+
+def variable(name: str) -> str:
+    """The name of an axis, as `--set` takes it. N is not one, since it is the free batch."""
+    name = word(name)
+    return name if name.isidentifier() and name != "N" else f"axis_{name}" if name else ""
+
+
+def axes_of(kind: onnx.TypeProto) -> list[int | str] | None:
+    sizes = sizes_of(kind)
+    return sizes and [variable(size) if isinstance(size, str) else size for size in sizes]
+
+
+def declared_inputs(file: File, place: Place) -> list[Declared]:
+    """Old files list their weights as inputs too."""
+    found: list[Declared] = []
+    for one in file.model.graph.input:
+        if one.name in file.initializers:
+            continue
+        if not one.type.tensor_type.elem_type:
+            raise SpecError(f"its input {word(one.name)} is not a tensor", place)
+        key = word(one.name)
+        if not key.isidentifier() or key in (other.key for other in found):
+            key = f"input{len(found) + 1}"
+        found.append(Declared(one.name, key, one.type.tensor_type.elem_type, axes_of(one.type)))
+    if not found:
+        raise SpecError("the model has no input", place)
+    return found
+
+
+def named_sizes(declared: Sequence[Declared], inputs: Sequence[Input]) -> dict[str, Dim]:
+    """The size that the inputs give to each named axis."""
+    return {
+        name: size
+        for one, given in zip(declared, inputs, strict=True)
+        for name, size in zip(one.sizes or (), given.shape or (), strict=False)
+        if isinstance(name, str) and name
+    }
+
+
+def completed(
+    one: Declared, given: Input, named: Mapping[str, Dim], size: Shape | None, place: Place
+) -> Input:
+    """With `size` along the open axes that have none by name, and a batch of one."""
+    if given.shape is not None:
+        return given
+    if one.sizes is None or 0 in one.sizes:
+        raise NoInput(
+            f"the file gives {one.key} no usable shape", place, f"give -i {one.key}=SHAPE"
+        )
+    shape = [named.get(dim, 1) if isinstance(dim, str) else dim for dim in one.sizes]
+    axes = [axis for axis in one.open_axes() if one.sizes[axis] not in named]
+    if axes and (size is None or len(size) not in (1, len(axes))):
+        names = [one.sizes[axis] for axis in axes]
+        example = ",".join("256" if axis in axes else str(n) for axis, n in enumerate(shape))
+        by_name = "".join(f" --set {name}=256" for name in dict.fromkeys(names))
+        raise NoInput(
+            f"the input {one.key} is {one.text()}, which leaves its size open",
+            place,
+            f"give one, as in --size 256 or -i {one.key}={example}" + f" or{by_name}" * all(names),
+        )
+    for index, axis in enumerate(axes):
+        shape[axis] = (size or ())[index % len(size or ())]
+    return given._replace(shape=tuple(shape), sized=bool(axes))

@@ -1,0 +1,67 @@
+"""Telling a mask from a learned weight, when a file stores both alike."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from convcalc.readers.onnx.values import Array, Value
+
+# Added before a softmax, the first hides entries as infinity does. So does the second beside zeros.
+_HIDING, _DIMMING = 1e4, 90
+_CHANCE = 10_000  # among this many weights, one may be zero by chance
+_SAMPLE = 1024
+
+
+def may_hide_by_zeros(value: Value) -> bool:
+    """As a factor. Weights that are zero throughout have only been initialised so."""
+    if value.values is None:
+        return not (value.live or value.free)
+    zeros = value.size - np.count_nonzero(value.values)
+    return bool(value.size // _CHANCE < zeros < value.size if value.stored else zeros)
+
+
+def may_hide_by_size(value: Value) -> bool:
+    """As an addend."""
+    if not value.is_float or value.values is None:
+        return value.is_float and not (value.live or value.free)
+    sizes = np.abs(floats(value))
+    return bool((sizes >= (_DIMMING if (sizes < _DIMMING / 4).any() else _HIDING)).any())
+
+
+def raises(value: Value, sign: int) -> bool:
+    """Whether, times `sign`, it lifts some entries far above zero, which hides the others."""
+    return value.values is not None and bool((sign * floats(value) >= _HIDING).any())
+
+
+def is_mask(value: Value) -> bool:
+    return value.values is not None and (may_hide_by_zeros(value) or may_hide_by_size(value))
+
+
+def floats(value: Value) -> Array:
+    with np.errstate(over="ignore"):
+        return value.known().astype(np.float32, copy=False)
+
+
+def varying(value: Value) -> list[int]:
+    """The axes, counted from the end, along which it differs; for a single value, all of them."""
+    return [dim for dim in range(-value.rank, 0) if value.shape[dim] > 1 or value.size == 1]
+
+
+def kernel_zeros(weight: Value) -> Array | None:
+    """Where the weight of a layer is zero, if that is more than chance or rounding would give.
+
+    An exporter multiplies a mask into its weight. That shows at the weight's ends, so the
+    rest is read only then.
+    """
+    if weight.values is None:
+        return None
+    flat = weight.values.reshape(-1)
+    if flat[:_SAMPLE].all() and flat[-_SAMPLE:].all():
+        return None
+    zeros: Array = weight.values == 0
+    by_design = zeros.mean() >= 1 / 4 or has_empty_tap(zeros)
+    return zeros if by_design and not zeros.all() else None
+
+
+def has_empty_tap(zeros: Array) -> bool:
+    return bool(zeros.all((0, 1)).any())
