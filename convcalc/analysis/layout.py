@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from convcalc.indexing.maps import Dense, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers.declare import POSITION_LETTERS
 from convcalc.shapes import N, Shape, shape_text
+
+MAYBE_CHANNELS = "c"  # it is merged with the channels of another input
 
 
 class Opinion(NamedTuple):
@@ -34,10 +36,12 @@ def time_axis(layout: str) -> int | None:
 
 def layouts_of(graph: Graph) -> list[str]:
     """For each input its own layout, checked against its shape, or else the inferred one."""
-    layouts: list[str] = []
-    for one in graph.inputs:
-        layouts.append(_inferred(graph, layouts) if one.layout is None else _checked(one))
-    return layouts
+    layouts = {i: _checked(one) for i, one in enumerate(graph.inputs) if one.layout is not None}
+    unknown = [index for index in range(len(graph.inputs)) if index not in layouts]
+    # An input learns from those that it merges with, so all but the last get a second turn.
+    for index in unknown + unknown[:-1]:
+        layouts[index] = _inferred(graph, index, layouts)
+    return [layouts[index] for index in range(len(graph.inputs))]
 
 
 def _checked(one: Input) -> str:
@@ -56,11 +60,11 @@ def _called(one: Input) -> str:
     return "input" if one.name == "input" else f"input {one.name}"
 
 
-def _opinions(fitted: Fitted, earlier: Sequence[str]) -> Iterator[Opinion]:
-    """Those of one layer on an input. `earlier` has the layouts of the inputs before that one."""
+def _opinions(fitted: Fitted, index: int, layouts: Mapping[int, str]) -> Iterator[Opinion]:
+    """Those of one layer on input number `index`, given the layouts that are known so far."""
     if not fitted.inputs:
         return
-    index, fit = len(earlier), fitted.fit
+    fit = fitted.fit
     origins = fitted.inputs[0].origins[index]
     slid, image = _axes_slid_along(fitted), "PP" in fit.roles
     for axis, role in zip(reversed(range(len(origins))), reversed(fit.roles), strict=False):
@@ -76,11 +80,16 @@ def _opinions(fitted: Fitted, earlier: Sequence[str]) -> Iterator[Opinion]:
         if len(rows) > 1 and (origin := rows[-2]) is not None and origin in paired:
             yield Opinion(origin, "S", True)
     elif len(fitted.inputs) > 1:
-        # An axis that a merge lines up with the positions of another input holds positions too.
-        for layout, theirs in zip(earlier, fitted.output.origins, strict=False):
+        # An axis that a merge lines up with one of another input holds the same.
+        for other in layouts.keys() - {index}:
+            layout, theirs = layouts[other], fitted.output.origins[other]
             for their, origin in zip(theirs, fitted.output.origins[index], strict=True):
-                if origin is not None and their is not None and layout[their] not in "NC":
+                if origin is None or their is None:
+                    continue
+                if layout[their] not in "NC":
                     yield Opinion(origin, "S" if layout[their] == "T" else "P", True)
+                elif layout[their] == "C":
+                    yield Opinion(origin, MAYBE_CHANNELS)
 
 
 def _axes_slid_along(fitted: Fitted) -> set[int]:
@@ -94,19 +103,19 @@ def _axes_slid_along(fitted: Fitted) -> set[int]:
     return axes
 
 
-def _inferred(graph: Graph, earlier: Sequence[str]) -> str:
-    """The layout of the input after those of `earlier`. The first opinion on an axis decides it."""
-    index = len(earlier)
+def _inferred(graph: Graph, index: int, layouts: Mapping[int, str]) -> str:
+    """The layout of input number `index`. The first opinion on an axis decides it."""
     shape = graph.inputs[index].shape or ()
     roles = {shape.index(N): "N"} if N in shape else {}
+    others = [layout for other, layout in layouts.items() if other != index]
     guesses: list[int] = []  # channel axes, unless a later layer knows better
     embedded = False  # an embedding's vectors are the channels, so no axis of the ids is
     with suppress(Rejection):
         for fitted in walk(graph):
-            for axis, role, _ in _opinions(fitted, earlier):
-                if role == "C" and embedded:
+            for axis, role, _ in _opinions(fitted, index, layouts):
+                if role in ("C", MAYBE_CHANNELS) and embedded:
                     continue
-                if role == "C" and _any_axis_would_do(fitted, axis):
+                if role == MAYBE_CHANNELS or (role == "C" and _any_axis_would_do(fitted, axis)):
                     guesses.append(axis)
                 elif role not in "NC" or role not in roles.values():
                     roles.setdefault(axis, role)
@@ -118,6 +127,8 @@ def _inferred(graph: Graph, earlier: Sequence[str]) -> str:
     for axis in guesses:
         if "C" not in roles.values():
             roles.setdefault(axis, "C")
+    if len(shape) == 2 and shape[1] != 1 and any(len(position_axes(one)) == 1 for one in others):
+        roles.setdefault(1, "P")  # beside a series, as a mask or a pitch track is
     if shape[:1] == (1,) and 0 not in roles and N not in shape:
         # A batch of one that was merged into its frames is still the batch.
         roles = {axis: role for axis, role in roles.items() if role != "N"}
@@ -159,7 +170,7 @@ def rival_layouts(graph: Graph, layouts: Sequence[str], fitted: Sequence[Fitted]
         return []
     others: list[str] = []
     if not given.layout and "C" in layout:
-        proven, channels = _proven_axes(layouts[: graph.wrt], layout, fitted), layout.index("C")
+        proven, channels = _proven_axes(graph.wrt, layouts, fitted), layout.index("C")
         if channels not in proven:
             ends = (0, 1, len(layout) - 1)  # channels come first or last
             free = [axis for axis in position_axes(layout) if axis in ends and axis not in proven]
@@ -192,14 +203,15 @@ def _swapped(layout: str, first: int, second: int) -> str:
     return "".join(swap.get(axis, letter) for axis, letter in enumerate(layout))
 
 
-def _proven_axes(earlier: Sequence[str], layout: str, fitted: Sequence[Fitted]) -> set[int]:
+def _proven_axes(index: int, layouts: Sequence[str], fitted: Sequence[Fitted]) -> set[int]:
     """The axes that a convolution, pool, recurrence or attention reads as the layout says.
 
     A Linear proves nothing: models apply one over time as well as over features.
     """
     proven: set[int] = set()
+    layout, earlier = layouts[index], dict(enumerate(layouts[:index]))
     for layer in fitted:
-        opinions = list(_opinions(layer, earlier))
+        opinions = list(_opinions(layer, index, earlier))
         slid = [axis for axis, _, slides in opinions if slides]
         if slid and all(layout[axis] not in "NC" for axis in slid):
             proven.update(slid, (axis for axis, role, _ in opinions if role == layout[axis]))

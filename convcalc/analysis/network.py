@@ -10,10 +10,15 @@ from typing import NamedTuple
 from convcalc.analysis import layout
 from convcalc.analysis.fields import Reads
 from convcalc.analysis.fields.figures import Field
+from convcalc.analysis.fields.routers import Routers
 from convcalc.analysis.shapes import Fitted, Rejection, Tensor, walk
 from convcalc.errors import ShapeError, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
+from convcalc.indexing.maps import Segment
+from convcalc.indexing.steps import Along
 from convcalc.shapes import per_sample
+
+FIRST_STATE = "first_state"
 
 
 class Shapes(NamedTuple):
@@ -47,9 +52,12 @@ class Network:
     `input`, `layout` and all about positions belong to the input that `graph.wrt` names.
     """
 
-    def __init__(self, graph: Graph, shapes: Shapes | None = None) -> None:
+    def __init__(
+        self, graph: Graph, shapes: Shapes | None = None, routers: Routers | None = None
+    ) -> None:
         self.graph, self._shapes = graph, shapes or shapes_of(graph)
         self.layouts, self.fitted, self.rejection = self._shapes
+        self._routers = routers or Routers(graph, self.layouts, self.fitted)
         self.outputs: Sequence[Output] = [one for one in graph.outputs if not one.is_state]
         if self.rejection:
             self.outputs = only_output(TensorId(len(self.fitted) - 1))
@@ -70,16 +78,17 @@ class Network:
     def error(self) -> ShapeError | None:
         if self.rejection is None:
             return None
+        from convcalc.analysis.fixes.misfits import fix_for
+
         index, misfit = self.rejection.index, self.rejection.misfit
         node = self.graph.nodes[index]
         problem = f"{node.name} ({self.rejection.call.layer.name}): {misfit.problem}"
-        return ShapeError(
-            problem, node.place, misfit.fix, node.name, index - len(self.graph.inputs)
-        )
+        fix = fix_for(self.graph, self.rejection)
+        return ShapeError(problem, node.place, fix, node.name, index - len(self.graph.inputs))
 
     @cached_property
     def reads(self) -> Reads:
-        return Reads(self.graph, self.layout, self.fitted)
+        return Reads(self.graph, self.fitted, self._routers)
 
     def fields(self, tensor: TensorId) -> tuple[Field, ...]:
         """A tensor's figures along each position axis of the input."""
@@ -91,19 +100,70 @@ class Network:
         return [
             self
             if index == self.graph.wrt
-            else Network(self.graph._replace(wrt=index), self._shapes)
+            else Network(self.graph._replace(wrt=index), self._shapes, self._routers)
             for index in range(len(self.graph.inputs))
         ]
+
+    @cached_property
+    def series(self) -> list[Network]:
+        """The inputs that have time, which `causal` covers; or this one, if none has."""
+        plain = [each for each in self.by_input if each.series_axis is not None]
+        if not plain:
+            return [self] * (self.time is not None)
+        timed = (each if each in plain else each._in_step_with(plain[0]) for each in self.by_input)
+        return [each for each in timed if each]
 
     @property
     def judged(self) -> list[Network]:
         """What a verdict on the whole covers: this input, and every other that is a series."""
-        return [self, *(n for n in self.by_input if n is not self and n.series_axis is not None)]
+        return [self, *(each for each in self.series if each is not self)]
 
-    @property
+    @cached_property
     def series_axis(self) -> int | None:
-        """Which position axis is time, unless the input is a plain image or volume."""
-        return self.time if len(self.position_axes) == 1 or "T" in self.layout else None
+        """Which position axis is time, unless the input is a plain image, a volume or a state."""
+        timed = len(self.position_axes) == 1 or "T" in self.layout or self.rate
+        return self.time if timed and not self._is_state() else None
+
+    def _in_step_with(self, series: Network) -> Network | None:
+        """This input with a T on the axis that ends up on the time axis of `series`, as a video."""
+        for output in self.outputs if self.position_axes[1:] and not self._is_state() else ():
+            last = series.reads.last_with_axis(output.tensor, series.time or 0)
+            if last and self.reads.depends(last):
+                axes, time = self.reads.places(last).axes, series._time_in(last)
+                if time in axes:
+                    letters = list(self.layout)
+                    letters[self.position_axes[axes.index(time)]] = "T"
+                    return Network(self.graph.with_input(layout="".join(letters)))
+        return None
+
+    def _time_in(self, tensor: TensorId) -> int | None:
+        """The axis of a tensor that holds this input's time."""
+        return None if self.time is None else self.reads.places(tensor).axes[self.time]
+
+    def _is_state(self) -> bool:
+        """Whether the input only starts a recurrence, or is put before a series as its past."""
+        views, uses = {self.input_id}, []
+        for index in self.graph.layers if self.graph.inputs[1:] and not self.rejection else ():
+            node = self.graph.nodes[index]
+            if node.layer.view and node.sources[0] in views:
+                views.add(TensorId(index))
+            elif not views.isdisjoint(node.sources):
+                leads = node.sources[0] in views and len(node.sources) > 1
+                starts = node.layer.name == FIRST_STATE
+                uses.append(self._continues(index) if leads else starts)
+        return bool(uses) and all(uses)
+
+    def _continues(self, index: int) -> bool:
+        """Whether a layer appends steps of another input, with which the outputs then begin."""
+        route, last = self.fitted[index].fit.routes[0], self.graph.nodes[index].sources[-1]
+        if not (route and type(step := route[0]) is Along and type(step.map) is Segment):
+            return False
+        return any(
+            (other.fields(self.output)[other.time].lookahead or 0) >= 0
+            for other in self.by_input
+            if other is not self and other.time is not None and other.reads.depends(last)
+            if other._time_in(TensorId(index)) == step.axis
+        )
 
     @cached_property
     def readings(self) -> list[Reading]:

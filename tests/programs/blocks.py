@@ -494,6 +494,12 @@ SIDE_INPUTS = [
           x = x + attention(x.tanh(), {side}, {side})[0]""",
           side=("NTC", "t + more, c", "float"), more=(0, 3), needs="t > 1",
           traits=[SIZED, SUMMARY]),
+    Block("cross-attention by hand", LAST, "x = (x.tanh() @ {side}.mT).softmax(-1) @ {side}",
+          side=("NTC", "t + more, c", "float"), more=(0, 3), needs="t > 1",
+          traits=[SIZED, SUMMARY]),
+    Block("summary of another series", FIRST, "x = x + {side}{summary}",
+          side=("NCT", "1, t + more", "float"), more=(0, 3), needs="t > 1",
+          summary=(".mean(2, keepdim=True)", "[..., -1:]"), traits=[SIZED, SUMMARY]),
 ]
 
 # Each of these adds an output.

@@ -192,8 +192,11 @@ class Trial:
         oracle = self.longer(letter, claim)
         return oracle is not None and measure(oracle) == measured
 
+    def causal(self, report):
+        return report.causal
+
     def causality(self):
-        causal, time, oracle = self.report.causal, self.time, self.oracle()
+        causal, time, oracle = self.causal(self.report), self.time, self.oracle()
         if causal is None or time in (None, "N"):
             return
         if time == "C" and self.program.has(SCRAMBLES):
@@ -214,7 +217,7 @@ class Trial:
             yield f"causal: true along {time}, which is a guess, and the real time axis leaks"
         elif not causal and time == "C" and self.is_plainly_causal():
             yield f"causal: false along {time}, which is a guess, and the real time axis is causal"
-        elif not causal and self.falls_short(time, lambda report: report.causal, ahead, 1):
+        elif not causal and self.falls_short(time, self.causal, ahead, 1):
             yield f"causal: false, but no output reads ahead along {time}"
 
     def is_plainly_causal(self):

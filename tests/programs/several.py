@@ -83,6 +83,9 @@ class PairTrial(Trial):
         report = analyze(pair.program, self.kind, self.layout, ports, pair.wrt)
         return report[row_name(pair.name, self.kind)]
 
+    def causal(self, report):
+        return report.network.causal(report.tensor)  # a row's own verdict covers every series
+
     def costs(self, report):
         return ()  # a row has only the cost of the layers that it needs
 
@@ -142,7 +145,7 @@ def verdicts(report, trials):
                 pair = trial.program
                 yield f"causal: true, but outputs.{pair.name} reads {pair.wrt} {ahead} ahead"
     rows = [trial.report for trial in trials]
-    if report.causal is False and all(row and row.causal for row in rows):
+    if report.causal is False and all(t.report and t.causal(t.report) for t in trials):
         yield "causal: false, but every output is causal for every series"
     if report.exact and not all(row and row.exact for row in rows):
         yield "exact: true, but some output's figures for some series are bounds"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from convcalc.analysis.fields.figures import READS_NOTHING, Field, Figures, Spans
 from convcalc.analysis.fields.flows import Role, positions_in
 from convcalc.analysis.fields.places import Places, places_of
-from convcalc.analysis.fields.routing import route
+from convcalc.analysis.fields.routers import Routers
 from convcalc.analysis.fields.strands import Strand, frame_end
 from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.shapes import Fitted
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 class Reads:
     """Answers for `graph.input`. A `position` is the number of one of its position axes."""
 
-    def __init__(self, graph: Graph, layout: str, fitted: Sequence[Fitted]) -> None:
+    def __init__(self, graph: Graph, fitted: Sequence[Fitted], routers: Routers) -> None:
         self._graph, self._fitted = graph, fitted
-        self._router = route(graph, layout, fitted)
+        self._router = routers.of(graph.wrt)
         self.lengths = self._router.lengths  # of the input's position axes
         self._figures = Figures(self._router.strands, self.lengths)
         self._figures.settle(track for tracks in self._router.tracks.values() for track in tracks)

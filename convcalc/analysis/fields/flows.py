@@ -76,8 +76,7 @@ class Flow(NamedTuple):
 
     def keeps_apart(self, position: int) -> bool:
         """Whether the position lies on an axis without features: its own, or one of tokens."""
-        holders = (role for role in self.roles if position in positions_in(role))
-        return any(not (isinstance(role, Packed) and role.has_features) for role in holders)
+        return any(position in positions_in(r) and runs_over_positions(r) for r in self.roles)
 
     def varies_along(self, axis: int) -> bool:
         return self.roles[axis] in UNKNOWN_FEATURES or any(box[axis] for box, _ in self.parts)
@@ -92,3 +91,7 @@ def positions_in(role: Role) -> list[int]:
     if isinstance(role, Scrambled):
         return sorted(role.positions)
     return [role] if isinstance(role, int) else []
+
+
+def runs_over_positions(role: Role) -> bool:
+    return bool(positions_in(role)) and not (isinstance(role, Packed) and role.has_features)

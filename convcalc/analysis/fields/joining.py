@@ -35,7 +35,7 @@ class Joiner:
 
     def unblurrable(self, flow: Flow) -> Flow:
         self.wants_parts = True
-        doubt = self.doubt("it separates channels whose fields differ")
+        doubt = self.doubt("it takes apart channels that read different inputs")
         return flow.everywhere(lambda track: track.doubted(doubt))
 
     def overall(self, flow: Flow) -> Tracks:

@@ -21,6 +21,7 @@ from convcalc.analysis.fields.flows import (
     positions_in,
 )
 from convcalc.analysis.fields.joining import Joiner
+from convcalc.analysis.fields.tracks import MIXED
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import Interleave, Window
 from convcalc.indexing.steps import Merge, Split, Step
@@ -44,9 +45,9 @@ def _factors(roles: Sequence[Role], sizes: Sequence[int]) -> list[Factor]:
 
 def _role_of(factors: Sequence[Factor]) -> Role:
     wide = [role for size, role in factors if size > 1]
-    # A position axis of size one stays among channels, as after Flatten, and else gives way.
-    among_channels = any(role in FEATURES for role in wide) or not wide
-    kept = [(n, role) for n, role in factors if n > 1 or (among_channels and isinstance(role, int))]
+    # A position axis of size one gives way only to other positions, as in a row of tokens.
+    stays = wide in ([], [BATCH]) or any(role in FEATURES for role in wide)
+    kept = [(n, role) for n, role in factors if n > 1 or (stays and isinstance(role, int))]
     roles = {role for _, role in kept or factors}
     if len(kept) == 1:
         return kept[0][1]
@@ -130,7 +131,7 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     flow = moved(flow, step).with_roles(axis, 1, *map(_role_of, groups)).settled()
     if cuts and not all(map(_is_orderly, flow.roles[axis : axis + len(sizes)])):
         # As when `view` stands in for `transpose`: what looks like time now runs over others too.
-        doubt = joiner.doubt("its reshape mixes positions with other axes")
+        doubt = joiner.doubt(MIXED)
         flow = flow.changed(positions_in(role), lambda track: track.lost(doubt))
     for new in range(axis, axis + len(sizes)):
         if finer(flow.roles[new]) and flow.has_features(outside=range(new, new + 1)):

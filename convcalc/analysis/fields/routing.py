@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
+from typing import NamedTuple
 
 from convcalc import limits
 from convcalc.analysis.fields import regrouping
@@ -23,11 +24,10 @@ from convcalc.analysis.fields.flows import (
     positions_in,
 )
 from convcalc.analysis.fields.joining import Joiner, Tracks
-from convcalc.analysis.fields.tracks import Track
+from convcalc.analysis.fields.tracks import MIXED, Track
 from convcalc.analysis.layout import position_axes
 from convcalc.analysis.shapes import Fitted, Origins, follow, slid_axes
-from convcalc.errors import SpecError
-from convcalc.graph import Graph, TensorId
+from convcalc.graph import TensorId
 from convcalc.indexing import boxes
 from convcalc.indexing.maps import (
     Blocks,
@@ -49,11 +49,27 @@ from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split,
 from convcalc.shapes import Shape, per_sample
 
 
+class OtherInputs(NamedTuple):
+    """What a router may ask about the inputs that it does not follow."""
+
+    reach: Callable[[Sequence[TensorId]], bool]  # whether any of the tensors depends on an input
+    axes: Callable[[TensorId], list[int]]  # those of a tensor that run over their positions
+
+
 class Router(Joiner):
     """One pass over a graph. Afterwards `flows` and `tracks` hold every tensor's."""
 
-    def __init__(self, root: TensorId, shape: Shape, layout: str, most_parts: int) -> None:
+    def __init__(
+        self,
+        root: TensorId,
+        shape: Shape,
+        layout: str,
+        most_parts: int,
+        others: OtherInputs,
+    ) -> None:
         super().__init__(most_parts)
+        self.others = others
+        self._meets_others = False  # this layer also reads what only another input gives
         axes, sizes = position_axes(layout), per_sample(shape)
         roots = [self.strands.root(sizes[axis]) for axis in axes]
         roles = [
@@ -86,6 +102,8 @@ class Router(Joiner):
             return
         pairs = zip(sources, fit.routes, strict=True)
         links = [(s, route) for s, route in pairs if route is not None and self.flows[s].parts]
+        apart = [source for source in sources if not self.flows[source].parts]
+        self._meets_others = bool(links and apart) and self.others.reach(apart)
         self._make(output, fit.shape, links, fitted)
         if masks and links:
             doubt = self.doubt(str(Masked.doubt))
@@ -111,6 +129,8 @@ class Router(Joiner):
         else:
             alone = len(read) == 1
             flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
+        if self._meets_others:
+            flow = self._spread_over_others(made, per_sample(shape), flow)
         self.flows[made] = flow
         for source, _ in links:
             for position in self.stamped.get(source, ()):
@@ -119,6 +139,17 @@ class Router(Joiner):
         if self._regrown:
             flow = self._stamp(made, per_sample(shape), flow, fitted.layer.view)
         self.tracks[made] = self.overall(flow)
+
+    def _spread_over_others(self, made: TensorId, sizes: Sequence[int], flow: Flow) -> Flow:
+        """A summary that is merged into another input's steps has positions again: those steps."""
+        gone = [p for p in self._by_time if not flow.holds(p)]
+        foreign = self.others.axes(made) if gone else []
+        axes = [axis for axis in foreign if sizes[axis] > 1 and not positions_in(flow.roles[axis])]
+        if not axes:
+            return flow
+        marks = dict(zip(axes, gone, strict=False))
+        self.rebuilt[made] = tuple(map(marks.get, range(len(sizes))))
+        return self._rebuilt(flow, gone)
 
     def own_axis(self, source: TensorId, position: int) -> tuple[int, Fraction] | None:
         """The axis that holds nothing but the position, and its jump, where both are known."""
@@ -157,7 +188,7 @@ class Router(Joiner):
     def _rebuilt(self, flow: Flow, positions: Sequence[int]) -> Flow:
         """With the positions on a new axis. Those that lay among features were never summed up."""
         flattened = [position for position in positions if flow.holds(position)]
-        flow = self._lost(flow, "its reshape mixes positions with other axes", flattened)
+        flow = self._lost(flow, MIXED, flattened)
         return flow.changed(positions, lambda track: track.rebuilt(self.strands.node))
 
     def _concatenated(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
@@ -202,7 +233,7 @@ class Router(Joiner):
                 len(sizes) > 2 and any(flow.roles[axis] in UNKNOWN_FEATURES for axis in axes)
             )
             if axes and reshaped and torn:
-                doubt = self.doubt("its reshape mixes positions with other axes")
+                doubt = self.doubt(MIXED)
                 self.flows[made] = self.flows[made].changed(
                     [position], partial(Track.doubted, doubt=doubt)
                 )
@@ -294,7 +325,7 @@ class Router(Joiner):
             flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
         elif isinstance(index_map, Repeat):
             flow = flow.changed([position], lambda t: t.collapsed().rebuilt(strands.node))
-        elif isinstance(index_map, Dense) and (size == 1 or flow.flattened):
+        elif isinstance(index_map, Dense) and (size == 1 or flow.flattened or self._meets_others):
             flow = flow.changed([position], lambda t: t.collapsed().read_whole(1, strands))
         else:
             return flow.changed(
@@ -403,19 +434,3 @@ def _reads_all(index_map: IndexMap) -> bool:
     if isinstance(index_map, Window) and index_map.kernel < index_map.stride:
         return False
     return index_map.pull(boxes.whole(index_map.size_out)) == boxes.whole(index_map.size_in)
-
-
-def route(graph: Graph, layout: str, fitted: Sequence[Fitted]) -> Router:
-    """Follow every fitted layer. Channels are told apart only if a first pass shows the need."""
-    for most_parts in (1, limits.CHANNEL_PARTS):
-        router = Router(TensorId(graph.wrt), fitted[graph.wrt].output.shape, layout, most_parts)
-        for index, (node, layer) in enumerate(zip(graph.nodes, fitted, strict=False)):
-            try:
-                if index != graph.wrt:
-                    router.visit(index, node.sources, layer)
-            except SpecError as error:
-                raise error.at(node.place, node.name) from None
-        if not router.wants_parts:
-            break
-    router.strands.finish()
-    return router

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from convcalc.analysis.fields.strands import Strand, Strands
 from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Resample, Window
 
+MIXED = "its reshape mixes positions with other axes"
+
 
 class Doubt(NamedTuple):
     """Why the figures are only bounds from the layer at `node` on."""

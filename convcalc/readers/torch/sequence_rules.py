@@ -220,12 +220,54 @@ def kernels_may_differ(low: Lowering, named: Named) -> bool:
     x, mask = named.self, named.attn_mask
     if mask is None or named.training or not x is named.key is named.value:
         return False
-    if named.is_causal and mask_kind(low, mask, (len(x), len(x)), true_hides=True) != "future":
-        return True
-    encoder = any(isinstance(f.module, nn.TransformerEncoderLayer) for f in low.log.stack[-2:-1])
-    if not encoder or not mask.is_floating_point():
+    return _follows_hint(low, named) or (bool(_encoder(low)) and _is_bias(mask))
+
+
+def _is_bias(mask: Tensor) -> bool:
+    """Whether a mask may hold floats that are neither zero nor hide their entry."""
+    return mask.is_floating_point() and (
+        not has_values(mask) or bool(((mask != 0) & ~hiding(mask)).any())
+    )
+
+
+def _follows_hint(low: Lowering, named: Named) -> bool:
+    """Whether the plain code takes `is_causal` at its word, though the mask says otherwise."""
+    if not named.is_causal or named.need_weights or named.key_padding_mask is not None:
         return False
-    return not has_values(mask) or bool(((mask != 0) & ~hiding(mask)).any())
+    return mask_kind(low, named.attn_mask, (len(named.self),) * 2, true_hides=True) != "future"
+
+
+def hint_is_overruled(low: Lowering, named: Named) -> bool:
+    """Whether inference runs a fused encoder layer whose mask shows more than the hint says.
+
+    The reads of that kernel then include those of the plain code.
+    """
+    layer, mask = _encoder(low), named.attn_mask
+    if not (layer and named.is_causal and mask is not None and low.is_known(mask)):
+        return False
+    attention = layer.self_attn
+    return bool(
+        type(layer).forward is nn.TransformerEncoderLayer.forward
+        and torch.backends.mha.get_fastpath_enabled()
+        and not (layer.training or torch.is_autocast_enabled() or _has_hooks(layer))
+        and attention.batch_first
+        and named.self.dim() == 3
+        and attention.in_proj_bias is not None
+        and attention.num_heads % 2 == 0
+        and layer.activation_relu_or_gelu
+        and layer.norm1.eps == layer.norm2.eps
+        and not (mask.tril().any() or _is_bias(mask))
+    )
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    return any(module._forward_hooks or module._forward_pre_hooks for module in layer.modules())
+
+
+def _encoder(low: Lowering) -> nn.TransformerEncoderLayer | None:
+    """The encoder layer whose attention is running."""
+    callers = (call.module for call in low.log.stack[-2:-1])
+    return next((m for m in callers if isinstance(m, nn.TransformerEncoderLayer)), None)
 
 
 ATTENTION = "multi_head_attention_forward"

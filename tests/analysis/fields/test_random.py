@@ -48,8 +48,8 @@ def test_everyday_layers_are_always_exact():
     ("limit", "value", "reason"),
     [
         ("PERIOD", 2, "its pattern of reads is too long to list"),
-        ("CHANNEL_PARTS", 1, "it separates channels whose fields differ"),
-        ("CHANNEL_WIDTH", 1, "it separates channels whose fields differ"),
+        ("CHANNEL_PARTS", 1, "it takes apart channels that read different inputs"),
+        ("CHANNEL_WIDTH", 1, "it takes apart channels that read different inputs"),
         ("BORDER_WORK", 3, "its borders are too wide to list"),
     ],
 )

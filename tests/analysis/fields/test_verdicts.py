@@ -236,3 +236,102 @@ def test_the_manuals_test_of_a_new_layer_fails_with_a_wrong_kernel(monkeypatch):
     assert "kernel=args.times," in code
     with pytest.raises(AssertionError):
         exec(code.replace("kernel=args.times,", "kernel=args.times + 2, padding=1,"), {})
+
+
+class Pair(Wired):
+    def forward(self, x, y):
+        return self.function(x, y, *self.layers)
+
+
+def first_output_reads(model, shapes, axis):
+    """The last step of the second input that output 0 reads. Both have time on `axis`."""
+    x, y = (torch.rand(shape, requires_grad=True) for shape in shapes)
+    model(x, y).select(axis, 0).square().sum().backward()
+    return int(y.grad.movedim(axis, 0).flatten(1).any(1).nonzero().max())
+
+
+@pytest.mark.parametrize("length", [12, 24, 48])
+@pytest.mark.parametrize(
+    "merge",
+    [
+        lambda x, y: x * y.mean(1, keepdim=True),
+        lambda x, y: x + y[:, -1:],
+        lambda x, y: (x @ y.mT).softmax(-1) @ y,
+        lambda x, y: x @ (y.mT @ y),
+    ],
+)
+def test_a_summary_of_another_series_reads_ahead_whatever_its_length(merge, length):
+    model, shapes = Pair(merge), [(1, 24, 4), (1, length, 4)]
+    assert first_output_reads(model, shapes, 1) == length - 1
+    report = convcalc.analyze(model, shapes, layout={"x": "NTC", "y": "NTC"}, wrt="y")
+    assert report.causal is not True
+    assert not report.exact or report.reads([0])[0][-1] == length - 1
+
+
+def test_a_decoder_reads_all_of_a_longer_memory():
+    layer = "TransformerDecoderLayer(4,2,8,batch_first=True,causal=True)"
+    spec = {
+        "inputs": {"tgt": [1, 8, 4], "mem": [1, 12, 4]},
+        "layers": [{"type": layer, "from": ["tgt", "mem"]}],
+    }
+    report = convcalc.analyze(spec)
+    assert report.exact and report.causal is False
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "ahead"),
+    [
+        ((1, 24), lambda y: F.pad(y[:, 2:], (0, 2))[:, None]),
+        ((1, 12), lambda y: y.roll(-1, 1).repeat_interleave(2, 1)[:, None]),
+        ((1, 24), lambda y: y.sum(1)[:, None, None]),
+        ((1, 2, 4, 24), lambda y: F.avg_pool2d(y, 3, 1, 1).mean(2)),
+    ],
+)
+def test_a_track_or_a_spectrogram_beside_a_series_has_time(shape, ahead, swapped):
+    model = Pair(lambda x, y, conv: conv(x) + ahead(y), nn.Conv1d(2, 2, 1))
+    shapes = [(1, 2, 24), shape]
+    assert first_output_reads(model, shapes, -1) > 0
+    if swapped:
+        model = Pair(lambda y, x, conv: conv(x) + ahead(y), nn.Conv1d(2, 2, 1))
+        shapes.reverse()
+    assert convcalc.analyze(model, shapes).causal is not True
+
+
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_first_state_has_no_time(layers):
+    model = Pair(lambda x, h, gru: gru(x, h), nn.GRU(4, 4, layers, batch_first=True))
+    report = convcalc.analyze(model, [(1, 8, 4), (layers, 1, 4)])
+    assert report.causal and report.exact
+
+
+def test_a_cache_is_the_past_but_a_series_that_comes_first_is_not():
+    shapes = [(1, 2, 8), (1, 2, 2)]
+    streaming = Pair(lambda x, cache, conv: conv(torch.cat([cache, x], 2)), nn.Conv1d(2, 2, 3))
+    assert convcalc.analyze(streaming, shapes).causal
+    joined = Pair(lambda x, y: F.pad(torch.cat([y, x], 2), (-1, 1)))
+    assert first_output_reads(joined, shapes, -1) == 1
+    assert convcalc.analyze(joined, shapes, layout={"x": "NCT", "y": "NCT"}).causal is False
+
+
+def test_heads_merged_wrongly_behind_a_stride():
+    def run(x, conv):
+        heads = conv(x).mT.unflatten(2, (2, 2)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return y.contiguous().view(1, 16, 4)
+
+    model = Wired(run, nn.Conv1d(1, 4, 2, 2))
+    report = convcalc.analyze(model, (1, 1, 32))
+    assert report.exact and report.jump == [2]
+    assert report.lookahead == [last_read(model, (1, 1, 32), 1, 7, 2) - 15]
+
+
+def test_an_axis_that_a_stride_left_with_one_step_survives_in_the_batch():
+    def run(x, gru, conv):
+        bands = F.avg_pool2d(x, 3, 2).permute(0, 2, 3, 1)
+        return conv(gru(bands.flatten(0, 1))[0].view(2, 1, 7, 5).permute(0, 3, 1, 2))
+
+    model = Wired(run, nn.GRU(4, 5, batch_first=True), nn.Conv2d(5, 4, 3, padding=1))
+    report = convcalc.analyze(model, (2, 4, 4, 16), layout="NCFT")
+    assert model(torch.ones(2, 4, 4, 16)).shape[2:] == (1, 7)
+    assert list(map(list, report.trace(input_at=[0, 0]).positions)) == [[0], [*range(7)]]

@@ -8,27 +8,23 @@ masks, windows, loops or index lists. It holds for one input size, and its cost 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from fractions import Fraction
-from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from convcalc import limits
 from convcalc.analysis.fields.figures import READS_NOTHING, Field
-from convcalc.analysis.fields.flows import BATCH
-from convcalc.analysis.fields.listing import anchors as anchoring
-from convcalc.analysis.fields.listing.anchors import Anchors
 from convcalc.analysis.fields.listing.arrays import Array, Move, Mover, laid_along, varying_axes
 from convcalc.analysis.fields.listing.masks import Link, Masks
+from convcalc.analysis.fields.listing.placing import ONE, Placer, Spot
 from convcalc.analysis.fields.places import Places
 from convcalc.analysis.fields.routing import Router
-from convcalc.analysis.fields.tracks import Doubt
-from convcalc.analysis.shapes import Fitted, slid_axes
+from convcalc.analysis.fields.tracks import MIXED, Doubt
+from convcalc.analysis.shapes import Fitted
 from convcalc.graph import Graph, TensorId
-from convcalc.indexing.maps import Masked, Segment, Shuffled, Window
+from convcalc.indexing.maps import Masked, Shuffled
 from convcalc.indexing.regions import Block, Region, region_of
-from convcalc.indexing.steps import Along, Opaque, Route, sizes_made
+from convcalc.indexing.steps import Along, Opaque, Route
 from convcalc.shapes import Shape, per_sample
 
 
@@ -37,15 +33,9 @@ class Reach(NamedTuple):
 
     # Two planes: the input's length less the first read, and the last read plus one.
     ends: Array
-    anchors: Anchors
     timing: Field | None = None  # the figures of the last tensor in which the position had a place
     global_from: int | None = None
     doubt: Doubt | None = None
-    regrown: bool = False  # an axis of the input's length was made while the position had no place
-    age: int = 0  # how many layers ago the position last had its place
-    torn: bool = (
-        False  # a reshape has spread the position over a second axis, of the input's length
-    )
 
 
 class Listed(NamedTuple):
@@ -68,18 +58,19 @@ class Listing:
     ) -> None:
         """`periodic` gives the tables' figures."""
         self.graph, self.fitted, self.router, self.periodic = graph, fitted, router, periodic
-        self.axes = axes = router.input_axes
         self.mover = Mover()
         self.masks = Masks(self.mover, router.masks)
         self.results: dict[TensorId, tuple[Listed, ...]] = {}
         self.links: dict[TensorId, list[Link]] = {}  # those from tensors that read the input
         self.exhausted_at: int | None = None
         shape = per_sample(fitted[graph.wrt].output.shape)
-        self.lengths = [shape[axis] for axis in axes]
-        self._held: dict[TensorId, list[Reach]] = {}
+        self.lengths = router.lengths
+        self._placer = Placer(self.mover, router, shape[0])
+        self._held: dict[TensorId, tuple[list[Reach], list[Spot]]] = {}
         index, last_uses = graph.wrt, graph.last_uses()
         try:
-            self._keep(TensorId(index), [self._of_input(axis, shape) for axis in axes])
+            reaches = [self._of_input(axis, shape) for axis in router.input_axes]
+            self._keep(TensorId(index), reaches, self._placer.of_input(len(shape)))
             for index in range(len(graph.inputs), len(fitted)):
                 self._visit(index)
                 for source in graph.nodes[index].sources:
@@ -94,8 +85,7 @@ class Listing:
         self.mover.afford((8, shape[axis]))  # the anchors are wider than the ends
         counts = np.arange(1, shape[axis] + 1, dtype=np.min_scalar_type(shape[axis]))
         ends = [laid_along(plane, axis + 1, len(shape) + 1) for plane in (counts[::-1], counts)]
-        anchors = anchoring.along_axis(axis, shape[axis], len(shape), Fraction(1))
-        return Reach(np.concatenate(ends), anchors)
+        return Reach(np.concatenate(ends))
 
     def _visit(self, index: int) -> None:
         node, fitted = self.graph.nodes[index], self.fitted[index]
@@ -123,32 +113,12 @@ class Listing:
         if links == [(source, ())] and len(routes) == 1 and made.node not in self.masks.doubtful:
             self._held[made], self.results[made] = self._held[source], self.results[source]
             return
-        along = [self._followed(made, routes, links, p, len(sizes)) for p in range(len(self.axes))]
-        before = [
-            [self._held[source][p].anchors for source, _ in routes] for p in range(len(along))
+        reaches = [
+            self._followed(made, routes, links, position, len(sizes))
+            for position in range(len(self.lengths))
         ]
-        moved = [one.anchors for one in along]
-        for position, one in enumerate(along):
-            others = moved[:position] + moved[position + 1 :]
-            if not (any(one.anchors is old for old in before[position]) and one.anchors.axes):
-                one = one._replace(anchors=anchoring.located(one.anchors, others, sizes))
-            if _slid_to_one(before[position][0], routes[0][1]):
-                one = one._replace(anchors=one.anchors._replace(kind="axis"))
-            # Where the router still knows the position's axis and jump, it has the last word.
-            if place := self.router.own_axis(made, position):
-                one = one._replace(anchors=anchoring.put(one.anchors, *place, sizes))
-            if not one.anchors.placed:
-                taken = {
-                    axis
-                    for other in along
-                    if other is not along[position]
-                    for axis in _own_axes(other)
-                }
-                one = self._rebuilt(one, position, routes, fitted, sizes, taken)
-            beside = set(one.anchors.axes) - set(_own_axes(one))
-            torn = any(sizes[axis] == self.lengths[position] for axis in beside)
-            along[position] = one._replace(torn=one.torn or torn)
-        self._keep(made, along)
+        operands = [(self._held[source][1], route) for source, route in routes]
+        self._keep(made, reaches, self._placer.after(made, fitted, sizes, operands))
 
     def _followed(
         self,
@@ -158,122 +128,81 @@ class Listing:
         position: int,
         rank: int,
     ) -> Reach:
-        fitted = self.fitted[made.node]
-        operands = [self._held[source][position] for source, _ in routes]
+        operands = [self._held[source][0][position] for source, _ in routes]
         doubts = [one.doubt for one in operands if one.doubt]
         arrays = []
         for source, route in links:
-            ends = self._held[source][position].ends
+            ends = self._held[source][0][position].ends
             for step in route:
-                if reason := _why_unknown(step, ends, fitted.layer.name):
+                if reason := _why_unknown(step, ends, self.fitted[made.node].layer.name):
                     doubts.append(Doubt(made.node, reason))
                 ends = self.mover.forward(ends, [step])
             arrays.append(ends)
         if made.node in self.masks.doubtful:
             doubts.append(Doubt(made.node, str(Masked.doubt)))
-        weighted = bool(fitted.fit.weights)
-        anchors = [
-            anchoring.moved(self.mover, one.anchors, route, weighted)
-            for one, (_, route) in zip(operands, routes, strict=True)
-        ]
-        piece = next((s for s in routes[0][1] if type(s) is Along and type(s.map) is Segment), None)
-        age = (max if piece else min)(one.age for one in operands)
-        if piece and anchors[1:]:
-            before = [one.anchors for one in operands]
-            anchors = [anchoring.joined(self.mover, anchors, before, piece)]
-        elif not any(one.axes for one in anchors):
-            # In a loop, a state stands at the step that was last fed to it, whichever way it runs.
-            anchors = [new for new, old in zip(anchors, operands, strict=True) if old.age == age]
         return Reach(
             self.mover.union(arrays or [np.zeros((2, *[1] * rank), np.uint8)]),
-            anchoring.merged(self.mover, anchors) if anchors[1:] else anchors[0],
             _latest([one.timing for one in operands]),
             min((one.global_from for one in operands if one.global_from is not None), default=None),
             min(doubts, default=None),
-            any(one.regrown for one in operands),
-            0 if any(one.placed and one.axes for one in anchors) else age + 1,
-            any(one.torn for one in operands),
         )
 
-    def _rebuilt(
-        self,
-        one: Reach,
-        position: int,
-        routes: Sequence[tuple[TensorId, Route]],
-        fitted: Fitted,
-        sizes: Sequence[int],
-        taken: set[int],
-    ) -> Reach:
-        """A position that is gone gets the axis that the layer slides along, if there is one."""
-        length, rank = self.lengths[position], len(sizes)
-        same_axes = len(fitted.inputs[0].shape) == rank
-        slid = slid_axes(fitted, routes[0][1]) if same_axes and one.anchors.kind == "gone" else ()
-        for axis in (axis for axis in slid if axis not in taken and sizes[axis] > 1):
-            if sizes[axis] != length:  # then any jump would be a guess
-                return one._replace(anchors=one.anchors._replace(kind="lost"))
-            return one._replace(anchors=anchoring.along_axis(axis, length, rank, Fraction(1)))
-        made = any(length in sizes_made(step) for _, route in routes for step in route)
-        return one._replace(regrown=length in sizes and (one.regrown or made))
-
-    def _keep(self, made: TensorId, along: list[Reach]) -> None:
-        results = [self._listed(made, along, position) for position in range(len(along))]
+    def _keep(self, made: TensorId, reaches: list[Reach], spots: list[Spot]) -> None:
+        sizes, masked = self._shape(made), bool(self.masks.applied)
+        spots = [
+            self._placer.as_output(spots, position, one.ends, sizes, masked)
+            for position, one in enumerate(reaches)
+        ]
+        results = [self._listed(made, p, reaches[p], spot) for p, spot in enumerate(spots)]
         if any(result.field.rf == 0 for result in results):
             results = [Listed(READS_NOTHING, result.labels) for result in results]
         self.results[made] = tuple(results)
-        self._held[made] = [
+        reaches = [
             one._replace(
-                timing=field if one.anchors.placed else one.timing,
+                timing=field if spot.anchors.placed and not spot.adrift else one.timing,
                 global_from=field.global_from,
-                regrown=one.regrown and not one.anchors.placed,
             )
-            for one, (field, _, _) in zip(along, results, strict=True)
+            for one, spot, (field, _, _) in zip(reaches, spots, results, strict=True)
         ]
+        self._held[made] = reaches, spots
 
-    def _listed(self, made: TensorId, along: Sequence[Reach], position: int) -> Listed:
-        one, bounds = along[position], self.periodic(made)
-        bound, first_doubt = (
-            bounds[position],
-            min((b.doubt for b in bounds if b.doubt), default=None),
-        )
-        anchors = self._as_output(made, along, position)
+    def _listed(self, made: TensorId, position: int, one: Reach, spot: Spot) -> Listed:
+        bounds, length, anchors = self.periodic(made), self.lengths[position], spot.shown
+        bound, doubts = bounds[position], [some.doubt for some in bounds if some.doubt]
         labels = anchors.labels() if anchors.placed else None
-        if first_doubt and labels is not None and self._has_rival(made, along, position, labels):
-            anchors, labels = anchors._replace(kind="mixed"), None
-        if not first_doubt:
+        if not doubts:
             return Listed(bound, labels)
-        length, doubt = self.lengths[position], one.doubt
         self.mover.afford(one.ends.shape, anchors.array.shape)
         firsts, lasts = _by_output(one.ends, labels, length)
-        reading = np.flatnonzero(lasts >= 0)
-        if not len(reading):
+        if lasts.max() < 0:
             return Listed(READS_NOTHING, labels)
-        spans = lasts[reading] - firsts[reading] + 1
-        inner = spans[(firsts[reading] > 0) & (lasts[reading] < length - 1)]
-        widest, is_global = int(spans.max()), bound.rf is None and spans.max() == length
-        field = Field(
-            None if is_global else widest,
-            None if is_global else int(inner.min(initial=widest)),
-            None if is_global else widest,
-            (made.node if one.global_from is None else one.global_from) if is_global else None,
-            None,
-            None,
-            None,
-            doubt,
-            listed=True,
+        field = _spans(firsts, lasts, length)._replace(doubt=one.doubt)
+        if bound.rf is None and field.rf == length:
+            since = made.node if one.global_from is None else one.global_from
+            field = field._replace(rf=None, rf_min=None, local_rf=None, global_from=since)
+        unplaced = field._replace(doubt=one.doubt or Doubt(min(doubts).node, MIXED))
+        # After an operation with no rule, any axis may be time.
+        earlier = bound if one.doubt else one.timing or field
+        kept = field._replace(
+            jump=earlier.jump,
+            start=earlier.start,
+            lookahead=earlier.lookahead,
+            doubt=one.doubt or earlier.doubt,
         )
         if labels is None:
-            if anchors.kind != "gone":
-                reason = "its reshape mixes positions with other axes"
-                return Listed(field._replace(doubt=doubt or Doubt(first_doubt.node, reason)), None)
-            # After an operation with no rule, any axis may be time.
-            timing = bound if doubt else one.timing or field
-            figures = {key: getattr(timing, key) for key in ("jump", "start", "lookahead")}
-            return Listed(field._replace(**figures, doubt=doubt or timing.doubt), None)
-        size, jump = int(labels.max()) + 1, anchors.jump
-        stamp = Fraction(1) if size == length else jump
-        reading = reading[reading < size]
-        ahead = lasts[reading] - (-((reading + 1) * stamp.numerator // -stamp.denominator) - 1)
+            return Listed(kept if anchors.kind == "gone" else unplaced, None)
+        size = int(labels.max()) + 1
         unbounded = bound.lookahead is None and lasts[0] == length - 1 and size > 1
+        if spot.adrift and size != length:
+            # With no jump the outputs have no stamps. That is of no account if all read alike.
+            alike = unbounded and not varying_axes(one.ends)
+            return (
+                Listed(kept._replace(lookahead=None), labels) if alike else Listed(unplaced, None)
+            )
+        jump = ONE if spot.adrift else anchors.jump
+        stamp = ONE if size == length else jump
+        reading = np.flatnonzero(lasts[:size] >= 0)
+        ahead = lasts[reading] - (-((reading + 1) * stamp.numerator // -stamp.denominator) - 1)
         field = field._replace(
             jump=jump.numerator if jump.denominator == 1 else jump,
             start=int(firsts[0]) if lasts[0] >= 0 else None,
@@ -282,52 +211,6 @@ class Listing:
         widths = lasts[reading] - firsts[reading]
         telling = [reading[some.argmax()] for some in (ahead, widths) if len(some)]
         return Listed(field, labels, tuple(map(int, telling)))
-
-    def _as_output(self, made: TensorId, along: Sequence[Reach], position: int) -> Anchors:
-        """An axis of the input's length stands for a position that has no other place."""
-        one, length, sizes = along[position], self.lengths[position], self._shape(made)
-        placed = one.anchors.placed
-        framed = len(varying_axes(one.anchors.array)) > 1
-        if placed and (len(along) > 1 or not framed):
-            return one.anchors
-        long = self._long_axes(made, along, position)
-        varying = [axis for axis in long if axis in varying_axes(one.ends)]
-        if placed:  # only the steps inside its frames can be mistaken for it
-            frames = one.anchors.labels().max() + 1
-            varying = [axis for axis in long if _count_along(one.anchors.array, axis) > frames]
-        if axes := varying or (long if one.regrown else []):
-            axis = self.axes[position] if self.axes[position] in axes else axes[0]
-            if (
-                varying
-                and one.anchors.kind != "mixed"
-                and _count_along(one.ends, axis) ** 2 < length
-            ):
-                return one.anchors._replace(kind="mixed")  # rather channels that hold a few steps
-            return anchoring.along_axis(axis, length, len(sizes), Fraction(1))
-        return one.anchors
-
-    def _has_rival(
-        self, made: TensorId, along: Sequence[Reach], position: int, labels: Array
-    ) -> bool:
-        """Whether another axis than that of the labels may just as well run over positions."""
-        one, own = along[position], set(varying_axes(labels))
-        varying = set(varying_axes(one.ends)).difference(*map(_own_axes, along))
-        # Behind a mask, the axis along which the reads move is the one that holds the queries.
-        if self.masks.applied and own and varying and own.isdisjoint(varying_axes(one.ends)):
-            return True
-        long = self._long_axes(made, along, position)
-        short = labels.max() + 1 != self.lengths[position]
-        return bool(short and long and (one.torn or varying.intersection(long)))
-
-    def _long_axes(self, made: TensorId, along: Sequence[Reach], position: int) -> list[int]:
-        """The axes of the input's length that hold neither another position nor the batch."""
-        others = [*along[:position], *along[position + 1 :]]
-        taken, sizes = {axis for other in others for axis in _own_axes(other)}, self._shape(made)
-        wrt = TensorId(self.graph.wrt)
-        if self.router.flows[wrt].roles[0] == BATCH and sizes[:1] == self._shape(wrt)[:1]:
-            taken.add(0)
-        length = self.lengths[position]
-        return [axis for axis, size in enumerate(sizes) if size == length > 1 and axis not in taken]
 
     def _shape(self, tensor: TensorId) -> tuple[int, ...]:
         fitted = self.fitted[tensor.node]
@@ -394,25 +277,12 @@ def _blocks(grid: Array) -> list[Block]:
     ]
 
 
-def _slid_to_one(before: Anchors, route: Route) -> bool:
-    """Whether a window leaves one output along the position's axis. That is no summary."""
-    steps = takewhile(lambda step: type(step) is Along, route)
-    ones = [
-        s.axis
-        for s in steps
-        if isinstance(s, Along) and type(s.map) is Window and s.map.size_out == 1 < s.map.kernel
-    ]
-    return before.kind == "axis" and len(before.axes) == 1 and before.axes[0] in ones
-
-
-def _count_along(array: Array, axis: int) -> int:
-    """How many different values the array has along an axis of its tensor, in its richest plane."""
-    others = tuple(other for other in range(array.ndim - 1) if other != axis)
-    return max(len(np.unique(np.fmax.reduce(plane, others))) for plane in array)
-
-
-def _own_axes(one: Reach) -> list[int]:
-    return varying_axes(one.anchors.labels()) if one.anchors.placed else []
+def _spans(firsts: Array, lasts: Array, length: int) -> Field:
+    """The widest span, and the narrowest among the outputs that touch neither end."""
+    spans = np.where(lasts >= 0, lasts - firsts + 1, 0)
+    widest, inner = int(spans.max()), spans[(spans > 0) & (firsts > 0) & (lasts < length - 1)]
+    narrowest = int(inner.min(initial=widest))
+    return Field(widest, narrowest, widest, None, None, None, None, None, listed=True)
 
 
 def _why_unknown(step: Move, ends: Array, layer: str) -> str | None:

@@ -1,0 +1,243 @@
+"""Which axis of each tensor runs over a position axis of the input.
+
+The anchors usually show it. Once a position has collapsed, or a reshape has scrambled it, an axis
+of its length stands in for it, and becomes its axis when a layer works along that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import takewhile
+from typing import NamedTuple
+
+import numpy as np
+
+from convcalc.analysis.fields.flows import BATCH
+from convcalc.analysis.fields.listing import anchors as anchoring
+from convcalc.analysis.fields.listing.anchors import Anchors
+from convcalc.analysis.fields.listing.arrays import Array, Mover, varying_axes
+from convcalc.analysis.fields.routing import Router
+from convcalc.analysis.shapes import Fitted, slid_axes
+from convcalc.graph import TensorId
+from convcalc.indexing.maps import Masked, Prefix, Segment, Whole, Window
+from convcalc.indexing.steps import Along, Route, sizes_made
+
+ONE = Fraction(1)
+
+
+class Spot(NamedTuple):
+    """Where one position axis of the input lies in one tensor."""
+
+    anchors: Anchors
+    last: tuple[int, Fraction]  # the size and the jump of the last axis that it had to itself
+    age: int = 0  # how many layers ago it last had a place
+    regrown: bool = False  # an axis of the input's length was made while it had no place
+    torn: bool = False  # a reshape has spread it over a second axis, of the input's length
+    rebuilt: bool = False  # it has moved to an axis that stood in for it
+    adrift: bool = False  # that axis had no length that it ever had, so the jump is not known
+    stand_in: Anchors | None = None
+    disputed: bool = False  # two axes could run over it, so the tensor has no outputs along it
+
+    @property
+    def shown(self) -> Anchors:
+        """The anchors that the tensor's outputs are counted by."""
+        if self.disputed:
+            return self.anchors._replace(kind="mixed")
+        return self.stand_in or self.anchors
+
+    @property
+    def own_axes(self) -> list[int]:
+        return varying_axes(self.anchors.labels()) if self.anchors.placed else []
+
+
+Operand = tuple[Sequence[Spot], Route]  # a layer's input, by position, and its way to the output
+
+
+class Placer:
+    def __init__(self, mover: Mover, router: Router, batch: int | None) -> None:
+        """`batch` is the size of the input's first axis."""
+        self.mover, self.router, self.lengths = mover, router, router.lengths
+        self.batch = batch if next(iter(router.flows.values())).roles[:1] == (BATCH,) else None
+
+    def of_input(self, rank: int) -> list[Spot]:
+        return [
+            Spot(anchoring.along_axis(axis, length, rank, ONE), (length, ONE))
+            for axis, length in zip(self.router.input_axes, self.lengths, strict=True)
+        ]
+
+    def after(
+        self, made: TensorId, fitted: Fitted, sizes: Sequence[int], operands: Sequence[Operand]
+    ) -> list[Spot]:
+        """Each position's spot in a tensor of the given sizes, which a layer has made."""
+        routes = [route for _, route in operands]
+        before = [
+            [_taken_up(spots[position], route, fitted) for spots, route in operands]
+            for position in range(len(self.lengths))
+        ]
+        spots = [self._carried(some, routes, bool(fitted.fit.weights)) for some in before]
+        moved = [spot.anchors for spot in spots]
+        for position, spot in enumerate(spots):
+            anchors, length = spot.anchors, self.lengths[position]
+            if not (anchors.axes and any(anchors is old.anchors for old in before[position])):
+                others = moved[:position] + moved[position + 1 :]
+                anchors = anchoring.located(anchors, others, sizes)
+            if _slid_to_one(before[position][0].anchors, routes[0]):
+                anchors = anchors._replace(kind="axis")
+            # Where the router still knows the position's axis and jump, it has the last word.
+            if not spot.rebuilt and (place := self.router.own_axis(made, position)):
+                anchors = anchoring.put(anchors, *place, sizes)
+            spot = spot._replace(anchors=anchors)
+            if not anchors.placed:
+                taken = _taken(spots, position)
+                free = [
+                    axis for axis in self._offered(made, fitted, routes[0]) if axis not in taken
+                ]
+                spot = _regrown(spot, length, free, routes, sizes)
+            spots[position] = _noted(spot, length, sizes, fitted.layer.view)
+        return spots
+
+    def _offered(self, made: TensorId, fitted: Fitted, route: Route) -> list[int]:
+        """The axes along which the layer slides, or that run over another input's positions."""
+        same_axes = len(fitted.inputs[0].shape) == len(fitted.fit.shape) and not made.state
+        slid = list(slid_axes(fitted, route)) if same_axes else []
+        return slid + (self.router.others.axes(made) if fitted.inputs[1:] else [])
+
+    def _carried(self, spots: Sequence[Spot], routes: Sequence[Route], weighted: bool) -> Spot:
+        """The spot of a layer's inputs together, moved as their elements move."""
+        anchors = [
+            anchoring.moved(self.mover, spot.anchors, route, weighted)
+            for spot, route in zip(spots, routes, strict=True)
+        ]
+        piece = next((s for s in routes[0] if type(s) is Along and type(s.map) is Segment), None)
+        age = (max if piece else min)(spot.age for spot in spots)
+        if piece and anchors[1:]:
+            before = [spot.anchors for spot in spots]
+            anchors = [anchoring.joined(self.mover, anchors, before, piece)]
+        elif not any(one.axes for one in anchors):
+            # In a loop, a state stands at the step that was last fed to it, whichever way it runs.
+            anchors = [new for new, old in zip(anchors, spots, strict=True) if old.age == age]
+        return Spot(
+            anchoring.merged(self.mover, anchors) if anchors[1:] else anchors[0],
+            min(spots, key=lambda spot: spot.age).last,
+            0 if any(one.placed and one.axes for one in anchors) else age + 1,
+            any(spot.regrown for spot in spots),
+            any(spot.torn for spot in spots),
+            any(spot.rebuilt for spot in spots),
+            all(spot.adrift for spot in [s for s in spots if s.anchors.placed] or spots),
+        )
+
+    def as_output(
+        self, spots: Sequence[Spot], position: int, ends: Array, sizes: Sequence[int], masked: bool
+    ) -> Spot:
+        """With its stand-in, if any. `ends` has its reads, and `masked` if a mask has hid some."""
+        spot, length = spots[position], self.lengths[position]
+        taken = _taken(spots, position) | ({0} if self.batch in sizes[:1] else set())
+        free = [axis for axis, size in enumerate(sizes) if size > 1 and axis not in taken]
+        long = [axis for axis in free if sizes[axis] == length]
+        spot = self._stood_in(spot, position, long, ends, len(sizes))
+        size, jump = spot.last
+        if spot.shown.kind in ("mixed", "lost") and len(spots) == 1 and not long:
+            # As when `view` stands in for `transpose` behind a stride.
+            alike = [axis for axis in free if sizes[axis] == size]
+            if len(alike) == 1:
+                stand_in = anchoring.along_axis(alike[0], size, len(sizes), jump)
+                return spot._replace(stand_in=stand_in)
+        if not spot.shown.placed:
+            return spot
+        labels = spot.shown.labels()
+        own, moving = set(varying_axes(labels)), set(varying_axes(ends))
+        others = moving.difference(*(one.own_axes for one in spots))
+        # Behind a mask, the axis along which the reads move is the one that holds the queries.
+        if masked and own and others and own.isdisjoint(moving):
+            return spot._replace(disputed=True)
+        if labels.max() + 1 != length and long and (spot.torn or others.intersection(long)):
+            rival = anchoring.along_axis(long[0], length, len(sizes), ONE)
+            return spot._replace(disputed=True, stand_in=None if long[1:] else rival)
+        return spot
+
+    def _stood_in(self, spot: Spot, position: int, long: list[int], ends: Array, rank: int) -> Spot:
+        """One of the `long` axes, of the input's length, stands in for a position with no place."""
+        anchors, length = spot.anchors, self.lengths[position]
+        if anchors.placed and (len(self.lengths) > 1 or len(anchors.axes) < 2):
+            return spot
+        varying = [axis for axis in long if axis in varying_axes(ends)]
+        if anchors.placed:  # only the steps inside its frames can be mistaken for it
+            frames = anchors.labels().max() + 1
+            varying = [axis for axis in long if _count_along(anchors.array, axis) > frames]
+        axes, usual = varying or (long if spot.regrown else []), self.router.input_axes[position]
+        if not axes:
+            return spot
+        axis = usual if usual in axes else axes[0]
+        # An axis along which only a few different steps are read is more likely one of channels.
+        few = bool(varying) and anchors.kind != "mixed" and _count_along(ends, axis) ** 2 < length
+        return spot._replace(stand_in=anchoring.along_axis(axis, length, rank, ONE), disputed=few)
+
+
+def _taken(spots: Sequence[Spot], position: int) -> set[int]:
+    """The axes that hold the other positions."""
+    others = [*spots[:position], *spots[position + 1 :]]
+    return {axis for other in others for axis in other.own_axes}
+
+
+def _leading(route: Route) -> list[Along]:
+    """The steps before any axis moves."""
+    return [s for s in takewhile(lambda step: type(step) is Along, route) if isinstance(s, Along)]
+
+
+def _taken_up(spot: Spot, route: Route, fitted: Fitted) -> Spot:
+    """The spot on its stand-in, if the layer works along that."""
+    if spot.stand_in is None or spot.anchors.kind == "grid":
+        return spot
+    (axis,) = spot.stand_in.axes
+    # A slice of a summary may just as well be one of features.
+    cuts = spot.anchors.kind in ("mixed", "lost") and any(
+        step.axis == axis and not (step.map.identity or isinstance(step.map, _IN_PLACE))
+        for step in _leading(route)
+    )
+    if cuts or axis in slid_axes(fitted, route):
+        return Spot(spot.stand_in, spot.last, rebuilt=True)
+    return spot
+
+
+_IN_PLACE = Whole | Prefix | Masked
+
+
+def _regrown(
+    spot: Spot, length: int, offered: Sequence[int], routes: Sequence[Route], sizes: Sequence[int]
+) -> Spot:
+    """A position with no place takes the first of the `offered` axes, unless it is scrambled."""
+    for axis in offered if spot.anchors.kind != "mixed" else ():
+        if sizes[axis] > 1:
+            anchors = anchoring.along_axis(axis, sizes[axis], len(sizes), ONE)
+            return Spot(anchors, spot.last, rebuilt=True, adrift=sizes[axis] != length)
+    made = any(length in sizes_made(step) for route in routes for step in route)
+    return spot._replace(regrown=length in sizes and (spot.regrown or made))
+
+
+def _noted(spot: Spot, length: int, sizes: Sequence[int], reshaped: bool) -> Spot:
+    """With what later layers need to know of this one."""
+    axes, placed = spot.anchors.axes, spot.anchors.placed
+    torn = reshaped and any(sizes[axis] == length for axis in set(axes) - set(spot.own_axes))
+    alone = spot.anchors.kind == "axis" and len(axes) == 1 and not spot.adrift
+    return spot._replace(
+        last=(sizes[axes[0]], spot.anchors.jump) if alone else spot.last,
+        regrown=spot.regrown and not placed,
+        torn=spot.torn or torn,
+    )
+
+
+def _slid_to_one(before: Anchors, route: Route) -> bool:
+    """Whether a window leaves one output along the position's axis. That is no summary."""
+    ones = [
+        step.axis
+        for step in _leading(route)
+        if type(step.map) is Window and step.map.size_out == 1 < step.map.kernel
+    ]
+    return before.kind == "axis" and len(before.axes) == 1 and before.axes[0] in ones
+
+
+def _count_along(array: Array, axis: int) -> int:
+    """How many different values the array has along an axis of its tensor, in its richest plane."""
+    others = tuple(other for other in range(array.ndim - 1) if other != axis)
+    return max(len(np.unique(np.fmax.reduce(plane, others))) for plane in array)

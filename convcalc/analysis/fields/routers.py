@@ -1,0 +1,62 @@
+"""Running the field pass for each input of a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+from convcalc import limits
+from convcalc.analysis.fields.flows import runs_over_positions
+from convcalc.analysis.fields.routing import OtherInputs, Router
+from convcalc.analysis.layout import position_axes
+from convcalc.analysis.shapes import Fitted
+from convcalc.errors import SpecError
+from convcalc.graph import Graph, TensorId
+
+
+class Routers:
+    """Makes the router of each of a graph's inputs."""
+
+    def __init__(self, graph: Graph, layouts: Sequence[str], fitted: Sequence[Fitted]) -> None:
+        self.graph, self.layouts, self.fitted = graph, layouts, fitted
+        self._alone: dict[int, Router] = {}  # each knows nothing of the other inputs
+
+    def of(self, wrt: int) -> Router:
+        return self._routed(wrt, partial(self._axes_of_others, wrt))
+
+    @cached_property
+    def _reached(self) -> set[int]:
+        nodes = set(range(len(self.graph.inputs)))
+        for index in self.graph.layers:
+            if any(source.node in nodes for source in self.graph.nodes[index].sources):
+                nodes.add(index)
+        return nodes
+
+    def _reach(self, tensors: Sequence[TensorId]) -> bool:
+        return len(self.layouts) > 1 and any(tensor.node in self._reached for tensor in tensors)
+
+    def _axes_of_others(self, wrt: int, tensor: TensorId) -> list[int]:
+        axes = set()
+        for other, layout in enumerate(self.layouts):
+            if other != wrt and position_axes(layout):
+                if other not in self._alone:
+                    self._alone[other] = self._routed(other, lambda tensor: [])
+                roles = self._alone[other].flows[tensor].roles
+                axes |= {axis for axis, role in enumerate(roles) if runs_over_positions(role)}
+        return sorted(axes)
+
+    def _routed(self, wrt: int, foreign: Callable[[TensorId], list[int]]) -> Router:
+        """Follow every fitted layer. Channels are told apart only if a first pass needs that."""
+        shape, others = self.fitted[wrt].output.shape, OtherInputs(self._reach, foreign)
+        for most_parts in (1, limits.CHANNEL_PARTS):
+            router = Router(TensorId(wrt), shape, self.layouts[wrt], most_parts, others)
+            for index, (node, layer) in enumerate(zip(self.graph.nodes, self.fitted, strict=False)):
+                try:
+                    if index != wrt:
+                        router.visit(index, node.sources, layer)
+                except SpecError as error:
+                    raise error.at(node.place, node.name) from None
+            if not router.wants_parts:
+                break
+        router.strands.finish()
+        return router
