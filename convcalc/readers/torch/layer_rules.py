@@ -24,6 +24,7 @@ from convcalc.readers.ops.composites import (
     stacked,
     tiled,
 )
+from convcalc.readers.torch.fourier_rules import inverse_transform
 from convcalc.readers.torch.index_rules import INDEX_RULES, indexed
 from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.operators import COPIES, Named
@@ -323,6 +324,7 @@ LAYER_RULES: dict[str, Rule] = {
     "instance_norm": partial(_running_norm, "InstanceNorm", "use_input_stats"),
     "layer_norm": partial(_layer_norm, "LayerNorm"),
     "rms_norm": partial(_layer_norm, "RMSNorm"),
+    "_fft_c2r": inverse_transform,
     "stft": _stft,
     "istft": _istft,
     **{name: partial(_running, name) for name in ("cumprod", "cummax", "cummin", "logcumsumexp")},

@@ -27,6 +27,10 @@ _DIMMING = 90
 # Among this many weights, one may be zero by chance.
 _CHANCE = 10_000
 
+# The spectrum of a kernel. For each axis, counted from the end: its length and the kernel's lags.
+# It is empty for a learned spectrum, which may be that of any kernel.
+Filter = dict[int, tuple[int, range]]
+
 
 class Lowering:
     """A rule gets this and a call's arguments, adds layers to `log`, and returns the last."""
@@ -37,6 +41,8 @@ class Lowering:
         self.read_by: str | None = None  # how values of the input, or random ones, first left torch
         self.hidden_work = False  # whether the model may have computed with them out of sight
         self.counted: set[int] = set()  # parameters, each on one layer
+        self.filters: dict[Tracked, tuple[int, Sequence[int], Filter]] = {}  # version and strides
+        self.filter_rows: dict[TensorId, Filter] = {}
         self._after_read: dict[TensorId, TensorId] = {}
         self._users: dict[tuple[Any, ...], int] = {}
         self._parameters: dict[int, TensorId] = {}
@@ -120,7 +126,32 @@ class Lowering:
                     mask = self.mask_of(self.tracker.value(parameter), parameter)
                 self._parameters[key] = self.log.keep(entry._replace(name=name, mask=mask), fit)
 
+    def filter_in(self, value: Tracked) -> Filter | None:
+        """The kernel whose spectrum a constant holds, if that is known."""
+        tensor, root = value.tensor(), value.root
+        if tensor is None or not tensor.is_complex():
+            return None
+        if root not in self.filters:
+            return {} if root.free and 0 not in tensor.stride() else None
+        version, strides, found = self.filters[root]
+        whole = all(
+            tensor.dim() >= -dim
+            and (tensor.size(dim), tensor.stride(dim)) == (root.shape[dim], strides[dim])
+            for dim in found
+        )
+        if not whole or version != root.version:
+            return None
+        if tensor.is_conj():  # that of the kernel reversed
+            return {dim: (n, range(-lags[-1], 1 - lags[0])) for dim, (n, lags) in found.items()}
+        return found
+
     def _constant(self, value: Tracked) -> TensorId:
+        row = self._row_of(value)
+        if (found := self.filter_in(value)) is not None:
+            self.filter_rows[row] = found
+        return row
+
+    def _row_of(self, value: Tracked) -> TensorId:
         self.count(value)
         if row := self._parameters.get(id(value.parameter)):
             return row
