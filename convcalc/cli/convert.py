@@ -1,10 +1,13 @@
 """`convcalc convert`."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from convcalc.cli.options import Force, Request, takes_network
+
+_BY_SUFFIX = {".py": "torch", ".json": "json"}
 
 
 @takes_network
@@ -13,7 +16,9 @@ def convert(
     to: Annotated[
         str | None,
         typer.Option(
-            "--to", metavar="yaml|torch", help="What to write. Default: torch for -o *.py, or yaml."
+            "--to",
+            metavar="yaml|json|torch",
+            help="What to write. Default: by the suffix of -o, or yaml.",
         ),
     ] = None,
     output: Annotated[
@@ -30,7 +35,8 @@ def convert(
     from convcalc import writers
     from convcalc.output.files import write_file
 
-    target = to.lower() if to is not None else "torch" if output.endswith(".py") else "yaml"
+    suffix = os.path.splitext(output)[1].lower()
+    target = to.lower() if to is not None else _BY_SUFFIX.get(suffix, "yaml")
     settings = request.overrides.keywords()
     # Both kinds of file are UTF-8, whatever the terminal's encoding.
     data = writers.convert(request.origin, target, **settings, expect=with_expect).encode()

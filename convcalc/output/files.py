@@ -12,7 +12,9 @@ from convcalc.errors import Place, SpecError
 def write_file(path: str | os.PathLike[str], content: bytes, force: bool = False) -> None:
     place, target = Place(os.fspath(path)), Path(path)
     try:
-        if target.exists() and not target.is_file() and not target.is_dir():
+        if target.is_dir() or place.file.endswith(("/", os.sep)):
+            raise SpecError("this names a folder", place, "give the name of a file in it")
+        if target.exists() and not target.is_file():
             target.write_bytes(content)  # a device or a pipe, which must stay what it is
             return
         if target.exists() and not force:

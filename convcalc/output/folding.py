@@ -18,10 +18,12 @@ class Folding:
         self.active = active
         self.small: set[int] = set()
         self.behind: dict[TensorId, list[TensorId]] = {}  # the rows that a small result comes from
-        if not (active and graph.captured):
+        if not active:
             return
-        paths = graph.captured.module.named_modules(remove_duplicate=False)
-        self._modules = {path.rpartition(".")[2] for path, _ in paths}
+        self._modules = set(graph.exported.modules if graph.exported else ())
+        if graph.captured:
+            paths = graph.captured.module.named_modules(remove_duplicate=False)
+            self._modules = {path.rpartition(".")[2] for path, _ in paths}
         returned = {block.output for block in graph.blocks}
         returned.update(one.tensor for block in graph.blocks for one in block.outputs)
         outputs = {one.tensor.node for one in graph.outputs}

@@ -102,7 +102,7 @@ def print_grid(columns: Sequence[Column]) -> None:
     console = Console(
         width=sum(widths) + _GAP * len(widths),
         force_terminal=colour,
-        color_system="auto" if colour else None,
+        color_system="standard" if colour else None,
     )
     for start in range(0, len(heights) or 1, _ROWS_AT_ONCE):
         rows = range(start, min(start + _ROWS_AT_ONCE, len(heights)))

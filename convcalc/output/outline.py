@@ -41,7 +41,10 @@ class Outline:
         # The small operations of a long captured model are one more level, below all its blocks.
         levels = max((block.name.count(".") + 1 for block in self.graph.blocks), default=0)
         self.full_depth = levels + 1
-        long = bool(self.graph.captured) and len(self.graph.layers) > SCREEN_ROWS
+        long = (
+            bool(self.graph.captured or self.graph.exported)
+            and len(self.graph.layers) > SCREEN_ROWS
+        )
         folds = long and (depth or 0) < self.full_depth and not report.network.rejection
         self.folding = Folding(report.network, folds)
         self.depth = self._fitting_depth() if depth is None else depth

@@ -20,9 +20,9 @@ def summary(result: Result) -> str:
         for noun in ("failure", "error", "warning")
         if counts[f"{noun}s"]
     ]
-    verified = f", {counts['verified']:,} verified with torch" if counts["verified"] else ""
+    verified = f", {counts['verified']:,} verified" if counts["verified"] else ""
     if partly := counts["partly_verified"]:
-        verified += f", {partly:,} that torch could check only in part"
+        verified += f", {partly:,} verified only in part"
     parts = [f"{checked} on {scope}{verified}", *found]
     return f"{'FAILED' if result.status else 'ok'}: {', '.join(parts)}"
 

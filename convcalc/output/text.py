@@ -64,7 +64,10 @@ def width(stream: TextIO | None = None) -> int | None:
 
 
 def coloured(stream: TextIO) -> bool:
-    return stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    if os.environ.get("NO_COLOR"):
+        return False
+    forced = os.environ.get("FORCE_COLOR", "").lower() not in ("", "0", "false")
+    return forced or (stream.isatty() and os.environ.get("TERM") != "dumb")
 
 
 def say(

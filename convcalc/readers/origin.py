@@ -5,7 +5,36 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from convcalc.errors import Place, SpecError
 from convcalc.graph import Graph
+
+STDIN = "<stdin>"
+
+
+class NeedsRunning(SpecError):
+    """Only running the file would show its network, and only `--model` ever runs one."""
+
+    def __init__(self, problem: str, place: Place | None = None) -> None:
+        super().__init__(problem, place)
+        self.name_command([])
+
+    def name_command(self, arguments: Sequence[str]) -> None:
+        """Word the fix as the command line that was given, with the file after `--model`."""
+        import shlex
+
+        file = self.place.file if self.place else "FILE"
+        file, words = "-" if file == STDIN else file, list(arguments)
+        found = [i for i, word in enumerate(words) if word == file and words[i - 1 : i] != ["-o"]]
+        if found and words[0] != "check":
+            words.insert(found[0], "--model")
+        else:
+            words = ["--model", file]
+        self.fix = f"if you trust it, run it: {shlex.join(['convcalc', *words])}"
+
+    def at(self, place: Place | None, subject: str | None = None) -> NeedsRunning:
+        super().at(place, subject)
+        self.name_command([])
+        return self
 
 
 class Overrides(NamedTuple):
@@ -35,4 +64,4 @@ class Origin(Protocol):
     """A network that has been read once, and can be lowered for any overrides."""
 
     def graph(self, overrides: Overrides) -> Graph:
-        """Its `input` is None if nothing gives one. `size` may be left to the caller."""
+        """Its `input.shape` is None if nothing gives one. `size` may be left to the caller."""

@@ -10,7 +10,7 @@ from convcalc.errors import SpecError, unknown
 from convcalc.readers.opening import open_source
 from convcalc.readers.origin import Overrides
 
-TARGETS = ("yaml", "torch")
+TARGETS = ("yaml", "json", "torch")
 
 
 def convert(
@@ -28,7 +28,7 @@ def convert(
     wrt: str | int | None = None,
     expect: bool = False,
 ) -> str:
-    """The text of a spec (`to="yaml"`) or of a `torch.nn.Module` (`to="torch"`).
+    """The text of a spec (`to="yaml"` or `"json"`) or of a `torch.nn.Module` (`to="torch"`).
 
     The source and the overrides are those of `analyze`. With `expect`, a spec gets today's
     figures as its expectations.
@@ -44,6 +44,7 @@ def convert(
         from convcalc.writers.torch_code import torch_code
 
         return torch_code(report_of(graph).network)
-    from convcalc.writers.spec import spec_text
+    from convcalc.writers.spec import as_json, spec_text
 
-    return spec_text(origin, overrides, graph, expect)
+    text = spec_text(origin, overrides, graph, expect)
+    return as_json(text) if to == "json" else text

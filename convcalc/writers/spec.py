@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -91,6 +92,24 @@ def spec_text(origin: Origin, overrides: Overrides, graph: Graph, expect: bool) 
     text = "\n".join([*lines, *_yaml_lines(_differing(ending, {})), ""])
     _need_readable(text, graph)
     return text
+
+
+def as_json(text: str) -> str:
+    """The spec that `spec_text` wrote, with its opening comments under `x-notes`."""
+
+    def typed(value: Any) -> Any:
+        # YAML's own types would turn the name of the layer 1.10 into 1.1.
+        if isinstance(value, Mapping):
+            return {key: typed(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [typed(inner) for inner in value]
+        return json.loads(value) if re.fullmatch("true|false|0|-?[1-9][0-9]*", value) else value
+
+    notes = [line[2:] for line in text.splitlines() if line.startswith("# ")]
+    content = ({"x-notes": notes} if notes else {}) | typed(
+        document.load(text.encode(), "the spec")
+    )
+    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
 def _why_frozen(graph: Graph, report: Report | None) -> list[str]:

@@ -60,6 +60,14 @@ PRINTED = f"{nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2))}\n"
         f"In [1]: model\nOut[1]: \n{PRINTED}",
         f"```\n{PRINTED}```",
         f"  (features): {PRINTED}",
+        ">>> model = " + SOURCE,
+        SOURCE.replace("8, 3)", "8, 3, padding=‘valid’, padding_mode=“zeros”)") + "print('it’s')",
+        "She wrote:\n> " + SOURCE.replace("\n", "\n> ") + "\nAny idea (thanks)?",
+        "> > " + PRINTED.replace("\n", "\n>> "),
+        f"%matplotlib inline\n!pip install torch\nmodel = {SOURCE}model.train()",
+        "Conv2d(3, 8, 3)\nMaxPool2d(2)\n",
+        "# mine\n  nn.Conv2d(3, 8,  # in, out\n            3),\n  nn.MaxPool2d(2),\n",
+        "```\nconv:8,k3 F.relu\n\nmaxpool:2\n```",
     ],
 )
 def test_text_is_read_as_people_paste_it(pasted, text):
@@ -85,6 +93,11 @@ PROGRAMS = [
     "import torch.nn as t\nfrom torch.nn import Conv1d as C\nmodel = t.Sequential(C(3, 4, 3))",
     "model = nn.Sequential(nn.LazyLinear(2))\nx = torch.ones(2, 3, 16)\nprint(model(x).shape)",
     "model = nn.Sequential(nn.PReLU(3))\nloss = nn.MSELoss()\nw = list(model.parameters())",
+    "a = [nn.PReLU()]\na.extend([nn.Conv1d(3, 5, 3), nn.PReLU()])\nmodel = nn.Sequential(*a)",
+    "model = nn.Sequential(nn.PReLU())\nmodel.extend([nn.Conv1d(3, 5, 3), nn.MaxPool1d(2)])",
+    "model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, activation=nn.GELU()))",
+    "model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, activation=nn.functional.gelu))",
+    "linear = nn.Linear(16, 2)\nmodel = nn.Sequential(linear)",
     "mid = 0\nmodel = nn.Sequential(nn.Conv1d(3, (mid or 64) * 2, 3))",
     "mid = None\nmodel = nn.Sequential(nn.Conv1d(3, mid or 0 or 5, 3, padding=2 and 1))",
     "mid = 7\nmodel = nn.Sequential(nn.Conv1d(3, mid or 1 // 0, 3, padding=0 and 4))",
@@ -238,7 +251,7 @@ ONE = "model = nn.Sequential(nn.Conv1d(3, 3, 1))\n"
         ("a = nn.Sequential()\n" + "a = nn.Sequential(a, a)\n" * 40, 41, "limit"),
         ("r = range(10**5)\nnn.Sequential(*[[a for a in r if 0] for b in r])", 2, "limit"),
         ("nn.Sequential()", 1, "no layers"),
-        ("nn.Conv1d(3, 3, 1)", 1, "no nn.Sequential"),
+        ("conv = nn.Conv1d(3, 3, 1)", 1, "no nn.Sequential"),
     ],
 )
 def test_what_the_text_leaves_open_is_refused_with_its_line(pasted, text, line, message):

@@ -231,7 +231,7 @@ def test_strict_fails_on_a_warning(cli, tmp_path):
 
 def test_check_verifies_with_torch(cli):
     result = cli("check", "specs/grouped.yaml", "--verify")
-    assert (result.returncode, "3 verified with torch" in result.stdout) == (0, True)
+    assert (result.returncode, "3 verified" in result.stdout) == (0, True)
 
 
 def test_every_shipped_spec_meets_expectations_of_its_own():

@@ -14,7 +14,12 @@ _FENCE = re.compile(r"```|~~~")
 _PROMPT = re.compile(r"(?:>>>|In \[\d*\]:)\s*")
 _CONTINUED = re.compile(r"\.\.\.:?\s*")
 _OUTPUT = re.compile(r"Out ?\[\d*\]:\s*")
+_QUOTED = re.compile(r"(?:>{1,2}(?!>)\s*)+")
+# A notebook's commands that change no variable.
+_MAGIC = re.compile(r"%%?(?:matplotlib|load_ext|autoreload|config|pip|conda|time$|capture)|![a-z]")
 _STRING_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|#.*""")
+_PLAIN_QUOTES = {"‘": "'", "’": "'", "“": '"', "”": '"'}
+_SMART_QUOTE = re.compile(f"{_STRING_OR_COMMENT.pattern}|[{''.join(_PLAIN_QUOTES)}]")
 _ASSIGNMENT = re.compile(r"([\w.]+(?:\s*,\s*[\w.]+)*)\s*(?::\s*[\w.\[\]]+\s*|[-+*/%]{1,2})?=(?!=)")
 _STATEMENT = re.compile(
     r"(?:import|del)\s|from\s+[\w.]+\s+import\s|(?:torch\.)?nn\.\w+\("
@@ -48,7 +53,33 @@ def rows_of(data: bytes) -> list[PastedLine]:
 
 
 def code_among(rows: list[PastedLine]) -> list[PastedLine]:
-    return [row for row in _typed(_fenced(rows)) if row.text]
+    rows = _typed(_fenced(_quoted(rows)))
+    return [_plainly_quoted(row) for row in rows if row.text and not _MAGIC.match(row.text)]
+
+
+def without_comment(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda found: found[0] * (found[0][0] != "#"), text).strip()
+
+
+def _plainly_quoted(row: PastedLine) -> PastedLine:
+    if row.text.isascii():
+        return row
+    return row._replace(text=_SMART_QUOTE.sub(lambda q: _PLAIN_QUOTES.get(q[0], q[0]), row.text))
+
+
+def _quoted(rows: list[PastedLine]) -> list[PastedLine]:
+    """Without the `> ` of a mail or a forum, if that is where the layers are."""
+    inside = {row.line: row.after(mark) for row in rows if (mark := _QUOTED.match(row.text))}
+    outside = (row.text for row in rows if row.line not in inside)
+    if not any("(" in row.text for row in inside.values()) or any(
+        "Sequential(" in t for t in outside
+    ):
+        return rows
+    return _marked(rows, inside)
+
+
+def _marked(rows: list[PastedLine], inside: dict[int, PastedLine]) -> list[PastedLine]:
+    return list(inside.values()) if is_printed(inside.values()) else _code(rows, inside)
 
 
 def is_printed(rows: Iterable[PastedLine]) -> bool:
@@ -62,7 +93,7 @@ def _fenced(rows: list[PastedLine]) -> list[PastedLine]:
         return rows
     spans = zip(fences[::2], [*fences[1::2], len(rows)], strict=False)
     inside = {row.line: row for start, end in spans for row in rows[start + 1 : end]}
-    return list(inside.values()) if is_printed(inside.values()) else _code(rows, inside)
+    return _marked(rows, inside)
 
 
 def _typed(rows: list[PastedLine]) -> list[PastedLine]:

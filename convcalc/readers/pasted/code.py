@@ -9,20 +9,24 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convcalc import limits
-from convcalc.errors import Place, SpecError, quoted
+from convcalc.errors import LimitError, Place, SpecError, quoted
 from convcalc.graph.builder import too_many
+from convcalc.readers.origin import NeedsRunning
 from convcalc.readers.pasted import modules
 from convcalc.readers.pasted.cleaning import PastedLine
 from convcalc.readers.pasted.constants import Constants, dotted
-from convcalc.readers.pasted.modules import USE_MODEL, Leaf, Module, Sequential
+from convcalc.readers.pasted.modules import Leaf, Module, Sequential
 from convcalc.readers.spec.dtypes import dtype_named
 from convcalc.readers.spec.oneline import LayerText, line_of_call
 from convcalc.readers.spec.settings import at
 
 _COMPOUND = re.compile(r"(class|def) \w|(for|while|if|with|try)\b[^#]*:\s*(?:#|$)")
-_RETURN_SELF = ("to", "cuda", "cpu", "eval", "float", "double", "half")
+_RETURN_SELF = ("to", "cuda", "cpu", "eval", "train", "float", "double", "half")
 _ONLY_LOOK = (*_RETURN_SELF, "parameters", "named_parameters", "state_dict", "load_state_dict")
+_FUNCTIONS = ("F.", "nn.functional.", "torch.")
+_MOST_CODE = 2**19  # Python's parser takes some hundred times the text's size in memory
 _OWN_NAMES = "give each layer its own: torch silently keeps only one of them"
+_NO_SEQUENTIAL = "there is no nn.Sequential here, and other code has to run"
 _OBSERVERS = ("print", "summary", "len")
 
 
@@ -39,18 +43,18 @@ def read_code(
         raise SpecError("the code is nested too deeply", Place(file)) from None
     first, second, *_ = [*reader.loose, None, None]
     if not any(isinstance(module, Sequential) for module in reader.loose):
-        fix = "put the layers in one, or after -l; a module with a forward goes after --model"
-        raise SpecError(
-            "there is no nn.Sequential here", first.place if first else Place(file), fix
-        )
+        raise NeedsRunning(_NO_SEQUENTIAL, first.place if first else Place(file))
     if second or not isinstance(first, Sequential):
         problem = "there are several modules here, and only a forward says how they connect"
-        raise SpecError(problem, second and second.place, f"paste one Sequential, or {USE_MODEL}")
+        raise NeedsRunning(problem, second.place if second else Place(file))
     return first, reader.constants.unused_settings()
 
 
 def _parsed(rows: Sequence[PastedLine], file: str) -> list[ast.stmt]:
     """With no blocks of statements, indentation means nothing, so any is accepted."""
+    if sum(len(row.text) for row in rows) > _MOST_CODE:
+        problem = f"this is no spec, and is past the limit of {_MOST_CODE >> 10} KiB for code"
+        raise LimitError(problem, Place(file), "give only the lines that build the network")
     for row in rows:
         if compound := _COMPOUND.match(row.text):
             problem = (
@@ -58,7 +62,9 @@ def _parsed(rows: Sequence[PastedLine], file: str) -> list[ast.stmt]:
             )
             if compound[1] == "class":
                 problem = "a class connects its layers in its forward, and pasted code is never run"
-            raise SpecError(problem, row.place(file), f"{USE_MODEL}, or paste only a Sequential")
+            raise NeedsRunning(problem, row.place(file))
+    if not any("Sequential" in row.text for row in rows):
+        raise NeedsRunning(_NO_SEQUENTIAL, rows[0].place(file) if rows else Place(file))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -100,17 +106,21 @@ class _Reader:
             case ast.AugAssign(target, operation, value) if dotted(target) not in self.held:
                 self._assign([target], ast.copy_location(ast.BinOp(target, operation, value), node))
             case ast.AugAssign(target, ast.Add(), value) if type(self._built(target)) is list:
-                self._built(target).extend(self._spent(self._list(value)))
+                self._extend(self._built(target), value)
             case ast.Expr(ast.Call(ast.Attribute(owner, "append" | "add_module"), values, [])) if (
                 dotted(owner) in self.held
             ):
                 self._append(self._built(owner), values)
+            case ast.Expr(ast.Call(ast.Attribute(owner, "extend"), [value], [])) if (
+                dotted(owner) in self.held
+            ):
+                self._extend(self._built(owner), value)
             case ast.Expr(ast.Call(ast.Name("print"), [value])):
                 self._assign([], value)
             case ast.Expr(value) | ast.Return(ast.expr() as value):
                 self._assign([], value)
             case _:
-                raise SpecError("this statement would have to run", fix=USE_MODEL)
+                raise NeedsRunning("this statement would have to run")
 
     def _append(self, owner: Any, values: Sequence[ast.expr]) -> None:
         match owner, values:
@@ -118,13 +128,25 @@ class _Reader:
                 owner.append(self._built(value))
             case Sequential(children), [*key, value] if len(key) < 2:
                 name = self.constants.value(key[0]) if key else str(len(children))
-                child = self._module(value)
-                if _named([(name, child)]).keys() & children.keys():
-                    raise SpecError(f"the name {quoted(name)} is taken", fix=_OWN_NAMES)
-                children[name] = child
-                self.loose.pop(child, None)
+                self._add_child(children, name, self._module(value))
             case _:
-                raise SpecError("this statement would have to run", fix=USE_MODEL)
+                raise NeedsRunning("this statement would have to run")
+
+    def _extend(self, owner: Any, value: ast.expr) -> None:
+        items = self._spent(self._list(value))
+        if isinstance(owner, list):
+            owner.extend(items)
+        elif isinstance(owner, Sequential) and all(isinstance(item, Module) for item in items):
+            for item in items:
+                self._add_child(owner.children, str(len(owner.children)), item)
+        else:
+            raise self._unusable(value, "a list of layers")
+
+    def _add_child(self, children: dict[str, Module], name: Any, child: Module) -> None:
+        if _named([(name, child)]).keys() & children.keys():
+            raise SpecError(f"the name {quoted(name)} is taken", fix=_OWN_NAMES)
+        children[name] = child
+        self.loose.pop(child, None)
 
     def _assign(self, targets: Sequence[ast.expr], value: ast.expr) -> None:
         built: Any = None
@@ -156,7 +178,7 @@ class _Reader:
         if node is None:
             return
         if dotted(node) in self.held:
-            raise SpecError(f"this may change {dotted(node)}, and it is never run", fix=USE_MODEL)
+            raise NeedsRunning(f"this may change {dotted(node)}, and it is never run")
         inner = list(ast.iter_child_nodes(node))
         match node:
             case ast.Call(function) if _last(function) in _OBSERVERS:
@@ -219,7 +241,7 @@ class _Reader:
 
     def _unusable(self, node: ast.expr, wanted: str) -> SpecError:
         problem = f"cannot read {quoted(ast.unparse(node))} as {wanted} without running it"
-        return SpecError(problem, self.place(node), USE_MODEL)
+        return NeedsRunning(problem, self.place(node))
 
     def _module(self, node: ast.expr) -> Module:
         if not isinstance(built := self._built(node), Module):
@@ -261,11 +283,11 @@ class _Reader:
                 self.loose.pop(child, None)
         else:
             layer = modules.module_type(name)
-            line = line_of_call(name, node, ignored=["process_group"])
+            line = line_of_call(name, node)
             if name == "Identity":  # takes any arguments, and ignores them
                 line = LayerText(name)
             positional = [self.constants.known(value) for value in line.positional]
-            keywords = [(key, self.constants.known(value)) for key, value in line.keywords]
+            keywords = [(key, self._argument(value)) for key, value in line.keywords]
             args = modules.arguments_of(
                 layer, LayerText(name, positional, keywords), self.constants.scope
             )
@@ -274,6 +296,10 @@ class _Reader:
             module = Leaf(layer, args, self.place(node), line.dtype)
         self.loose[module] = None
         return module
+
+    def _argument(self, node: ast.expr) -> ast.expr:
+        """`activation=F.gelu` names one of torch's functions, and no constant of the code."""
+        return node if dotted(node).startswith(_FUNCTIONS) else self.constants.known(node)
 
     def _children(self, node: ast.Call) -> dict[str, Module]:
         items = self._listed(node.args)

@@ -12,13 +12,13 @@ from convcalc.graph import Graph, Node
 from convcalc.graph.builder import Builder
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
+from convcalc.readers.origin import NeedsRunning
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.dtypes import DEFAULT, OneDtype
 from convcalc.readers.spec.expression import Scope
 from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
 from convcalc.readers.spec.settings import at
 
-USE_MODEL = "give the model itself, as in --model path/to/file.py:Name"
 # By exact name: somebody's own Swish, Permute or Conv need not be the spec's type of that name.
 MODULES = {
     layer.name: layer
@@ -50,11 +50,10 @@ def module_type(name: str) -> LayerType:
     if name in MODULES:
         return MODULES[name]
     same = [known for known in MODULES if known.lower() == name.lower()]
-    raise SpecError(
-        f"{quoted(name)} is no layer of torch.nn that convcalc knows, and text does not show"
-        " its forward",
-        fix=nearest(name, same) or USE_MODEL,
-    )
+    problem = f"{quoted(name)} is no layer of torch.nn that convcalc knows"
+    if same:
+        raise SpecError(problem, fix=nearest(name, same))
+    raise NeedsRunning(f"{problem}, and text does not show its forward")
 
 
 def arguments_of(layer: LayerType, line: LayerText, scope: Scope) -> dict[str, Any]:
@@ -62,7 +61,7 @@ def arguments_of(layer: LayerType, line: LayerText, scope: Scope) -> dict[str, A
 
 
 def lowered(top: Sequential, settings: Graph) -> Graph:
-    builder, dtype = Builder(settings), OneDtype()
+    builder, dtype = Builder(settings._replace(pasted=True)), OneDtype()
     first_use: dict[Leaf, int] = {}
 
     def add(sequential: Sequential) -> None:

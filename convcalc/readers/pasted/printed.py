@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,19 +14,23 @@ from convcalc.errors import Place, SpecError, quoted
 from convcalc.graph.builder import too_many
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit
+from convcalc.readers.origin import NeedsRunning
 from convcalc.readers.pasted import modules
 from convcalc.readers.pasted.cleaning import CHILD, PastedLine
-from convcalc.readers.pasted.modules import USE_MODEL, Leaf, Module, Sequential
+from convcalc.readers.pasted.modules import Leaf, Module, Sequential
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.expression import parse
 from convcalc.readers.spec.oneline import line_of_call
 from convcalc.readers.spec.settings import at
 from convcalc.shapes import Shape
+from convcalc.words import in_words
 
 ASSUMED = (
     "assuming that each printed layer is torch's own, with no hook such as weight_norm, and is used"
     " once: a module that is used twice has its parameters counted twice"
 )
+_USE_MODEL = "give the model's code with --model FILE.py"
+_LISTED_LAYERS = 40
 _MODULE = re.compile(r"(?:(\d{1,9}) x )?(\w+)\((.*\))?")
 _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 Read = tuple[LayerType, Mapping[str, Any]]
@@ -58,11 +63,14 @@ def read_printed(rows: Sequence[PastedLine], file: str) -> Sequential:
         if name == "Sequential" and arguments in (None, ")"):
             module = Sequential({}, place)
         elif arguments is None or top is None:
-            raise _not_a_chain(name, arguments is None, place)
+            raise _not_a_chain(name, arguments is None, place, rows)
         else:
             if (name, arguments) not in known:
-                with at(place):
-                    known[name, arguments] = _layer(name, arguments)
+                try:
+                    with at(place):
+                        known[name, arguments] = _layer(name, arguments)
+                except NeedsRunning as error:
+                    raise SpecError(error.problem, place, _line_to_edit(rows)) from None
             module = Leaf(*known[name, arguments], place)
         if not (child and open_ones):
             assert isinstance(module, Sequential)
@@ -107,14 +115,36 @@ def _names(label: str, count: str | None, parent: Sequential, place: Place) -> l
     return names
 
 
-def _not_a_chain(name: str, has_children: bool, place: Place) -> SpecError:
+def _not_a_chain(
+    name: str, has_children: bool, place: Place, rows: Sequence[PastedLine]
+) -> SpecError:
     if not has_children:
         problem = "this layer is in no Sequential, so nothing shows what it is connected to"
     elif name in modules.MODULES:
-        problem = f"a printed {name} does not show its settings"
+        return SpecError(f"a printed {name} does not show its settings", place, _USE_MODEL)
     else:
         problem = f"a printed {name} does not show its forward, so it need not be a chain of layers"
-    return SpecError(problem, place, USE_MODEL)
+    return SpecError(problem, place, _line_to_edit(rows))
+
+
+def _line_to_edit(rows: Sequence[PastedLine]) -> str:
+    """The fix for a printed class: its layers in the order of the print, for the user to mend."""
+    layers, left_out = [], []
+    for row in rows:
+        match = _MODULE.fullmatch(row.after(CHILD.match(row.text)).text)
+        if match and match[3] is not None and match[2] in modules.MODULES:
+            layers += [f"{match[2]}({match[3]}"] * min(int(match[1] or 1), _LISTED_LAYERS + 1)
+        elif match and match[3] is not None:
+            left_out.append(match[2])
+        elif match and (match[1] or match[2] in modules.MODULES):
+            return _USE_MODEL  # the lines inside it are not its layers, each taken once
+    if not 0 < len(layers) <= _LISTED_LAYERS:
+        return _USE_MODEL
+    missing = in_words([*list(dict.fromkeys(left_out))[:3], "what forward does between them"])
+    return (
+        f"{_USE_MODEL}; or put its layers in order, add {missing}, such as flatten, maxpool:2 or"
+        f" add:from=NAME, and run: convcalc -l {shlex.quote(' '.join(layers))}"
+    )
 
 
 def _layer(name: str, arguments: str) -> Read:
@@ -135,7 +165,7 @@ def _layer(name: str, arguments: str) -> Read:
 def _omitted(name: str, key: str, effect: str, values: str = "False or True") -> SpecError:
     return SpecError(
         f"a printed {name} does not show {key}, which {effect}",
-        fix=f"add {key}={values} to that line, or {USE_MODEL}",
+        fix=f"add {key}={values} to that line, or {_USE_MODEL}",
     )
 
 

@@ -5,7 +5,8 @@ No scalar is converted here, so that `032` never becomes octal and no tag ever b
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from convcalc import limits
@@ -19,6 +20,9 @@ _STRAYS = {
     b"```": ("a Markdown fence", "remove the lines that start with ```"),
 }
 _NOTHING = ("", "~", "null", "none")
+_SURROGATE_PAIR = re.compile(rb"\\(?:\\|u((?i:d[89ab][0-9a-f]{2}))\\u((?i:d[c-f][0-9a-f]{2})))")
+# Is given the document's first key or first item, and whether it is a key, as soon as that is read.
+CheckStart = Callable[[Any, bool], None]
 
 
 class Text(str):
@@ -85,7 +89,7 @@ def keyed(fields: Mapping[Any, Any], known: Iterable[str], what: str) -> dict[st
     return found
 
 
-def load(data: bytes, file: str) -> Any:
+def load(data: bytes, file: str, check_start: CheckStart | None = None) -> Any:
     """The file's one document; None if it is empty."""
     import yaml
 
@@ -93,14 +97,22 @@ def load(data: bytes, file: str) -> Any:
     if sum(map(data.count, b",:-[{\n")) > limits.YAML_SEPARATORS:
         limit = f"{limits.YAML_SEPARATORS:,} commas, colons, dashes, brackets and line ends"
         raise LimitError(f"past the limit of {limit}", Place(file))
+    data = _SURROGATE_PAIR.sub(_as_one_escape, data)
     try:
-        return _TreeBuilder(file).build(yaml.parse(data, yaml.CBaseLoader))
+        return _TreeBuilder(file, check_start).build(yaml.parse(data, yaml.CBaseLoader))
     except yaml.reader.ReaderError as error:
         raise SpecError(
             f"not text at byte {error.position}: {error.reason}", Place(file), "save it as UTF-8"
         ) from None
     except yaml.MarkedYAMLError as error:
         raise _malformed(error, data, file) from None
+
+
+def _as_one_escape(pair: re.Match[bytes]) -> bytes:
+    """JSON writes an emoji as two escapes, and YAML takes only one."""
+    if not pair[1]:
+        return pair[0]
+    return b"\\U%08x" % ord(bytes.fromhex((pair[1] + pair[2]).decode()).decode("utf-16-be"))
 
 
 def _malformed(error: Any, data: bytes, file: str) -> SpecError:
@@ -130,8 +142,8 @@ class _TreeBuilder:
         for name in ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
     )
 
-    def __init__(self, file: str) -> None:
-        self.file = file
+    def __init__(self, file: str, check_start: CheckStart | None) -> None:
+        self.file, self.check_start = file, check_start
         self.anchors: dict[str, Any] = {}
         self.merged = 0
 
@@ -180,6 +192,8 @@ class _TreeBuilder:
                 raise SpecError(f"a spec takes no YAML tag: {quoted(event.tag)}", value.place, fix)
             if event.anchor:
                 self.anchors[event.anchor] = value
+            if self.check_start and not values and len(open_ones) == 1:
+                self.check_start(value, type(open_ones[0][1]).__name__ == "MappingStartEvent")
             values.append(value)
         documents = [document for document in values if document != ""]
         if len(documents) > 1:

@@ -159,6 +159,10 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
             return scope[name] if name in scope else _word(name, scope, words)
         case ast.Attribute(_, name) if name in words:  # F.gelu
             return name
+        case ast.Call(ast.Attribute(_, name) | ast.Name(name)) if (
+            name.lower() in words
+        ):  # nn.GELU()
+            return name.lower()
         case ast.Tuple(items) | ast.List(items):
             values = [value(item) for item in items]
             for inner in values:

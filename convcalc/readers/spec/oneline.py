@@ -29,6 +29,7 @@ _BETWEEN_LAYERS = re.compile(
     r"(?<=\))\s*,\s*(?=[\w.]+\s*\(|$)|\s*(?:;|->|→)\s*|(?<![,:\s])\s+(?![\s,(])"
 )
 _COMMA, _SLASH = re.compile(","), re.compile("(?<!/)/(?!/)")
+_OF_AN_ENTRY = ("name", "from", "expect", "repeat")
 _ABBREVIATED = re.compile(r"([A-Za-z]{1,2})([-\d?(].*)")
 
 
@@ -69,6 +70,7 @@ def _read(text: str) -> list[LayerText]:
             fix=unclosed or "write it as Conv2d(3, 64, 3) or as conv:64,k3",
         )
     name, call, short = match.groups()
+    name = _type_of_function(name)
     if call is None:
         return short_lines(name, short or "")
     node = parse("layer" + call)
@@ -83,11 +85,25 @@ def _read(text: str) -> list[LayerText]:
     return [line]
 
 
+def _type_of_function(name: str) -> str:
+    """F.relu is ReLU. Other functions than the pointwise ones differ from their modules."""
+    owner, _, function = name.rpartition(".")
+    layer = BY_NAME.get(folded(function))
+    if owner not in ("F", "nn.functional", "torch.nn.functional") or layer is None:
+        return name
+    if not layer.pointwise:
+        problem = f"{name} does not take the arguments of the layer {layer.name}"
+        raise SpecError(
+            problem, fix=f"write it as {layer.name}(...), or give the code with --model"
+        )
+    return layer.name
+
+
 def line_of_call(name: str, call: ast.Call, ignored: Collection[str] = ()) -> LayerText:
     """A torch constructor's call, without the `ignored` keywords and those that place weights."""
     keywords = {str(word.arg): word.value for word in call.keywords}
     dtype = dtype_named(ast.unparse(keywords["dtype"])) if "dtype" in keywords else DEFAULT
-    left_out = ("device", "dtype", *ignored)
+    left_out = ("device", "dtype", "process_group", *ignored)
     kept = [(str(word.arg), word.value) for word in call.keywords if word.arg not in left_out]
     return LayerText(name, call.args, kept, dtype=dtype)
 
@@ -238,10 +254,13 @@ def _find(layer: LayerType, key: str) -> Param | None:
 def _param(layer: LayerType, key: str) -> Param:
     if param := _find(layer, key):
         return param
+    if folded(key) in _OF_AN_ENTRY:
+        fix = f'write it in a spec, as {{type: "{layer.name}(...)", {folded(key)}: ...}}'
+        raise SpecError(f"{key} is no argument of {layer.name}", fix=fix)
     if not layer.params:
         raise SpecError(f"{layer.name} takes no arguments, so not {quoted(key)}")
-    names = [param.name for param in layer.params]
-    raise unknown(f"argument of {layer.name}:", key, [*names, "name", "from", "expect", "repeat"])
+    names = [*(param.name for param in layer.params), *_OF_AN_ENTRY]
+    raise unknown(f"argument of {layer.name}:", key, names)
 
 
 def _is_flag(param: Param) -> bool:

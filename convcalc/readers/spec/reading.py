@@ -6,13 +6,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from convcalc import limits
+from convcalc import layers, limits
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.document import Text, place_of, placed
-from convcalc.readers.spec.entries import definitions_of, identifier, name_of, silences_of
+from convcalc.readers.spec.entries import (
+    definitions_of,
+    identifier,
+    name_of,
+    read_entry,
+    silences_of,
+)
 from convcalc.readers.spec.expansion import Expander
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import UNKNOWN, Scope, value_of
@@ -92,12 +98,16 @@ class Spec:
         scope: dict[str, Any] = {}
         for key, value in {**own, **overrides.vars}.items():
             name = identifier(key, "a variable")
-            appended = name == UNKNOWN or re.search(rf"\b{name}\b", " ".join(overrides.layers))
-            if name not in own and not appended:
+            if name not in own and name != UNKNOWN and not self._lines_use(name, overrides):
                 raise unknown("variable", name, map(str, own), place_of(key))
             with settings.at(place_of(value), name):
                 scope[name] = value_of(value, scope)
         return scope
+
+    def _lines_use(self, name: str, overrides: Overrides) -> bool:
+        """One-line layers need no `vars` for a variable that the request sets."""
+        lines = [*document.listed(self.fields.get("layers")), *overrides.layers]
+        return any(isinstance(line, str) and re.search(rf"\b{name}\b", line) for line in lines)
 
     def graph(self, overrides: Overrides) -> Graph:
         scope = self.variables(overrides)
@@ -199,6 +209,16 @@ class Contract(NamedTuple):
         size = None if several else overrides.size
         graph = self.model.graph(overrides._replace(contract=fields, size=size))
         return self.spec.annotated(graph, self.spec.variables(overrides))
+
+
+def refuse_a_false_start(first: Any, is_key: bool) -> None:
+    """Raises what the spec would, if none begins with this key or this layer."""
+    if not is_key:
+        with settings.at(place_of(first)):
+            for line in read_entry(first, {}).lines:
+                layers.find(line.type)
+    elif isinstance(first, str) and first != "<<":
+        Spec({first: VERSION if layers.folded(first) == "version" else None})
 
 
 def model_settings(overrides: Overrides, parameters: Sequence[str]) -> tuple[Graph, Scope]:
