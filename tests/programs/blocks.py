@@ -82,13 +82,13 @@ CONVOLUTIONS = [
           "x = <<nn.Conv1d({c}, {c}, 3)>>(torch.cat([x[..., :1].repeat(1, 1, 2), x], 2))"),
     Block("masked kernel", FIRST,
           "x = F.conv1d(x, <<nn.Parameter(torch.randn({c}, {c}, 5))>> * self.keep, padding=2)",
-          init="self.keep = nn.Buffer(torch.tensor({keep}))",
+          init="self.keep = torch.tensor({keep})",
           keep=([1.0, 1, 1, 0, 0], [1.0, 1, 0, 0, 0], [0.0, 1, 1, 1, 0])),
     Block("kernel masked in place", FIRST, """
           self.conv.weight.data.mul_(self.keep)
           x = self.conv(x)""", init="""
           self.conv = nn.Conv1d({c}, {c}, 3, padding=1)
-          self.keep = nn.Buffer(torch.tensor([1.0, 1, 0]))"""),
+          self.keep = torch.tensor([1.0, 1, 0])"""),
     Block("normalised kernel", FIRST, """
           kernel = <<nn.Parameter(torch.randn({c}, {c}, 3))>>.softmax(-1)
           x = F.conv1d(F.pad(x, (2, 0)), kernel)"""),

@@ -127,7 +127,8 @@ def scaled_dot_product(low: Lowering, call: Named) -> TensorId | None:
             return None
     hides = mask_kind(low, mask, lengths, true_hides=False)
     sources = [low.source(tensor) for tensor in (query, key, call.value)]
-    if call.enable_gqa and (copies := query.size(-3) // key.size(-3)) > 1:
+    grouped = getattr(call, "enable_gqa", False)  # new in torch 2.5
+    if grouped and (copies := query.size(-3) // key.size(-3)) > 1:
         sources[1:] = [repeated(low.log, source, -3, copies) for source in sources[1:]]
     causal, square = call.is_causal or hides == "future", lengths[0] == lengths[1]
     args = {"is_causal": causal and square, "scale": call.scale}
