@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from convcalc.api import lower, report_of
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
+from convcalc.library import open_report_of
 from convcalc.readers.opening import STDIN, is_onnx, open_file, open_source
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec.reading import Case, Contract, Spec
@@ -116,7 +117,12 @@ class Checker(NamedTuple):
                 if case is None and spec.has_input:
                     at_own_input = set(map(_identity, graph.expectations))
                 wanted = self._wanted(graph, case, at_own_input)
-                verdict = judge(partial(report_of, graph), wanted, True, self.verify)
+                verdict = judge(
+                    partial(report_of if self.strict else open_report_of, graph),
+                    wanted,
+                    True,
+                    self.verify,
+                )
             except Error as error:
                 verdict = Verdict(None, error, (), [problem_of(error)])
             checked.append(_located(file, case, verdict))

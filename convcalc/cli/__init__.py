@@ -37,10 +37,16 @@ Exit status: 0 fine, 1 the network is wrong, 2 the request is unusable.
 
 
 def _with_command(arguments: list[str]) -> list[str]:
-    """A bare word that is no file counts as a command, so that a misspelt one gets a suggestion."""
+    """A bare word that names no network counts as a command, so a misspelt one gets a hint."""
     first = arguments[0] if arguments else COMMANDS[0]
-    named = first in (*COMMANDS, *_OWN_OPTIONS) or (first.isalpha() and not os.path.exists(first))
+    named = first in (*COMMANDS, *_OWN_OPTIONS) or (first.isalpha() and not _is_source(first))
     return arguments if named else ["show", *arguments]
+
+
+def _is_source(word: str) -> bool:
+    from convcalc import examples
+
+    return os.path.exists(word) or word in examples.names()
 
 
 def _with_script_words(arguments: list[str]) -> list[str]:

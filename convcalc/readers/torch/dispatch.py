@@ -41,6 +41,7 @@ from convcalc.readers.torch.operators import (
 from convcalc.readers.torch.sequence_rules import (
     ATTENTION,
     SEQUENCE_RULES,
+    hint_is_overruled,
     kernels_may_differ,
     scaled_dot_product,
     unpacked,
@@ -159,8 +160,9 @@ class OperatorWatcher(internals.DispatchMode):
         if call.sig.name != ATTENTION or not kernels_may_differ(self.low, call.named):
             return call
         x = call.named.self
-        marked = self.low.log.masked(self.low.source(x), [0], known=False)
-        x = self.executor.alias("mask", marked, self.executor.backing(x), x, SAME)
+        if not hint_is_overruled(self.low, call.named):
+            marked = self.low.log.masked(self.low.source(x), [0], known=False)
+            x = self.executor.alias("mask", marked, self.executor.backing(x), x, SAME)
         changed = vars(call.named) | {"self": x, "key": x, "value": x, "is_causal": False}
         return call_of_function(call.op, tuple(changed.values()), {})
 

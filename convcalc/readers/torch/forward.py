@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
 from inspect import Parameter
 from operator import is_not
@@ -151,21 +152,35 @@ def named_tensors(returned: Any) -> dict[str, Tensor]:
     """Each tensor in what a module returned, by its index or key. Dots join nested ones."""
     if isinstance(returned, Tensor):
         return {"0": returned}
-    return dict(_tensors_below(returned, "", set()))
-
-
-def _tensors_below(value: Any, prefix: str, around: set[int]) -> Iterator[tuple[str, Tensor]]:
-    for key, item in _members(value):
+    named: dict[str, Tensor] = {}
+    for name, item in _items_below(returned, "", set()):
         if isinstance(item, Tensor):
-            yield f"{prefix}{key}", item
-        elif id(item) not in around:
-            yield from _tensors_below(item, f"{prefix}{key}.", around | {id(value)})
+            while name in named:  # as for the keys 0 and "0"
+                name += "_"
+            named[name] = item
+    return named
+
+
+def refuse_hidden_outputs(returned: Any) -> None:
+    """A set has no order, and a generator would compute its tensors after the run."""
+    for item in (returned, *(item for _, item in _items_below(returned, "", set()))):
+        members = item if isinstance(item, Set) else ()
+        if isinstance(item, Iterator) or any(isinstance(one, Tensor) for one in members):
+            problem = f"forward returned a {type(item).__name__}, whose tensors cannot be listed"
+            raise SpecError(problem, fix="return a list, a tuple or a dictionary")
+
+
+def _items_below(value: Any, prefix: str, around: set[int]) -> Iterator[tuple[str, Any]]:
+    for key, item in _members(value):
+        yield f"{prefix}{key}", item
+        if not isinstance(item, Tensor) and id(item) not in around:
+            yield from _items_below(item, f"{prefix}{key}.", around | {id(value)})
 
 
 def _members(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | deque | ValuesView):
         return list(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     if hasattr(value, "__dataclass_fields__"):
         return [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]

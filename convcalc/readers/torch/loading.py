@@ -10,7 +10,7 @@ import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -21,7 +21,7 @@ from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.example_call import example_call
 from convcalc.readers.torch.model import Model
 from convcalc.readers.torch.scripts import choosing
-from convcalc.readers.torch.scripts.running import Call, Ending, ScriptRun, failed_in_call
+from convcalc.readers.torch.scripts.running import Ending, ScriptRun, failed_in_call
 from convcalc.readers.torch.scripts.source import read_source
 from convcalc.readers.torch.usercode import described, place_of_error, staying_here
 
@@ -129,23 +129,18 @@ def _empty_module(path: str, as_main: bool) -> ModuleType:
 
 
 def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model:
-    """Without a name the file runs as a program. With one it runs as if it were imported."""
-    source = read_source(path)
-    script = _empty_module(path, as_main=not attribute)
-    run = ScriptRun(source, script, stops_at_call=not attribute)
+    """The file runs as a program, unless importing it would give the name."""
+    source, variable = read_source(path), attribute.partition(".")[0]
+    as_main = not attribute or source.only_a_program_assigns(variable)
+    script = _empty_module(path, as_main)
+    run = ScriptRun(source, script, variable)
     with run.allowances.in_force(), OnAvailableDevices(), ExitStack() as undo:
-        if attribute:
-            sys.modules.setdefault(script.__name__, script)
-        else:
+        if as_main:
             undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
             sys.modules["__main__"] = script
+        sys.modules.setdefault(script.__name__, script)
         run.run()
-        try:
-            name, found = (attribute, _attribute(script, attribute)) if attribute else _chosen(run)
-        except SpecError:
-            if attribute and run.ending:
-                raise _ended_early(run, run.ending) from None
-            raise
+        name, found = (attribute, _named(run, attribute)) if attribute else _chosen(run)
         try:
             module = _module(found, name, arguments)
         except NameError:  # for want of a line that did not run
@@ -154,7 +149,14 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
             raise
     call = run.calls.get(id(module))
     example = call and example_call(module, call.args, call.kwargs)
-    return Model(module, name.rpartition(".")[2], example, _notes(run, name, call))
+    return Model(module, name.rpartition(".")[2], example, _notes(run, name, module))
+
+
+def _named(run: ScriptRun, attribute: str) -> Any:
+    scope = SimpleNamespace(**run.variables | run.locals) if run.stops_at_call else run.module
+    if run.ending and run.ending.error and not hasattr(scope, run.wanted):
+        raise _ended_early(run, run.ending)
+    return choosing.unwrapped(_attribute(scope, attribute))
 
 
 def _chosen(run: ScriptRun) -> tuple[str, Any]:
@@ -198,14 +200,20 @@ def _ended_early(run: ScriptRun, ending: Ending) -> Error:
     return SpecError(f"the script fails before it calls a model: {problem}", place)
 
 
-def _notes(run: ScriptRun, name: str, call: Call | None) -> list[str]:
+def _notes(run: ScriptRun, name: str, module: nn.Module) -> list[str]:
+    call = run.calls.get(id(module))
     notes = [f"{problem}; the script went on without it" for problem in run.allowances.lacking]
     if call and run.stops_at_call:
         modules = choosing.outermost(run.variables | run.locals, [])
         others = [other for other, one in modules.items() if one is not call.module]
         note = f"this is the call of {name} at {call.place}"
-        notes.append(note + (f"; the script also has {', '.join(others)}" if others else ""))
-    if run.ending and (call is None or call is not run.call):
+        if others and not run.wanted:
+            note += (
+                f"; it leaves out {', '.join(others)}: name one, as in {run.source.path}:{others[0]},"
+                " or call them from one module"
+            )
+        notes.append(note)
+    if run.ending and not (run.call and module in run.call.module.modules()):
         how = "failed" if run.ending.error else "was stopped"
         notes.append(
             f"the script {how} at {run.ending.place} ({run.ending.cause}),"

@@ -194,7 +194,6 @@ def macs_each(call: OpCall, shape: Sequence[int]) -> Fraction | None:
         sig.aliases
         or is_pointwise(sig)
         or sig.name in REDUCING
-        or torch.Tag.reduction in sig.tags
         or (own and _WITHOUT_PRODUCTS.search(sig.name))
     )
     return Fraction(0) if free else None

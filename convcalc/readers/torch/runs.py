@@ -233,6 +233,7 @@ class Run:
 
     def _outputs(self, returned: Any) -> list[Output]:
         """In forward's order, but led by the first that is live and no state."""
+        forward.refuse_hidden_outputs(returned)
         tensors = forward.named_tensors(returned)
         if not tensors:
             raise SpecError(f"forward returned {type(returned).__name__}, which holds no tensor")

@@ -190,3 +190,15 @@ def test_a_module_keeps_its_name_beside_an_input_of_that_name():
     report = analyze(Namesakes(), [(1, 4, 16), (1, 4, 16)], wrt="audio")
     assert (report["text"].params, report["audio"].rf) == (4 * 4 * 3 + 4, (5,))
     assert [one.name for one in report.inputs] == ["text", "audio"]
+
+
+@pytest.mark.parametrize("pack", [lambda x, y: (x, {"a": y}.values()), lambda x, y: {0: y, "0": x}])
+def test_no_output_hides_another(pack):
+    report = analyze(Net(lambda m, x: pack(x, m.conv(x)), conv=conv()), (1, 4, 16))
+    assert len(report.outputs) == 2 and report.causal is False
+
+
+@pytest.mark.parametrize("pack", [set, iter])
+def test_outputs_that_cannot_be_listed_are_refused(pack):
+    with pytest.raises(SpecError, match="cannot be listed"):
+        analyze(Net(lambda m, x: (x, pack([m.conv(x)])), conv=conv()), (1, 4, 16))

@@ -377,7 +377,8 @@ def test_inside_inference_mode():
 def test_recording_loads_neither_the_compiler_nor_sympy():
     code = (
         "import sys, convcalc; from tests.readers.torch.test_models import Classifier;"
+        "heavy = {'sympy', 'torch._dynamo'} - set(sys.modules);"  # an old torch loads sympy itself
         "convcalc.analyze(Classifier(), (1, 2, 12));"
-        "assert not {'sympy', 'torch._dynamo'} & set(sys.modules)"
+        "assert heavy and not heavy & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -444,6 +444,8 @@ def checked_report(model):
 
 @pytest.mark.parametrize("name", EXACT)
 def test_reads_are_the_measured_ones(name):
+    if name == "grouped attention" and torch.__version__ < "2.5":
+        pytest.skip("enable_gqa is new in torch 2.5")
     report, used = checked_report(EXACT[name])
     assert report.exact
     measured = measured_reads(used, SHAPE)

@@ -141,7 +141,7 @@ FUTURE = torch.ones(16, 16).triu(1).bool()
         ({"mask": 0.5 * FUTURE.double()}, 0),  # the fused kernel hides whatever is not zero
     ],
 )
-def test_a_mask_that_torchs_kernels_read_differently_is_a_bound(options, ahead):
+def test_a_mask_that_torchs_kernels_read_differently_is_never_causal(options, ahead):
     model = encoder(**options).double()
     assert measured_reads(model, SHAPE)[5][-1] == 5 + ahead
     report = analyze(model, SHAPE, layout="NCT")

@@ -13,6 +13,13 @@ from convcalc.readers.torch import keras_models
 from convcalc.readers.torch.scripts.source import Source
 
 
+def unwrapped(thing: Any) -> Any:
+    """The module inside DataParallel or torch.compile."""
+    parallel = isinstance(thing, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    compiled = isinstance(thing, nn.Module) and "_orig_mod" in vars(thing).get("_modules", ())
+    return unwrapped(next(thing.children())) if parallel or compiled else thing
+
+
 def has_weights(module: nn.Module) -> bool:
     """Also for a module whose constructor is still running."""
     return "_modules" in vars(module) and any(part._parameters for part in module.modules())
@@ -45,7 +52,8 @@ def is_model_class(thing: Any, script: ModuleType) -> bool:
 
 def outermost(variables: Mapping[str, Any], built: Sequence[nn.Module]) -> dict[str, nn.Module]:
     """The modules that are part of no other, named by their variable or else by their type."""
-    named = {id(one): (name, one) for name, one in variables.items() if isinstance(one, nn.Module)}
+    modules = ((name, unwrapped(one)) for name, one in variables.items())
+    named = {id(one): (name, one) for name, one in modules if isinstance(one, nn.Module)}
     found = [(name, one) for name, one in named.values() if _may_be_model(one)]
     # A function that has returned leaves no variables.
     found = found or [(type(one).__name__, one) for one in built if _may_be_model(one)]

@@ -23,12 +23,11 @@ from convcalc.errors import Place
 from convcalc.readers.torch import keras_models, usercode
 from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.scripts.allowances import Allowances
-from convcalc.readers.torch.scripts.choosing import has_weights, is_accessory, is_model_class
+from convcalc.readers.torch.scripts.choosing import has_weights, is_accessory, is_model_class, unwrapped
 from convcalc.readers.torch.scripts.source import Source
 from convcalc.readers.torch.tensors import tensors_in
 
 _CALLS = (nn.Module.__call__.__name__, "forward")
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
 _SAVES = ("save", "save_file", "save_model", "save_pretrained", "save_weights")
 _WATCHED = frozenset((*_CALLS, *_EXPORTS, *_SAVES, "__init__", "backward", "start"))
@@ -51,10 +50,14 @@ class Ending(NamedTuple):
 
 
 class ScriptRun:
-    """With `stops_at_call` false, it runs until it would train or save."""
+    """A program stops at a call of its model, which is the variable `wanted` if that is given.
 
-    def __init__(self, source: Source, module: ModuleType, stops_at_call: bool) -> None:
-        self.source, self.module, self.stops_at_call = source, module, stops_at_call
+    A file that runs as if imported stops only where it would train or save.
+    """
+
+    def __init__(self, source: Source, module: ModuleType, wanted: str) -> None:
+        self.source, self.module, self.wanted = source, module, wanted
+        self.stops_at_call = module.__name__ == "__main__"
         self.allowances = Allowances(source, self._may_skip)
         self.variables = vars(module)
         self.variables["__builtins__"] = self.allowances.builtins()
@@ -130,21 +133,30 @@ class ScriptRun:
         module = _module_of(frame)
         if module is None or any(map(_is_preparing, _callers(frame))):
             return
-        while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:  # torch.compile's
-            module = next(module.children())
-        call = Call(module, *_arguments(frame), usercode.place_of_frame(frame))
-        if keras_models.is_symbolic(call.args):
-            return
-        self.calls.setdefault(id(module), call)
-        if self.stops_at_call and self._is_the_model(module):
+        call = Call(unwrapped(module), *_arguments(frame), self._place(frame))
+        if not keras_models.is_symbolic(call.args):
+            self._note_call(call, frame)
+
+    def _note_call(self, call: Call, frame: FrameType) -> None:
+        self.calls.setdefault(id(call.module), call)
+        if self.stops_at_call and self._is_the_model(call.module, frame):
             self._stop(frame, "it calls a model", call)
 
-    def _is_the_model(self, module: nn.Module) -> bool:
-        """One without weights may only prepare the data, unless the script has nothing else."""
+    def _own_frames(self, frame: FrameType) -> Iterator[FrameType]:
+        return (one for one in _callers(frame) if one.f_globals is self.variables)
+
+    def _place(self, frame: FrameType) -> Place | None:
+        return usercode.place_of_frame(next(self._own_frames(frame), frame))
+
+    def _is_the_model(self, module: nn.Module, frame: FrameType) -> bool:
+        if self.wanted:
+            values = (one.f_locals.get(self.wanted) for one in self._own_frames(frame))
+            return any(unwrapped(value) is module for value in values)
         if is_accessory(module):
             return False
         if has_weights(module):
             return True
+        # One without weights may only prepare the data, unless the script has nothing else.
         own = set(map(type, module.modules()))
         classes = (c for c in self.variables.values() if is_model_class(c, self.module))
         return own.issuperset(classes) and not any(map(has_weights, self.built))
@@ -155,10 +167,7 @@ class ScriptRun:
         others = (one if isinstance(one, tuple) else (one,) for one in arguments)
         args = next((one for one in others if any(True for _ in tensors_in(one))), None)
         if len(modules) == 1 and args and not any(map(_is_preparing, _callers(frame))):
-            call = Call(modules[0], args, {}, usercode.place_of_frame(frame))
-            self.calls.setdefault(id(call.module), call)
-            if self.stops_at_call:
-                self._stop(frame, "it hands its model over", call)
+            self._note_call(Call(unwrapped(modules[0]), args, {}, self._place(frame)), frame)
 
     def _may_skip(self, arguments: list[Any]) -> bool:
         """Whether a call of something missing can have no part in the model or its input."""
@@ -170,7 +179,7 @@ class ScriptRun:
 
     def _stop(self, frame: FrameType, cause: str, call: Call | None = None) -> NoReturn:
         if not self._over.is_set():
-            self.call, self.ending = call, Ending(cause, usercode.place_of_frame(frame))
+            self.call, self.ending = call, Ending(cause, self._place(frame))
             self._note_position([(one, one.f_lineno) for one in _callers(frame)][::-1])
             self._over.set()
         # Python waits for a pool's threads as it exits, so those cannot be left asleep.

@@ -49,10 +49,28 @@ class Source(NamedTuple):
             for line in range(node.lineno, node.handlers[0].lineno)
         }
 
+    def only_a_program_assigns(self, name: str) -> bool:
+        """Whether only a function, or `if __name__ == "__main__"`, gives it a value."""
+        binders = [s for cell in self.cells for s in cell.tree.body if name in _bound_by(s)]
+        return bool(binders) and all(
+            (isinstance(one, ast.FunctionDef) and one.name != name)
+            or (isinstance(one, ast.If) and "__name__" in ast.unparse(one.test))
+            for one in binders
+        )
+
     def assigned_once(self) -> set[str]:
-        names = (n for n in self.nodes() if isinstance(n, ast.Name))
-        counts = Counter(name.id for name in names if isinstance(name.ctx, ast.Store))
+        counts = Counter(name for cell in self.cells for name in _bound_by(cell.tree))
         return {name for name, count in counts.items() if count == 1}
+
+
+def _bound_by(code: ast.AST) -> Iterator[str]:
+    for node in ast.walk(code):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
 
 
 def read_source(path: str) -> Source:
