@@ -16,6 +16,7 @@ from typer.core import TyperGroup
 from convcalc import __version__
 from convcalc.errors import Error
 from convcalc.output.text import print_error, say
+from convcalc.readers.origin import NeedsRunning
 
 COMMANDS = ("show", "check", "trace", "solve", "plot", "convert", "layers", "examples", "schema")
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
@@ -112,6 +113,8 @@ def _run_command(arguments: list[str]) -> None:
     try:
         _app((command,) if command in COMMANDS else COMMANDS)(arguments, prog_name="convcalc")
     except Error as error:
+        if isinstance(error, NeedsRunning):
+            error.name_command(arguments)
         print_error(error)
         sys.exit(error.exit_status)
     finally:

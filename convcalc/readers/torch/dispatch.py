@@ -18,6 +18,7 @@ from convcalc.readers.torch import internals
 from convcalc.readers.torch.arithmetic_rules import PRODUCT_RULES, pointwise, reduction
 from convcalc.readers.torch.dry_runs import enlarged, order_is_certain
 from convcalc.readers.torch.executor import Executor, reads_only_shapes, run_constant, view_constant
+from convcalc.readers.torch.fourier_rules import note_filter
 from convcalc.readers.torch.layer_rules import (
     DROPOUTS,
     FUNCTION_RULES,
@@ -174,6 +175,7 @@ class OperatorWatcher(internals.DispatchMode):
         if decides and any(map(self.tracker.is_random, call.tensors)):
             self.executor.note_random_read()
         made = run_constant(self.executor, call)
+        note_filter(self.low, call, made)
         first = next(tensors_in(made), None)
         sums = sums_of(call, first.shape) if first is not None and first.numel() else None
         if sums and sums.terms:

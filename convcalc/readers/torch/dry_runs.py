@@ -80,7 +80,7 @@ _SHRINKING = {
     ),
     **dict.fromkeys(("padding", "output_padding", "padding_idx"), _each(lambda amount: 0)),
     **dict.fromkeys(("scale_factor", "scale_factors"), _each(lambda factor: 1.0)),
-    **dict.fromkeys(("n_fft", "win_length"), _each(lambda size: 2)),
+    **dict.fromkeys(("n_fft", "last_dim_size", "win_length"), _each(lambda size: 2)),
     **dict.fromkeys(("device", "pin_memory"), lambda value: None),
     "pad": _each(lambda amount: int(amount > 0)),
 }

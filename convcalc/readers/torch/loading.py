@@ -208,10 +208,8 @@ def _notes(run: ScriptRun, name: str, module: nn.Module) -> list[str]:
         others = [other for other, one in modules.items() if one is not call.module]
         note = f"this is the call of {name} at {call.place}"
         if others and not run.wanted:
-            note += (
-                f"; it leaves out {', '.join(others)}: name one, as in {run.source.path}:{others[0]},"
-                " or call them from one module"
-            )
+            note += f"; it leaves out {', '.join(others)}: name one, as in"
+            note += f" {run.source.path}:{others[0]}, or call them from one module"
         notes.append(note)
     if run.ending and not (run.call and module in run.call.module.modules()):
         how = "failed" if run.ending.error else "was stopped"

@@ -163,7 +163,10 @@ class Naming:
 
     def _unique(self, name: str) -> str:
         """A module's second call is NAME_2."""
-        names, free = self.builder.names, name
+        names = self.builder.names
+        if not names.prefix:  # the rows of the network's outputs have that name
+            name = re.sub(r"^outputs(?=\.|$)", "outputs_", name)
+        free = name
         while names.is_taken(free) or (free != name and names.prefix + free in self.modules):
             self.counts[names.prefix + name] += 1
             free = f"{name}_{self.counts[names.prefix + name] + 1}"

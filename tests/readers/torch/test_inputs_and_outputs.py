@@ -202,3 +202,11 @@ def test_no_output_hides_another(pack):
 def test_outputs_that_cannot_be_listed_are_refused(pack):
     with pytest.raises(SpecError, match="cannot be listed"):
         analyze(Net(lambda m, x: (x, pack([m.conv(x)])), conv=conv()), (1, 4, 16))
+
+
+def test_a_module_called_outputs_leaves_that_name_to_the_outputs():
+    heads = nn.ModuleList([conv(1), conv(1)])
+    model = Net(lambda m, x: [head(x).cumsum(2) for head in m.outputs], outputs=heads)
+    report = analyze(model, (1, 4, 16))
+    assert report["outputs.0"].rf == (None,)
+    assert [row.name for row in report.layers if row.name.startswith("outputs.")] == []

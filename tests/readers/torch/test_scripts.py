@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from textwrap import dedent
 
@@ -219,6 +220,35 @@ def test_a_named_model_is_not_trained_and_keeps_the_inputs_of_its_call(script, t
     rest = f"first, net = Net(9), Net()\nfirst({X})\nnet({X}).sum().backward()\nopen('later', 'w')"
     assert analyze(script(NET, rest, name="script.py:net")).output == OUTPUT
     assert not (tmp_path / "later").exists()
+
+
+def test_a_variable_of_the_main_program_can_be_named(script, tmp_path):
+    rest = f"""
+        def main():
+            first, second = Net(9), Net()
+            first({X})
+            second({X})
+            open("later", "w")
+        if __name__ == "__main__":
+            main()
+        """
+    assert "leaves out second: name one, as in script.py:second" in notes(
+        analyze(script(NET, rest))
+    )
+    assert analyze(script(NET, rest, name="script.py:second")).output == OUTPUT
+    assert not (tmp_path / "later").exists()
+
+
+def test_code_pasted_from_a_page(script):
+    assert analyze(script("It fails:\n```python", NET, f"Net()({X})\n```")).output == OUTPUT
+
+
+def test_only_model_runs_a_file_and_the_refusal_gives_the_command(cli, tmp_path):
+    (tmp_path / "my net.py").write_text(f"open('ran', 'w')\n{NET}")
+    result = cli("my net.py", "-i", "5,2,9", "--get", "rf", cwd=tmp_path)
+    assert result.returncode == 2 and not (tmp_path / "ran").exists()
+    command = shlex.split(result.stderr.rpartition("convcalc ")[2])
+    assert cli(*command, cwd=tmp_path).stdout == "3\n"
 
 
 def test_a_class_takes_arguments(script):

@@ -145,7 +145,11 @@ def test_a_mask_that_torchs_kernels_read_differently_is_never_causal(options, ah
     model = encoder(**options).double()
     assert measured_reads(model, SHAPE)[5][-1] == 5 + ahead
     report = analyze(model, SHAPE, layout="NCT")
-    assert not report.exact and report.causal is None
+    if "is_causal" in options:  # the fused kernel's reads include those of the plain code
+        assert report.exact and report.causal is False
+        assert report.trace([5]).positions[0][-1] == 5 + ahead
+    else:
+        assert not report.exact and report.causal is None
 
 
 def test_a_hint_that_agrees_with_its_mask_stays_exact():

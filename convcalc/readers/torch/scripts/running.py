@@ -23,7 +23,12 @@ from convcalc.errors import Place
 from convcalc.readers.torch import keras_models, usercode
 from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.scripts.allowances import Allowances
-from convcalc.readers.torch.scripts.choosing import has_weights, is_accessory, is_model_class, unwrapped
+from convcalc.readers.torch.scripts.choosing import (
+    has_weights,
+    is_accessory,
+    is_model_class,
+    unwrapped,
+)
 from convcalc.readers.torch.scripts.source import Source
 from convcalc.readers.torch.tensors import tensors_in
 

@@ -15,6 +15,7 @@ from textwrap import dedent
 from typing import NamedTuple
 
 from convcalc.errors import Place, SpecError
+from convcalc.readers.pasted.cleaning import code_among, rows_of
 
 # A notebook's own commands, such as %matplotlib and !pip, are no Python.
 _MAGIC = re.compile(r"^([ \t]*)[%!]+[A-Za-z].*", re.MULTILINE)
@@ -101,8 +102,15 @@ def _cell(file: str, text: str) -> Cell:
     try:
         tree = ast.parse(text, file)
     except SyntaxError:
-        text = _MAGIC.sub(r"\1pass", dedent(text))
+        text = _as_pasted(text)
         tree = ast.parse(text, file)
     if not os.path.isfile(file):  # TorchScript and tracebacks look the text up by its name
         linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     return Cell(file, tree)
+
+
+def _as_pasted(text: str) -> str:
+    """Without what came along from a notebook, a terminal or a page. Lines keep their numbers."""
+    rows = rows_of(_MAGIC.sub(r"\1pass", text).expandtabs().encode())
+    code = {row.line: " " * (row.column - 1) + row.text for row in code_among(rows)}
+    return dedent("\n".join(code.get(row.line, "") for row in rows))
