@@ -51,14 +51,34 @@ def judge(
         found, problems = _after_rejection(error, expectations)
     verification = verify(report) if verify and report else None
     for layer, message in verification.disagreements if verification else ():
+        assert verification
         nodes = report.network.graph.nodes if report else ()
         place = next((node.place for node in nodes if node.name == layer), None)
         problems.append(
-            Problem("error", "verify", f"torch disagrees at {layer}: {message}", place, layer)
+            Problem(
+                "error",
+                "verify",
+                f"{verification.runtime} disagrees at {layer}: {message}",
+                place,
+                layer,
+            )
         )
     assumptions = report.network.graph.assumptions if report else ()
     problems += [Problem("note", ASSUMED, assumption) for assumption in assumptions]
     return Verdict(report, error, found, problems, verification)
+
+
+def _with_sizes(error: ShapeError) -> Problem:
+    """The error, and other sizes of the input that would work."""
+    from convcalc.solver.nearest import is_merge, nearest_sizes
+
+    network = error.report.network if error.report else None
+    if not (network and (sizes := nearest_sizes(network))):
+        return problem_of(error)
+    # A model whose branches meet at other sizes is sound, and often a library's.
+    if network.graph.frozen and is_merge(network.rejection):
+        return problem_of(error)._replace(fix=f"resize or pad the input: {sizes}")
+    return problem_of(error, [sizes])
 
 
 def _after_rejection(
@@ -73,10 +93,7 @@ def _after_rejection(
         actual = f"{node.layer.name}, which is an error in the model's code and no misfit"
         found = [outcome._replace(passed=False, actual=actual) for outcome in found]
     if not (found and all(outcome.passed for outcome in found)):
-        from convcalc.solver.trials import nearest_sizes
-
-        sizes = nearest_sizes(network) if network else None
-        problems = [problem_of(error, [sizes] if sizes else ())]
+        problems = [_with_sizes(error)]
         return found, problems + [failure(None, outcome) for outcome in found if not outcome.passed]
     # The rejection was wanted, so whatever else is expected has to hold before it.
     reached = (

@@ -143,11 +143,11 @@ def _fit(
     layer = call.layer
     if layer.looks_up_ids and not first.raw:
         problem = "needs integer token ids, but an earlier layer has computed with them"
-        raise Rejection(index, call, Quirk(problem, "put it first"))
+        raise Rejection(index, call, Quirk(problem))
     dtype = _dtype_after(node, layer, fit, inputs)
     if owner and owner.fit.weights != fit.weights:
         problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
-        raise Rejection(index, call, Misfit(problem, "give both the same sizes, or remove shares"))
+        raise Rejection(index, call, Misfit(problem, {}))
     if len(fit.shape) > limits.RANK or max(per_sample(fit.shape), default=0) > limits.NUMBER:
         problem = f"the output is past the limit of {limits.RANK} axes below 2**63"
         raise LimitError(f"{node.name}: {problem}", node.place)

@@ -46,7 +46,11 @@ def _glu(call: Call, args: Args) -> Fit:
     axis = call.axis(args.dim)
     size = call.size(axis)
     if size % 2:
-        raise Misfit(f"cannot halve axis {axis}, of size {size}", "set dim to an axis of even size")
+        raise Misfit(
+            f"cannot halve axis {axis}, of size {size}",
+            {"dim": call.channel_axis or 1},
+            checks.longer(call, axis, 1),
+        )
     halves = Window(size, kernel=2, dilation=size // 2)
     return Fit(with_axis(call.shape, axis, size // 2), ([Along(axis, halves)],))
 

@@ -7,6 +7,7 @@ from typing import Any
 from convcalc.indexing.maps import Chunks, Dense, IndexMap, Prefix, Repeat, Whole
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import REMOVED, Wants
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.dense import linear_weights
 from convcalc.layers.kinds import Misfit
@@ -40,8 +41,8 @@ def _keys(args: Args, length: int) -> IndexMap:
     chunk, window = args.chunk or 1, args.window or args.chunk
     if window < chunk:
         raise Misfit(
-            f"a window of {window} does not cover a chunk of {chunk}",
-            f"the window counts the steps up to the chunk's end: give at least {chunk}",
+            f"a window of {window} does not cover a chunk of {chunk}, up to whose end it counts",
+            {"window": chunk},
         )
     return Chunks(length, chunk, window, args.causal, _ahead(args))
 
@@ -56,17 +57,15 @@ def _attend(call: Call, args: Args, width_name: str, heads_name: str, prefix: st
     scratch = 6 * elements(call.shape) + _scores(call, args, heads, length)
     scratch += 2 * length * length * _is_masked(args)
     weights = _projections(width, args.bias, prefix)
-    advice = "it attends to later steps: mask them with causal=True"
-    return Fit(
-        call.shape, (steps,), weights, macs, roles=roles, scratch=scratch, leak_advice=advice
-    )
+    cause = "it attends to later steps"
+    return Fit(call.shape, (steps,), weights, macs, roles=roles, scratch=scratch, leak_cause=cause)
 
 
 def _attention(call: Call, args: Args) -> Fit:
     fit, width = _attend(call, args, "embed_dim", "num_heads"), args.embed_dim
     for name in ("kdim", "vdim"):
         if getattr(args, name) not in (None, width):
-            raise Misfit(f"in self-attention {name} must be embed_dim, {width}", f"remove {name}")
+            raise Misfit(f"in self-attention {name} must be embed_dim, {width}", {name: REMOVED})
     extra = dict.fromkeys(["bias_k", "bias_v"] if args.add_bias_kv else [], (1, 1, width))
     added_keys = bool(args.add_bias_kv) + bool(args.add_zero_attn)
     macs = fit.macs + 2 * elements(call.shape) * added_keys
@@ -100,7 +99,8 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
         raise Misfit(
             f"got {shape_text(call.shape)} and a memory of {shape_text(memory)}, which may differ"
             f" only in length, on axis {axis}",
-            "give both the same batch and width, and check batch_first",
+            {"batch_first": not args.batch_first},
+            Wants((*memory[:-1], width), 1),
         )
     length, remembered = per_sample(call.shape)[axis], per_sample(memory)[axis]
     steps = [

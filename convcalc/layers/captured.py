@@ -9,6 +9,7 @@ from convcalc.errors import SpecError
 from convcalc.indexing.maps import Dense, Frames, Prefix, Shuffled, Whole, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
 from convcalc.layers import checks, conv, kinds, merge
+from convcalc.layers.causes import Wants
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, Function, LayerType, Order, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.layers.reduce import SUM
@@ -84,13 +85,15 @@ def _frames(call: Call, args: Args) -> Fit:
 def _matmul(call: Call, args: Args) -> Fit:
     left, right = call.shapes
     if not left or not right:
-        raise Misfit("cannot matmul a scalar", "use mul")
+        raise Misfit("cannot matmul a scalar")
     first, second = (1, *left)[-max(len(left), 2) :], (*right, 1)[: max(len(right), 2)]
     if first[-1] != second[-2]:
         raise Misfit(
             f"cannot matmul {shape_text(left)} and {shape_text(right)}: {first[-1]} columns meet"
             f" {second[-2]} rows",
-            "transpose one of them, or match those sizes",
+            Wants((*right[:-2], *right[-2:][::-1]), 1),
+            Wants((*left[:-2], *left[-2:][::-1])),
+            Wants((*left[:-1], second[-2])),
         )
     inner, rows, columns = call.size(-1), first[-2], second[-1]
     shape = (*broadcast(call, first[:-2], second[:-2]).shape, rows, columns)
@@ -120,7 +123,6 @@ def _attend(call: Call, args: Args) -> Fit:
     if min(map(len, call.shapes[:3])) < 2 or query[-1] != key[-1] or key[-2] != value[-2]:
         raise Misfit(
             f"got {', '.join(map(shape_text, call.shapes))}, needs …×L×E, …×S×E and …×S×V",
-            "give the query, the key and the value, each with its features last",
         )
     batch = broadcast(call, query[:-2], key[:-2], value[:-2]).shape
     length, span, width = call.size(-2), call.size(-2, key), call.size(-1, value)
@@ -146,8 +148,8 @@ def _attend(call: Call, args: Args) -> Fit:
         )
     function = Function("attention", (0,) if args.false_hides else ())
     macs = elements(batch) * length * span * (call.size(-1) + width)
-    advice = "it attends to later steps: mask them with is_causal=True"
-    return Fit((*batch, length, width), routes, macs=macs, leak_advice=advice, function=function)
+    cause = "it attends to later steps"
+    return Fit((*batch, length, width), routes, macs=macs, leak_cause=cause, function=function)
 
 
 def _attend_in_torch(

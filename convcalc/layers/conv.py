@@ -8,6 +8,7 @@ from typing import Any
 from convcalc.indexing.maps import Blocks, Dense, Spread, Window
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import REMOVED
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.layers.pad import padding_map
@@ -35,7 +36,7 @@ def _mix_channels(call: Call, args: Args, axis: int, transposed: bool = False) -
     checks.divides(groups, "groups", size_in, "in_channels")
     # A lazy transposed convolution rounds its output channels down instead.
     refusal = Quirk if transposed and call.layer.hidden else Misfit
-    checks.divides(groups, "groups", size_out, "out_channels", refusal)
+    checks.divides(groups, "groups", size_out, "out_channels", refusal=refusal)
     return Along(axis, Blocks(size_in, size_out, groups))
 
 
@@ -53,10 +54,16 @@ def _fit(
     return Fit(shape, (steps,), weights, macs, roles=call.channels_first(rank), scratch=scratch)
 
 
+def spans(args: Args) -> list[int]:
+    """How many inputs the kernel covers on each axis."""
+    dilations = getattr(args, "dilation", (1,) * len(args.kernel_size))
+    return [d * (k - 1) + 1 for k, d in zip(args.kernel_size, dilations, strict=True)]
+
+
 def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
     if not isinstance(args.padding, str):
         if args.padding[index] < 0 and args.padding_mode == "zeros":
-            raise Misfit("padding must not be negative", "crop in a layer of its own")
+            raise Misfit("padding must not be negative", {"padding": REMOVED})
         return args.padding[index], args.padding[index]
     stride, total = args.stride[index], args.dilation[index] * (args.kernel_size[index] - 1)
     time_axis = call.time_axis if call.time_axis in axes else axes[0]
@@ -67,7 +74,7 @@ def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
     if args.padding == "same" and stride > 1:
         raise Misfit(
             f"padding='same' needs stride 1, not {stride}",
-            f"use padding={total // 2}, or tf_same, which takes any stride",
+            {"padding": tuple(span // 2 for span in spans(args))},
         )
     if args.padding == "tf_same":
         total = max(total - (call.size(axes[index]) - 1) % stride, 0)
@@ -81,7 +88,7 @@ def _need_whole_tuples(call: Call, args: Args) -> None:
     if isinstance(given, tuple | list) and len(given) == 1:
         raise Quirk(
             f"with padding_mode {args.padding_mode}, a 1-tuple {name} does not reach every axis",
-            f"set {name}={given[0]}",
+            {name: given[0]},
         )
 
 
@@ -133,16 +140,17 @@ def _conv_transpose(call: Call, args: Args) -> Fit:
     settings = args.kernel_size, args.stride, args.dilation, args.padding, args.output_padding
     for axis, kernel, stride, dilation, padding, extra in zip(axes, *settings, strict=True):
         if extra >= max(stride, dilation):
+            steps_up = zip(args.output_padding, args.stride, strict=True)
             raise Misfit(
                 f"output_padding {extra} must be below the stride or the dilation",
-                f"use at most {max(stride, dilation) - 1}, or less padding",
+                {"output_padding": tuple(min(one, step - 1) for one, step in steps_up)},
             )
         spread = Spread(call.size(axis), kernel, stride, dilation, padding, extra)
         if spread.size_out < 1:
             raise Misfit(
                 f"got {shape_text(call.shape)}: padding {padding} crops axis {axis} to"
                 f" {spread.size_out}",
-                "use less padding, or a larger input",
+                {"padding": REMOVED},
             )
         steps.append(Along(axis, spread))
         sizes.append(spread.size_out)

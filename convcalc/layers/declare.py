@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 from convcalc.errors import NeedsBatch, SpecError
 from convcalc.indexing.steps import Route
+from convcalc.layers.causes import Rank
 from convcalc.layers.free_batch import kept_apart
 from convcalc.layers.kinds import INTEGER, Kind, Misfit
-from convcalc.shapes import Dim, Shape, batch_axes, shape_text
+from convcalc.shapes import Dim, Shape, shape_text
 
 Args = SimpleNamespace
 REQUIRED: Any = object()
@@ -68,8 +69,7 @@ class Fit(NamedTuple):
     scratch: int = 0  # elements that torch holds while it runs, beyond inputs and outputs
     macs_exact: bool = True  # false where the cost is unknown, so that `macs` is a lower bound
     order: Order | None = None  # of the output, where it is known for certain
-    # Why the layer reads the whole of an axis and how to stop it, should that axis be time.
-    leak_advice: str = ""
+    leak_cause: str = ""  # why it reads ahead, should the axis that it reads whole be time
     leaks_in_training: bool = False  # in train mode it would read all its positions at once
     function: Function | None = None  # where the arguments decide it, in place of the type's
 
@@ -94,7 +94,7 @@ class Call:
         self.shape: Shape = shapes[0] if shapes else ()
         self.train = train
         self.time_axis = time_axis  # of the first input, where it has one
-        self.channel_axis = channel_axis  # where weights last put its channels; it words fixes
+        self.channel_axis = channel_axis  # where weights last put its channels
         self.inferred: dict[str, Any] = {}
 
     def infer(self, args: Args, name: str, value: Any) -> Any:
@@ -116,8 +116,9 @@ class Call:
         rank = max(len(self.shape) + extra, 1)
         if not -rank <= dim < rank:
             raise Misfit(
-                f"{name}={dim} is not an axis of {shape_text(self.shape)}",
-                f"use {-rank} to {rank - 1}",
+                f"{name}={dim} is not an axis of {shape_text(self.shape)}, whose axes go from"
+                f" {-rank} to {rank - 1}",
+                {name: rank - 1 if dim > 0 else 0},
             )
         return dim % rank
 
@@ -136,38 +137,14 @@ class Call:
         if any(rank == len(form) for form in forms):
             return
         wanted = " or ".join(shape_text(form) for form in forms)
-        raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", self._rank_fix(forms))
-
-    def _rank_fix(self, forms: Sequence[str]) -> str:
-        rank = len(self.shape)
-        least, most = min(map(len, forms)), max(map(len, forms))
-        named = self.given.get("num_features")
-        batched = 0 in batch_axes(self.shape) or self.channel_axis == 1
-        batched |= rank > 1 and self.shape[0] != named == self.shape[1]
-        own_rank = 1 if rank == 2 and self.layer.flat else rank - 2
-        if self.layer.unranked_name and own_rank in (1, 2, 3) and (batched or rank > most):
-            return f"use {self.layer.unranked_name}{own_rank}d"
-        if rank > most:
-            ones = [axis for axis in range(1, rank) if self.shape[axis] == 1]
-            spare = [axis for axis in ones if axis != self.channel_axis]
-            step = f"squeeze({spare[-1]})" if spare and rank == most + 1 else f"Flatten({most - 1})"
-            if self.channel_axis == 1 and forms[0] in _CHANNELS_LAST:
-                step += f" {_CHANNELS_LAST[forms[0]]}"
-            return f"put {step} before it"
-        if not batched:
-            steps = " ".join(["unsqueeze(0)"] * (least - rank))
-            return f"an axis is missing: put {steps} before it, or give the input a batch axis"
-        has_channels = self.channel_axis == 1 and forms[0].startswith("NC")
-        missing = min(len(form) for form in forms if "N" in form) - rank
-        steps = " ".join([f"unsqueeze({rank if has_channels else 1})"] * missing)
-        return f"an axis is missing: put {steps} before it"
+        raise Misfit(f"got {shape_text(self.shape)}, needs {wanted}", Rank(forms))
 
     def need_axes(self, least: int) -> None:
         if len(self.shape) < least:
             raise Misfit(
                 f"got {shape_text(self.shape)}, needs at least {least} "
                 + ("axis" if least == 1 else "axes"),
-                "add the missing axis to the input, or with unsqueeze",
+                Rank(["?" * least]),
             )
 
     def spatial(self, rank: int, unbatched: bool = True) -> range:
@@ -274,7 +251,6 @@ class LayerType(NamedTuple):
         return Args(**values)
 
 
-_CHANNELS_LAST = {"NLC": "transpose(1, 2)", "LNC": "permute(2, 0, 1)"}  # from NCL
 POSITION_LETTERS = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 

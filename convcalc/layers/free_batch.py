@@ -11,6 +11,7 @@ from operator import index
 
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Along, Merge, Permute, Route, Split
+from convcalc.layers.causes import Elements
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import (
     BatchMultiple,
@@ -31,19 +32,19 @@ def rearranged(source: Shape, sizes: Sequence[Dim]) -> Shape:
         raise Misfit(f"sizes must be positive, with at most one -1, not {shape_text(sizes)}")
     old, new = batch_axes(source), batch_axes(sizes)
     if len(new) > len(old):
-        raise Misfit(f"got {shape_text(source)}, which has no free batch N", "write -1 or its size")
+        raise Misfit(f"got {shape_text(source)}, which has no free batch N", Elements(tuple(sizes)))
     known, total = abs(elements(sizes)), elements(source)
     if old and not new and (-1 not in sizes or total % known):
         if sizes[:1] != (-1,) or old != [0]:
             raise NeedsBatch("write N for the batch, or give the input a number in its place")
         raise Misfit(
             f"got {shape_text(source)}, which is {total} values a sample, not {known}",
-            f"make the sizes after the -1 multiply to {total}",
+            Elements(tuple(sizes)),
         )
     if total % known or (-1 not in sizes and known != total):
         raise Misfit(
             f"cannot arrange {shape_text(source)}, {total} values, as {shape_text(sizes)}",
-            f"use sizes that multiply to {total}; one of them may be -1",
+            Elements(tuple(sizes)),
         )
     shape = tuple(total // known if size == -1 else size for size in sizes)
     return _with_batch(source, shape, new[0] if new else sizes.index(-1)) if old else shape

@@ -6,16 +6,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from convcalc.errors import nearest, quoted
+from convcalc.layers.causes import Cause
 from convcalc.shapes import holds_batch
 
 
 class Misfit(Exception):
-    """A layer does not fit its input or its own arguments. The walk adds which layer and where."""
+    """A layer does not fit its input or its own arguments. The walk adds which layer and where.
 
-    def __init__(self, problem: str, fix: str | None = None) -> None:
+    A rule gives causes, likeliest first. Text is for a fix that is no edit of the graph, such as
+    a cast, and is shown as it is.
+    """
+
+    def __init__(self, problem: str, *causes: Cause | str | None) -> None:
         super().__init__(problem)
         self.problem = problem
-        self.fix = fix
+        self.fix = next((one for one in causes if isinstance(one, str)), None)
+        self.causes = [one for one in causes if not isinstance(one, str | None)]
 
 
 class Quirk(Misfit):
@@ -49,7 +55,7 @@ class Kind(NamedTuple):
             raise Quirk(
                 f"{name} has {len(value)} values for {rank} position "
                 + ("axis" if rank == 1 else "axes"),
-                "give one value, or one for each axis",
+                {name: value[0]} if value else None,
             )
         return tuple(value)
 

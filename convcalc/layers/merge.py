@@ -12,33 +12,38 @@ from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Repeat, Segment
 from convcalc.indexing.steps import Along, Merge, Step
 from convcalc.layers import kinds
+from convcalc.layers.causes import Cause, Wants
 from convcalc.layers.declare import Args, Backend, Call, Fit, Function, LayerType, Param
 from convcalc.layers.kinds import Misfit
 from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, with_axis
 
 
 def _conflict(
-    call: Call, first: Shape, second: Shape, axis: int, joining: bool = False
+    call: Call, first: Shape, second: Shape, axis: int, joined: int | None = None
 ) -> Exception:
-    """Two inputs differ on `axis`, counted from the end."""
+    """Two inputs differ on `axis`, counted from the end. They may on the axis `joined`."""
     pair = first[axis], second[axis]
     if batch_axes(pair) and (len(first) == len(second) or N not in pair):
         return NeedsBatch()
     front = max(len(first), len(second)) + axis
-    if len(first) != len(second):
-        fix = "shapes align at their last axis: unsqueeze the shorter one"
-    elif front == (1 if call.channel_axis is None else call.channel_axis):
-        mixer = "Linear" if axis == -1 else "kernel-1 convolution"
-        fix = f"match the channels, for example with a {mixer} on the shortcut"
-        if joining:
-            fix = f"set dim={front}, which is the channel axis"
-    else:
-        fix = "match the sizes by padding, crop_like, pad_like or resize_like"
+    on_channels = front == (1 if call.channel_axis is None else call.channel_axis)
     return Misfit(
         f"cannot {call.layer.name} {shape_text(first)} and {shape_text(second)}:"
         f" axis {front} is {first[axis]} in one and {second[axis]} in the other",
-        fix,
+        {"dim": front} if joined is not None and on_channels else None,
+        *_matching(call, first, second, joined),
     )
+
+
+def _matching(call: Call, first: Shape, second: Shape, joined: int | None = None) -> list[Cause]:
+    """Each of two inputs in the other's shape."""
+    causes: list[Cause] = []
+    for own, other in ((first, second), (second, first)):
+        shape = other if joined is None else with_axis(other, joined, own[joined])
+        # By identity, as comparing sizes would make the solver branch.
+        slots = [[given is one for given in call.shapes].index(True) for one in (own, other)]
+        causes.append(Wants(shape, *slots))
+    return causes
 
 
 def broadcast_steps(shape: Shape, target: Shape) -> list[Step]:
@@ -71,11 +76,11 @@ def _cat(call: Call, args: Args) -> Fit:
         if len(other) != rank:
             raise Misfit(
                 f"cannot cat {shape_text(call.shape)} and {shape_text(other)}: ranks differ",
-                "flatten or unsqueeze one of them",
+                *_matching(call, call.shape, other),
             )
         for index in range(rank):
             if index != axis and other[index] != call.shape[index]:
-                raise _conflict(call, call.shape, other, index - rank, joining=True)
+                raise _conflict(call, call.shape, other, index - rank, axis)
     sizes = [call.size(axis, shape) for shape in call.shapes]
     *offsets, total = accumulate(sizes, initial=0)
     pieces = zip(sizes, offsets, strict=True)
@@ -94,8 +99,8 @@ def _expand(call: Call, args: Args) -> Fit:
             if isinstance(old, str):
                 raise NeedsBatch()
             raise Misfit(
-                f"cannot expand {shape_text(call.shape)} to {shape_text(args.sizes)}",
-                "only axes of size 1 can grow",
+                f"cannot expand {shape_text(call.shape)} to {shape_text(args.sizes)}: only axes"
+                " of size 1 can grow",
             )
     return Fit(tuple(shape), (broadcast_steps(call.shape, tuple(shape)),))
 

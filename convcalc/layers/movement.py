@@ -85,6 +85,15 @@ def _unsqueeze(call: Call, args: Args) -> Fit:
     return Fit((*call.shape[:axis], 1, *call.shape[axis:]), ([Merge(axis, ())],))
 
 
+RESHAPE = LayerType(
+    "reshape",
+    "The same values in another shape. N is the free batch, 4N a multiple; one may be -1.",
+    (Param("shape", kinds.SIZES, aliases=("size",), variadic=True),),
+    _reshape,
+    lambda backend, args, x: x.reshape(backend.sizes(args.shape)),
+    aliases=("view",),
+)
+
 TYPES = [
     layer._replace(keeps_integers=True, view=True)
     for layer in (
@@ -102,14 +111,7 @@ TYPES = [
             _permute,
             lambda backend, args, x: x.permute(args.dims),
         ),
-        LayerType(
-            "reshape",
-            "The same values in another shape. N is the free batch, 4N a multiple; one may be -1.",
-            (Param("shape", kinds.SIZES, aliases=("size",), variadic=True),),
-            _reshape,
-            lambda backend, args, x: x.reshape(backend.sizes(args.shape)),
-            aliases=("view",),
-        ),
+        RESHAPE,
         LayerType(
             "Flatten",
             "Join a range of axes.",

@@ -11,6 +11,7 @@ from convcalc.errors import SpecError
 from convcalc.indexing.maps import Blocks, Whole, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import Cause, LargerBatch, MemoryOrder, Rank
 from convcalc.layers.declare import (
     INFERRED,
     POSITION_LETTERS,
@@ -38,11 +39,8 @@ def _normalised(
         return Fit(call.shape, weights=weights, roles=roles, leaks_in_training=True)
     sizes = per_sample(call.shape)
     steps = [*first, *(Along(axis, Whole(sizes[axis])) for axis in axes)]
-    advice = (
-        f"{'in train mode ' if running else ''}its statistics span all time steps: use LayerNorm"
-        " over the channels alone, or weight normalisation"
-    )
-    return Fit(call.shape, (steps,), weights, roles=roles, leak_advice=advice)
+    cause = f"{'in train mode ' if running else ''}its statistics span all time steps"
+    return Fit(call.shape, (steps,), weights, roles=roles, leak_cause=cause)
 
 
 def _affine(shape: tuple[int, ...], affine: bool, bias: bool) -> dict[str, tuple[int, ...]]:
@@ -58,10 +56,10 @@ def _channel_weights(call: Call, args: Args, name: str, axis: int) -> dict[str, 
     return _affine((getattr(args, name),), args.affine, args.bias)
 
 
-def _need_several(call: Call, sizes: Iterable[Any], fix: str) -> None:
+def _need_several(call: Call, sizes: Iterable[Any], *causes: Cause) -> None:
     sizes = tuple(sizes)
     if elements(sizes) == 1 and N not in sizes:
-        raise Misfit(f"got {shape_text(call.shape)}: statistics need more than one value", fix)
+        raise Misfit(f"got {shape_text(call.shape)}: statistics need more than one value", *causes)
 
 
 def _batch_norm(call: Call, args: Args) -> Fit:
@@ -73,8 +71,7 @@ def _batch_norm(call: Call, args: Args) -> Fit:
     if args.eps < 0 or (axes and args.eps == 0):
         raise Misfit(f"eps must be above 0, not {args.eps}")
     if axes:
-        fix = "use a batch of 2 or more, or another norm"
-        _need_several(call, (call.shape[axis] for axis in axes), fix)
+        _need_several(call, (call.shape[axis] for axis in axes), LargerBatch())
     return _normalised(call, axes, weights, call.channels_first(), running=args.track_running_stats)
 
 
@@ -84,12 +81,12 @@ def _instance_norm(call: Call, args: Args) -> Fit:
     if call.layer.hidden and kept and axes[0] == 1 and call.size(0) != call.size(1):
         raise Misfit(
             f"got {shape_text(call.shape)}, but the lazy form counts its channels on axis 1",
-            "give the input a batch axis",
+            Rank(["NC" + POSITION_LETTERS[call.layer.rank]]),
         )
     weights = _channel_weights(call, args, "num_features", axes[0] - 1)
     roles = call.channels_first(len(axes))
     if call.train or not args.track_running_stats:
-        _need_several(call, call.shape[axes[0] :], "use a larger input, or another norm")
+        _need_several(call, call.shape[axes[0] :])
     return _normalised(call, axes, weights, roles, running=args.track_running_stats)
 
 
@@ -100,7 +97,7 @@ def _group_norm(call: Call, args: Args) -> Fit:
     checks.divides(groups, "num_groups", args.num_channels, "num_channels")
     checks.divides(groups, "num_groups", size, "the channel count")
     values = (call.shape[0], size // groups, *call.shape[2:])
-    _need_several(call, values, "use fewer groups, or a batch of 2 or more")
+    _need_several(call, values, {"num_groups": 1}, LargerBatch())
     mixed = Along(1, Blocks(size, size, groups) if groups > 1 else Whole(size))
     return _normalised(call, range(2, len(call.shape)), weights, call.channels_first(), mixed)
 
@@ -110,12 +107,16 @@ def _layer_norm(call: Call, args: Args) -> Fit:
     if args.normalized_shape is INFERRED or isinstance(args.normalized_shape, int):
         checks.channels(call, args, "normalized_shape", -1)
         args.normalized_shape = (args.normalized_shape,)
+    elif len(args.normalized_shape) == 1:  # as torch's module holds one number
+        checks.channels(
+            call, Args(normalized_shape=args.normalized_shape[0]), "normalized_shape", -1
+        )
     sizes = tuple(args.normalized_shape)
     if not sizes or call.shape[-len(sizes) :] != sizes:
         last = [size for size in call.shape[-len(sizes) :] if isinstance(size, int)]
         raise Misfit(
             f"got {shape_text(call.shape)}, needs it to end in {shape_text(sizes)}",
-            f"set normalized_shape={last}",
+            {"normalized_shape": last},
         )
     axes = range(len(call.shape) - len(sizes), len(call.shape))
     weights = _affine(sizes, args.elementwise_affine, getattr(args, "bias", False))
@@ -135,13 +136,12 @@ def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     call.need_axes(3)
     if call.order and not _last_axes_in_a_row(call.order.axes, call.shape):
         problem = "with its last axes out of order in memory, and torch must view them as one"
-        fix = "put Flatten(3) before it, and Unflatten after it"
         if not call.order.certain:
             raise SpecError(
                 f"cannot tell: {shape_text(call.shape)} may come {problem}",
-                fix=fix,
+                fix="put Flatten(3) before it, and Unflatten after it",
             )
-        raise Misfit(f"got {shape_text(call.shape)} {problem}", fix)
+        raise Misfit(f"got {shape_text(call.shape)} {problem}", MemoryOrder(3))
     before = (args.size - cross_map) // 2
     window = Window(call.size(1), args.size, left=before, right=args.size - 1 - before)
     padded = elements(with_axis(call.shape, 1, window.size_in + args.size))

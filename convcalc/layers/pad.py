@@ -9,12 +9,15 @@ from typing import Any
 from convcalc.indexing.maps import Border, IndexMap, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
+from convcalc.layers.causes import REMOVED, Wants
 from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
-from convcalc.shapes import shape_text, with_axis
+from convcalc.shapes import Shape, shape_text, with_axis
 
 
-def padding_map(size: int, left: int, right: int, mode: str, axis: int) -> IndexMap:
+def padding_map(
+    size: int, left: int, right: int, mode: str, axis: int, shape: Shape = ()
+) -> IndexMap:
     """Padding on one axis, within the limits that torch sets for its mode."""
     kept = size + min(left, 0) + min(right, 0)
     most = {"reflect": size - 1, "circular": max(kept, 0)}.get(mode)
@@ -24,12 +27,13 @@ def padding_map(size: int, left: int, right: int, mode: str, axis: int) -> Index
         raise refusal(
             f"{mode} padding of {max(left, right)} on axis {axis} needs a longer axis than"
             f" {most + (mode == 'reflect')}",
-            f"pad by at most {most}, use replicate or zeros, or use a larger input",
+            {"padding_mode": "replicate"},
+            {"mode": "replicate"},
+            Wants(with_axis(shape, axis, size + max(left, right) - most)) if shape else None,
         )
     if size + left + right < 1 or (mode == "constant" and kept < 0):
         raise Misfit(
             f"cropping {size - kept} leaves nothing of the {size} on axis {axis}",
-            "crop less, or use a larger input",
         )
     if mode == "constant" or max(left, right) <= 0:
         return Window(size, left=left, right=right)
@@ -41,13 +45,14 @@ def padded(call: Call, amounts: Sequence[int], mode: str, roles: str = "") -> Fi
     shape, steps = call.shape, []
     if len(amounts) % 2 or len(amounts) > 2 * len(shape):
         raise Misfit(
-            f"{len(amounts)} padding values do not fit {shape_text(shape)}",
-            "give a (before, after) pair for each padded axis, starting at the last",
+            f"{len(amounts)} padding values do not fit {shape_text(shape)}: each padded axis takes"
+            " a (before, after) pair, starting at the last",
         )
     for pair, (left, right) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         axis = len(shape) - 1 - pair
         if left or right:
-            steps.append(Along(axis, padding_map(call.size(axis), left, right, mode, axis)))
+            border = padding_map(call.size(axis), left, right, mode, axis, call.shape)
+            steps.append(Along(axis, border))
             shape = with_axis(shape, axis, steps[-1].map.size_out)
     if mode != "constant":
         rank = len(amounts) // 2
@@ -69,7 +74,7 @@ def _pad_module(mode: str, call: Call, args: Args) -> Fit:
 
 def _pad(call: Call, args: Args) -> Fit:
     if args.mode != "constant" and args.value:
-        raise Misfit(f"mode {args.mode} takes no value", "remove value")
+        raise Misfit(f"mode {args.mode} takes no value", {"value": REMOVED})
     return padded(call, args.pad, args.mode)
 
 

@@ -7,10 +7,11 @@ from math import prod
 from convcalc.indexing.maps import Frames, Overlap, Window
 from convcalc.indexing.steps import Along, Merge, Permute, Split, Step
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import Wants
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
 from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import shape_text
+from convcalc.shapes import shape_text, with_axis
 
 _Pair = tuple[int, int]
 
@@ -47,7 +48,8 @@ def _pixel_shuffle(call: Call, args: Args) -> Fit:
     call.need_axes(3)
     factor, axis = args.upscale_factor, len(call.shape) - 3
     channels, height, width = (call.size(index) for index in (-3, -2, -1))
-    checks.divides(factor**2, "upscale_factor squared", channels, "the channel count")
+    enough = Wants(with_axis(call.shape, axis, channels * factor**2))
+    checks.divides(factor**2, "upscale_factor squared", channels, "the channel count", enough)
     channels //= factor**2
     steps = _to_positions(axis, channels, (height, factor), (width, factor))
     shape = (*call.shape[:axis], channels, height * factor, width * factor)
@@ -58,8 +60,9 @@ def _pixel_unshuffle(call: Call, args: Args) -> Fit:
     call.need_axes(3)
     factor, axis = args.downscale_factor, len(call.shape) - 3
     channels, height, width = (call.size(index) for index in (-3, -2, -1))
-    checks.divides(factor, "downscale_factor", height, "the height")
-    checks.divides(factor, "downscale_factor", width, "the width")
+    padded = Wants((*call.shape[:-2], height + -height % factor, width + -width % factor))
+    checks.divides(factor, "downscale_factor", height, "the height", padded)
+    checks.divides(factor, "downscale_factor", width, "the width", padded)
     steps = _to_channels(axis, channels, (height // factor, factor), (width // factor, factor))
     shape = (*call.shape[:axis], channels * factor**2, height // factor, width // factor)
     return Fit(shape, (steps,), roles=_image_roles(call))
@@ -94,8 +97,8 @@ def _fold(call: Call, args: Args) -> Fit:
     rows, columns = (down.size_out, down.kernel), (across.size_out, across.kernel)
     if call.size(-1) != rows[0] * columns[0]:
         raise Misfit(
-            f"got {shape_text(call.shape)}, needs {rows[0]}·{columns[0]} blocks on the last axis",
-            "give it the output_size and settings of the Unfold that made the blocks",
+            f"got {shape_text(call.shape)}, needs {rows[0]}·{columns[0]} blocks on the last axis,"
+            " as an Unfold with its settings makes of its output_size",
         )
     channels = call.size(axis) // area
     steps = [

@@ -9,6 +9,7 @@ from typing import Any
 from convcalc.indexing.maps import Dense, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import LongKernel
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
 from convcalc.layers.declare import Args, Backend, Call, Fit, Param, in_ranks
 from convcalc.layers.kinds import Kind, Misfit, Quirk
@@ -26,7 +27,8 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
     axes = call.spatial(call.layer.rank)
     pads = getattr(args, "padding", (0,) * len(axes))
     dilations = getattr(args, "dilation", (1,) * len(axes))
-    settings = args.kernel_size, args.stride or args.kernel_size, dilations, pads
+    kernels = args.kernel_size
+    settings = kernels, args.stride or kernels, dilations, pads
     shape, steps = call.shape, []
     for axis, kernel, stride, dilation, pad in zip(axes, *settings, strict=True):
         if stride is None:
@@ -36,13 +38,14 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
         if pad > kernel // 2:
             raise Misfit(
                 f"padding {pad} is more than half the kernel, {kernel}",
-                f"use at most {kernel // 2}, or pad in a layer of its own",
+                {"padding": tuple(min(p, k // 2) for p, k in zip(pads, kernels, strict=True))},
             )
         if whole_kernel and call.size(axis) < kernel:
             raise Misfit(
                 f"got {shape_text(call.shape)}: in 3-D, axis {axis} must hold the kernel,"
                 f" {kernel}, without padding",
-                "shrink the kernel, or use a larger input",
+                LongKernel(),
+                checks.longer(call, axis, kernel - call.size(axis)),
             )
         window = Window(call.size(axis), kernel, stride, dilation, pad, pad, args.ceil_mode)
         steps.append(Along(axis, checks.fitting(window, axis, call)))
@@ -57,7 +60,10 @@ def _average_pool(call: Call, args: Args) -> Fit:
 def _power_pool(call: Call, args: Args) -> Fit:
     listed = isinstance(call.given.get("kernel_size"), tuple | list)
     if listed and call.layer.rank == 1 and not isinf(args.norm_type):
-        raise Misfit("LPPool1d takes kernel_size as a number, not a list", "remove the brackets")
+        raise Misfit(
+            "LPPool1d takes kernel_size as a number, not a list",
+            {"kernel_size": args.kernel_size[0]},
+        )
     return _pool(call, args, whole_kernel=call.layer.rank == 3 and not isinf(args.norm_type))
 
 
@@ -71,7 +77,7 @@ def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
         axes = call.spatial(call.layer.rank)
     except Misfit as misfit:
         if average and call.layer.rank > 1:  # to size 1, torch takes a mean
-            raise Quirk(misfit.problem, misfit.fix) from None
+            raise Quirk(misfit.problem, *misfit.causes) from None
         raise
     if args.output_size is None or args.output_size == (None,):
         raise Misfit("output_size takes None only for one axis of a 2-D or 3-D pool")

@@ -44,7 +44,10 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     roles = sequence_roles(call, args.batch_first)
     features = checks.channels(call, args, "input_size", -1)
     if getattr(args, "proj_size", 0) >= args.hidden_size:
-        raise Misfit(f"proj_size {args.proj_size} must be below hidden_size, {args.hidden_size}")
+        raise Misfit(
+            f"proj_size {args.proj_size} must be below hidden_size, {args.hidden_size}",
+            {"proj_size": 0},
+        )
     width, directions = getattr(args, "proj_size", 0) or args.hidden_size, 1 + args.bidirectional
     axis, last = roles.index("S"), len(roles) - 1
     length, depth = per_sample(call.shape)[axis], args.num_layers * directions
@@ -59,7 +62,6 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
         return State((depth, *with_axis(call.shape, axis)[:-1], size), steps)
 
     states = dict(zip(call.layer.states, map(state, (width, args.hidden_size)), strict=False))
-    advice = "its second direction starts at the end: set bidirectional=False"
     weights = _weights(args, gates, width)
     per_step = sum(prod(shape) for shape in weights.values() if len(shape) == 2)
     return Fit(
@@ -70,7 +72,7 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
         states,
         roles,
         elements(call.shape[:-1]) * (gates + 2) * args.hidden_size * directions,
-        leak_advice=advice if args.bidirectional else "",
+        leak_cause="its second direction starts at the end" if args.bidirectional else "",
     )
 
 

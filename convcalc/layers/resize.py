@@ -11,6 +11,7 @@ from typing import Any
 from convcalc.indexing.maps import Antialiased, IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds
+from convcalc.layers.causes import REMOVED, Rank
 from convcalc.layers.declare import POSITION_LETTERS, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Kind, Misfit
 from convcalc.layers.pool import area_map
@@ -32,10 +33,13 @@ def _axes(call: Call, mode: str, align_corners: bool | None) -> range:
         raise Misfit(
             f"got {shape_text(call.shape)}, but {mode} needs"
             f" {shape_text('NC' + POSITION_LETTERS[_RANK_OF_MODE[mode]])}",
-            f"use mode {_LINEAR[rank]}, or add the batch axis: Upsample has no unbatched form",
+            {"mode": _LINEAR[rank]} if call.channel_axis != 0 else None,
+            Rank(["NC" + POSITION_LETTERS[_RANK_OF_MODE[mode]]]),
         )
     if align_corners is not None and mode not in _RANK_OF_MODE:
-        raise Misfit(f"mode {mode} takes no align_corners, not even False", "remove align_corners")
+        raise Misfit(
+            f"mode {mode} takes no align_corners, not even False", {"align_corners": REMOVED}
+        )
     return range(2, rank + 2)
 
 
@@ -79,21 +83,22 @@ def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
     axes = _axes(call, args.mode, args.align_corners)
     scales = args.scale_factor if args.scale_factor != (0,) * len(axes) else None
     if (args.size is None) == (scales is None):
-        raise Misfit("needs exactly one of size and scale_factor")
+        raise Misfit("needs exactly one of size and scale_factor", {"scale_factor": REMOVED})
     if isinstance(call.given.get("scale_factor"), list):
-        raise Misfit("scale_factor takes a tuple, not a list", "use round brackets")
+        raise Misfit("scale_factor takes a tuple, not a list", {"scale_factor": args.scale_factor})
     if None in (args.size or scales or ()):
         raise Misfit("size and scale_factor take None only in place of all their values")
     if scales is None:
         if getattr(args, "recompute_scale_factor", False):
-            raise Misfit("recompute_scale_factor has no use with a size", "remove it")
+            raise Misfit(
+                "recompute_scale_factor has no use with a size", {"recompute_scale_factor": REMOVED}
+            )
         return _resized(call, args, args.size, [None] * len(axes))
     # In floats, as torch does: 100 × 1.15 gives 114.
     sizes = [floor(call.size(i) * float(scale)) for i, scale in zip(axes, scales, strict=True)]
     if 0 in sizes:
         raise Misfit(
             f"scale_factor shrinks {shape_text(call.shape)} to size 0",
-            "use a larger scale or a larger input",
         )
     return _resized(call, args, sizes, scales)
 

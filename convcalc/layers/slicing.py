@@ -9,6 +9,7 @@ from convcalc import limits
 from convcalc.indexing.maps import Excerpt, Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
 from convcalc.layers import kinds
+from convcalc.layers.causes import Rank, Wants
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
@@ -28,7 +29,6 @@ def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
     if count < 1:
         raise Misfit(
             f"got {shape_text(call.shape)}: nothing is left of axis {axis}",
-            "keep more, or use a larger input",
         )
     # The length is fixed if both ends are counted from the same end of the axis.
     fixed = ((wanted.start or 0) < 0) == (wanted.stop is None or wanted.stop < 0)
@@ -60,7 +60,7 @@ def _select(call: Call, args: Args) -> Fit:
     if not -size <= args.index < size:
         raise Misfit(
             f"got {shape_text(call.shape)}: axis {axis} has no index {args.index}",
-            f"use {-size} to {size - 1}",
+            {"index": -1 if args.index > 0 else 0},
         )
     steps: list[Step] = [Along(axis, Pick(size, args.index % size)), Split(axis, ())]
     return Fit(with_axis(call.shape, axis), (steps,))
@@ -74,8 +74,9 @@ def _centred(call: Call, sizes: Sequence[int], grow: bool, *unread: None) -> Fit
         if change and grow != (change > 0):
             raise Quirk(
                 f"cannot {'pad' if grow else 'crop'} {shape_text(call.shape)} to"
-                f" {shape_text(sizes)}: axis {axis} is too {'long' if grow else 'short'}",
-                "the first input is the one that changes; or use resize_like",
+                f" {shape_text(sizes)}: axis {axis} is too {'long' if grow else 'short'}, and it is"
+                " the first input that changes",
+                Wants((*call.shape[:first], *sizes)),
             )
         left = change // 2 if grow else -(-change // 2)
         kind = Window if unread else Excerpt
@@ -87,7 +88,7 @@ def _need_positions(call: Call) -> None:
     if len(call.shape) < 3:
         raise Quirk(
             f"got {shape_text(call.shape)}, which has no axis after the batch and the channels",
-            "add the missing axis to the input, or with unsqueeze",
+            Rank(["NCL"]),
         )
 
 

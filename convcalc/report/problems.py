@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 from convcalc.errors import Error, Place, ShapeError, SpecError
 from convcalc.graph import Expectation
-from convcalc.readers.spec.expectations import expectations_of
+from convcalc.readers.spec.expectations import ANY, ANY_AXES, expectations_of
 from convcalc.report.expect import Outcome, outcomes
 from convcalc.report.rows import Figures
+from convcalc.shapes import Dim, N
 
 Level = Literal["error", "failed", "warning", "note"]
 
@@ -45,17 +46,21 @@ def unmet(row: Figures, conditions: Sequence[Any]) -> list[Problem]:
 
 
 def failure(report: Figures | None, outcome: Outcome) -> Problem:
-    """An unmet expectation. One on causality also says where the leak begins."""
+    """An unmet expectation, with a fix if it is on the output's shape or on causality."""
     expectation = outcome.expectation
     problem = Problem(
         "failed", "expect", str(outcome), expectation.place, expectation.layer, outcome=outcome
     )
-    allowed = _allowed_lookahead(expectation, report) if report else None
-    if report is None or allowed is None:
+    if report is None:
+        return problem
+    if expectation.key == "output":
+        return problem._replace(fix=_output_fix(_row_of(report, expectation), expectation))
+    allowed = _allowed_lookahead(expectation, report)
+    if allowed is None:
         return problem
     from convcalc.analysis.lint.leaks import find_leak
 
-    row = report.rows.find(expectation.layer) if expectation.layer else report
+    row = _row_of(report, expectation)
     covered = row.covered if expectation.key == "causal" else [(row.network, row.tensor)]
     # A certain leak says more than a bound that leaves one open.
     for network, tensor in sorted(covered, key=lambda pair: pair[0].causal(pair[1]) is not False):
@@ -69,8 +74,43 @@ def failure(report: Figures | None, outcome: Outcome) -> Problem:
             begins = f"the leak{way} begins at {node.name}" + (
                 f" ({node.place})" if node.place else ""
             )
-            return problem._replace(details=(f"{begins}: {leak.witness}",), fix=leak.fix)
+            cause, fix = leak.advise()
+            details = [f"{begins}: {leak.witness}", *([] if fix else [cause])]
+            return problem._replace(details=details, fix=fix)
+    if expectation.key == "lookahead" and expectation.condition.operator == "=":
+        from convcalc.analysis.lint.leak_fixes import less_delay_for
+
+        return problem._replace(fix=less_delay_for(row.network, row.tensor, allowed))
     return problem
+
+
+def _row_of(report: Figures, expectation: Expectation) -> Figures:
+    return report.rows.find(expectation.layer) if expectation.layer else report
+
+
+def _output_fix(row: Figures, expectation: Expectation) -> str | None:
+    """For a pattern of sizes and wildcards. A wildcard keeps the size that is there."""
+    from convcalc.analysis.fixes.resizing import output_fix
+
+    comparison, pattern, _ = expectation.condition
+    network, shape = row.network, row.network.tensor(row.tensor).shape
+    if comparison != "=" or not isinstance(pattern, tuple):
+        return None
+    parts = list(pattern)
+    if ANY_AXES in parts:
+        at = parts.index(ANY_AXES)
+        parts[at : at + 1] = [ANY] * (len(shape) - len(parts) + 1)
+    wanted: list[Dim] = []
+    for axis, part in enumerate(parts):
+        if part == ANY and axis < len(shape):
+            wanted.append(shape[axis])
+        elif part != ANY and part.operator == "=" and part.value == N and "N" in network.layout:
+            wanted.append(network.input[network.layout.index("N")])
+        elif part != ANY and part.operator == "=" and type(part.value) is int:
+            wanted.append(part.value)
+        else:
+            return None
+    return output_fix(network.graph, network.fitted, row.tensor, tuple(wanted))
 
 
 def _allowed_lookahead(expectation: Expectation, report: Figures) -> int | None:

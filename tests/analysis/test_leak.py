@@ -22,42 +22,42 @@ def leak_of(layers, shape=SERIES, allowed=0, **options):
     [
         (f"{CAUSAL} conv:k5,same", "conv2", 2, "padding=causal", f"{CAUSAL} conv:k5,causal"),
         ("conv:k4", "conv1", 3, "padding=causal", "conv:k4,causal"),
-        ("pad(1,0) conv:k4", "conv1", 2, "pad 2 steps more", "pad(3,0) conv:k4"),
-        ("maxpool:3,s1,p1", "maxpool1", 1, "pad 2 at the start", "pad(2,0) maxpool:3,s1"),
+        ("pad(1,0) conv:k4", "conv1", 2, "put pad(2, 0)", "pad(3,0) conv:k4"),
+        ("maxpool:3,s1,p1", "maxpool1", 1, "put pad(2, 0)", "pad(2,0) maxpool:3,s1"),
         (
             "conv:k3,d2,p4 crop(left=4)",
             "crop1",
             4,
-            "trim 4 from the end",
+            "with pad(0, -4)",
             "conv:k3,d2,p4 crop(right=4)",
         ),
         (
             "ReflectionPad1d((6,0)) conv:k7",
             "reflectionpad1",
             6,
-            "replicate",
+            "ReplicationPad1d",
             "ReplicationPad1d((6,0)) conv:k7",
         ),
-        (f"{CAUSAL},padding_mode=circular", "conv1", 31, "zeros", CAUSAL),
+        (f"{CAUSAL},padding_mode=circular", "conv1", 31, "replicate", CAUSAL),
         (
             "conv:k4,s4 upsample:scale_factor=4",
             "upsample1",
             3,
-            "pad 3 steps",
+            "pad(3, -3)",
             "conv:k4,s4 upsample:scale_factor=4 pad(3,-3)",
         ),
-        ("convt:k5,p2", "convtranspose1", 2, "crop 4 from the end", "convt:k5 crop(right=4)"),
+        ("convt:k5,p2", "convtranspose1", 2, "pad(0, -4)", "convt:k5 crop(right=4)"),
         (
             "conv:k4,s4 convt:k8,s4,p2",
             "convtranspose1",
             5,
-            "pad 5 steps",
+            "pad(5, -5)",
             "conv:k4,s4 convt:k8,s4,p2 pad(5,-5)",
         ),
         (f"{CAUSAL} groupnorm:2", "groupnorm1", 31 - 16, "LayerNorm", CAUSAL),
         (f"{CAUSAL} instancenorm", "instancenorm1", 31 - 16, "LayerNorm", CAUSAL),
-        (f"{CAUSAL} linear:32", "linear1", 31 - 16, "transpose", f"{CAUSAL} transpose(1,2) fc:32"),
-        (f"{CAUSAL} Softmax(2)", "softmax1", 31 - 16, "channel axis", f"{CAUSAL} Softmax(1)"),
+        (f"{CAUSAL} linear:32", "linear1", 31 - 16, "Conv1d(4, 4, 1)", f"{CAUSAL} conv:k1"),
+        (f"{CAUSAL} Softmax(2)", "softmax1", 31 - 16, "set dim=1", f"{CAUSAL} Softmax(1)"),
         (
             "transpose(1,2) gru:4,batch_first=true,bidirectional=true",
             "gru1",
@@ -80,7 +80,7 @@ def test_each_cause_gets_its_own_fix(layers, culprit, ahead, advice, mended):
     assert name.endswith(culprit)
     assert leak.input - leak.output >= ahead
     assert f"output {leak.output} reads input {leak.input}" in leak.witness
-    assert advice in leak.fix
+    assert advice in (leak.fix or leak.advise()[0])
     assert leak_of(mended) is None
 
 
@@ -139,7 +139,7 @@ def test_a_later_and_worse_cause_is_named_too():
 def test_late_data_needs_a_delay():
     _, leak = leak_of(f"pad(1,-1) {CAUSAL}", allowed=-3)
     assert "(t − 1)" in leak.witness
-    assert "pad 2 steps" in leak.fix
+    assert "pad(2, -2)" in leak.fix
     assert leak_of(f"pad(3,-3) {CAUSAL}", allowed=-3) is None
 
 

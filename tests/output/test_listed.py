@@ -97,7 +97,7 @@ def test_a_leak_names_the_mask_its_line_and_a_witness(cli, kind, way, cause):
 def test_the_fix_for_a_leaking_attention_layer_works(cli, mask):
     layer = f"attention:num_heads=2,batch_first,{mask}"
     request = ["-i", "1,32,16", "--expect", "causal", "-l"]
-    assert "mask them with causal=True" in cli(*request, layer).stderr
+    assert "set causal=True" in cli(*request, layer).stderr
     assert cli(*request, f"{layer},causal=True").returncode == 0
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from convcalc.analysis.lint.axes import misused_axes
+from convcalc.analysis.lint.batch import changed_batch
 from convcalc.analysis.lint.finding import CODES, Finding
 from convcalc.analysis.lint.series import series_findings
 from convcalc.analysis.lint.skipping import skipped_inputs
@@ -24,7 +25,13 @@ def findings(network: Network) -> list[Finding]:
     # The field of half a network says little: later layers may fill what it skips.
     if not network.rejection:
         for output in dict.fromkeys(one.tensor for one in network.outputs):
-            found += [*skipped_inputs(network, output), *series_findings(network, output)]
+            found += changed_batch(network.by_input[0], output)
+            for each in network.by_input:
+                if each is network or (each.position_axes and each.reads.depends(output)):
+                    found += [*skipped_inputs(each, output), *series_findings(each, output)]
+    # A reshape that changes the batch may mix axes too, and one fix mends both.
+    rebatched = {("mixed-axes", one.node) for one in found if one.code == "changed-batch"}
+    found = [one for one in found if (one.code, one.node) not in rebatched]
     found = _unsilenced(network.graph, list(dict.fromkeys(found)))
     return sorted(found, key=lambda finding: (not finding.is_warning, finding.node))
 

@@ -95,11 +95,11 @@ def _looks_transposed(old: Sequence[Factor], new: Sequence[int]) -> bool:
 
 
 def _reordering(before: Sequence[object], after: Sequence[object]) -> str:
+    from convcalc.analysis.fixes.resizing import order_of
+
     if sorted(map(str, before)) != sorted(map(str, after)):
         return "reshape only to split or join neighbouring axes, and reorder them with permute"
-    order: list[int] = []
-    for size in after:
-        order.append(next(a for a, old in enumerate(before) if old == size and a not in order))
+    order = order_of(before, after)
     moved = [axis for axis, old in enumerate(order) if axis != old]
     name, axes = ("transpose", moved) if len(moved) == 2 else ("permute", order)
     return f"use {name}({', '.join(map(str, axes))})"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 WARNINGS = {
     "along-batch": "Recurrence or attention runs along the batch.",
     "mixed-axes": "A reshape mixes axes where a transpose was probably meant.",
+    "changed-batch": "A reshape gives the output another batch than the input's.",
     "holes": "An output skips inputs inside its own field.",
     "unread-input": "Some inputs are read by no output.",
     "short-input": "A time series is shorter than the field, so every output reads padding.",

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
 from typing import NamedTuple
 
 from convcalc.analysis.fields.figures import Field
-from convcalc.analysis.lint.leak_fixes import Fixes
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace import Trace
 from convcalc.analysis.trace.sweep import links_into
@@ -18,14 +17,20 @@ from convcalc.indexing.runs import TooScattered
 from convcalc.indexing.steps import Along
 from convcalc.words import counted
 
+Advice = tuple[str, str | None]  # the cause in words, and the fix if there is one
+
 
 class Leak(NamedTuple):
     node: int  # from this layer on, the lookahead stays too high
     witness: str
-    fix: str
+    advise: Callable[[], Advice]  # it tries edits, so it is called only on demand
     output: int | None = None  # the witness's real positions, where the input is long enough
     input: int | None = None
     mask: int | None = None  # the node that holds the mask, if the leak goes through one
+
+    @property
+    def fix(self) -> str | None:
+        return self.advise()[1]
 
 
 def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | None:
@@ -41,7 +46,7 @@ def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | No
     witness, output, read = search.witness(timed, named=timed != source)
     if leak := search.through_mask(path[::-1]):
         return leak._replace(witness=f"{leak.witness}; {witness}", output=output, input=read)
-    return Leak(path[-1].node, witness, search.fix(path[::-1]), output, read)
+    return Leak(path[-1].node, witness, lambda: search.advice(path[::-1]), output, read)
 
 
 class _Search:
@@ -97,33 +102,42 @@ class _Search:
         if mixer := next(filter(self._mixes, path[1:at]), None):
             cause = f"{its} comes after {self.name(mixer.node)}, which has read every step"
             fix = f"fill the hidden scores with -inf before {self.name(mixer.node)}"
-            return Leak(masked.node, cause, fix, mask=mask)
+            return Leak(masked.node, cause, lambda: (cause, fix), mask=mask)
         reach = "later steps" if ahead == inf else f"{counted(int(ahead), 'step')} ahead"
         if fitted[masked.node].fit.weights and mask == masked.node:
             fix = "make the mask zero at every weight that reads a later step"
         else:
             fix = "hide every key after its query: keep only what torch.ones(T, T).tril() keeps"
-        return Leak(masked.node, f"{its} lets a step read {reach}", fix, mask=mask)
+        cause = f"{its} lets a step read {reach}"
+        return Leak(masked.node, cause, lambda: (cause, fix), mask=mask)
 
     def _mixes(self, tensor: TensorId) -> bool:
         steps = (step for link in links_into(self.network, tensor) for step in link.route)
         maps = (step.map for step in steps if isinstance(step, Along))
         return any(isinstance(one, Whole) and one.size_in > 1 for one in maps)
 
-    def fix(self, path: list[TensorId]) -> str:
-        """That of the first layer, and what would be left after it."""
-        fixes = Fixes(self.network, self.time, self.allowed)
-        first, last = self.lookahead(path[0]), self.lookahead(path[-1])
-        if self.allowed < 0 and last <= 0:
-            return fixes.for_too_little_delay(path[-1])
-        fix = fixes.of(path[0]) if first > 0 else fixes.for_too_little_delay(path[0])
-        if last == inf > first:
+    def advice(self, path: list[TensorId]) -> Advice:
+        """That for the first layer, and what would be left after its fix."""
+        from convcalc.analysis.lint.leak_fixes import advice_for, delay_for
+
+        network, first, last = self.network, self.lookahead(path[0]), self.lookahead(path[-1])
+        if first <= 0 and self.allowed < 0:
+            late = path[-1] if last <= 0 else path[0]
+            cause, fix = "it is delayed too little", delay_for(network, late, self.allowed)
+        else:
+            cause, edit = advice_for(network, path[0], self.allowed)
+            fix = edit and f"{cause}: {edit}"
+        if fix and last == inf > first:
             worst = next(tensor for tensor in path if self.lookahead(tensor) == inf)
-            return f"{fix}. Then at {self.name(worst.node)}, {fixes.of(worst)}"
-        if last > first:
+            then = ": ".join(filter(None, advice_for(network, worst, inf, it=False)))
+            return cause, f"{fix}. Then at {self.name(worst.node)}, {then}"
+        if fix and last > max(first, 0):
             later = next(tensor for tensor in path if self.lookahead(tensor) > first)
-            return f"{fix}. From {self.name(later.node)} on, more layers add to the lookahead"
-        return fix
+            return (
+                cause,
+                f"{fix}. From {self.name(later.node)} on, more layers add to the lookahead",
+            )
+        return cause, fix
 
     def witness(self, tensor: TensorId, named: bool) -> tuple[str, int | None, int | None]:
         field, of = self.field(tensor), f" of {self.name(tensor.node)}" if named else ""

@@ -72,11 +72,16 @@ def _shifted(network: Network, field: Field, end: Strand, size: int) -> Iterator
     shift, jump = field.lookahead, field.jump
     if not (shift and jump and jump >= 1 and end.size > 1 and _is_unpadded(field, end, size)):
         return
+    node = origin(end, lambda strand: network.reads.spans(strand).lookahead > 0).node
+    fix, fitted = "align the targets with that input", network.fitted[node]
+    if fitted.fit.weights and hasattr(fitted.args, "padding"):
+        in_code = network.graph.pasted or network.graph.frozen
+        fix += ", or pad the start of each layer's input" if in_code else ", or use padding=causal"
     last = "t" if jump == 1 else f"{jump}·t"
     yield finding(
         "shifted",
-        origin(end, lambda strand: network.reads.spans(strand).lookahead > 0).node,
+        node,
         f"nothing is padded, so the outputs are shifted by {shift:,}: output t reads up to input"
         f" {last} + {shift + jump - 1}",
-        "align the targets with that input, or use padding=causal",
+        fix,
     )

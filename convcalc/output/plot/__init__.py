@@ -16,19 +16,31 @@ from convcalc.report.report import Report
 _FORMATS = ("svg", "png")
 
 
+class Picture:
+    """A plot that a notebook shows inline."""
+
+    def __init__(self, png: bytes) -> None:
+        self.png = png
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
 def plot(
     report: Report,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | None = None,
     layer: str | None = None,
     at: Any = None,
     force: bool = False,
-) -> None:
+) -> Picture | None:
     """Draw how the field grows up to `layer`, and what its output at `at` reads.
 
     The suffix of `path` chooses the format. An existing file is replaced only with `force`.
+    With no `path`, the picture is returned.
     """
-    form = Path(path).suffix.lower().removeprefix(".")
-    if form not in _FORMATS:
+    report.need_input("a plot")
+    form = "png" if path is None else Path(path).suffix.lower().removeprefix(".")
+    if path is not None and form not in _FORMATS:
         fix = "end the name in .svg or .png"
         raise SpecError("this is no picture format", Place(os.fspath(path)), fix)
     if max(report.network.input_sizes, default=0) > limits.PLOT_POSITIONS:
@@ -42,4 +54,8 @@ def plot(
         raise SpecError("plots need matplotlib", fix=fix)
     from convcalc.output.plot.figure import picture
 
-    write_file(path, picture(report, tensor, at, form), force)
+    content = picture(report, tensor, at, form)
+    if path is None:
+        return Picture(content)
+    write_file(path, content, force)
+    return None

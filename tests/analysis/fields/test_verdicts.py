@@ -224,7 +224,7 @@ def test_a_pad_that_the_next_window_uses_does_not_make_a_leak_good():
     report = convcalc.analyze([f"avgpool:5,s1,p2 {padded}"], (1, 1, 32))
     leak = find_leak(report.network, report.tensor)
     assert report.network.graph.nodes[leak.node].name == "avgpool1"
-    assert "pad 4 at the start only" in leak.fix
+    assert "set padding=0, and put pad(4, 0) before it" in leak.fix
     assert convcalc.analyze([f"pad(4,0) avgpool:5,s1 {padded}"], (1, 1, 32)).causal
 
 

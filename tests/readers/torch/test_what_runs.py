@@ -116,12 +116,13 @@ def test_self_attention_is_one_row_each_time_it_is_called():
         (conv(3, 5, padding_mode="reflect"), "Conv1d(5, 5, 3)"),
     ],
 )
-def test_a_check_in_a_modules_own_code_gets_the_fix_of_a_spec(module, spec):
+def test_a_check_in_a_modules_own_code_gets_the_message_of_a_spec(module, spec):
     with pytest.raises(ShapeError) as of_model:
         analyze(nn.Sequential(module), SHAPE)
     with pytest.raises(ShapeError) as of_spec:
         analyze([spec], SHAPE)
-    assert (of_model.value.layer, of_model.value.fix) == ("0", of_spec.value.fix)
+    assert (of_model.value.layer, bool(of_model.value.fix)) == ("0", True)
+    assert of_model.value.problem.partition(" ")[2] == of_spec.value.problem.partition(" ")[2]
 
 
 def encoder(**options):
