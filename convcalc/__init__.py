@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from convcalc.errors import Error, ShapeError, SpecError
+from convcalc.report.display import Displayed, Form
 
 if TYPE_CHECKING:
     from convcalc.checking import check
@@ -42,6 +43,15 @@ _HOMES = {
     "plot": "convcalc.output.plot",
     "solve": "convcalc.solver.solving",
 }
+
+
+def _render(result: Any, form: Form) -> str:
+    from convcalc.output.notebook import render
+
+    return render(result, form)
+
+
+Displayed.render = _render
 
 
 def __getattr__(name: str) -> Any:

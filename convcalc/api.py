@@ -11,7 +11,7 @@ from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Graph, Input
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec.inputs import index_of
-from convcalc.readers.spec.settings import shape_of
+from convcalc.readers.spec.settings import is_tensor, shape_of
 from convcalc.report.report import Report
 from convcalc.shapes import Shape
 
@@ -20,10 +20,14 @@ def lower(origin: Origin, overrides: Overrides) -> Graph:
     """The graph, with the input that the request stands for, if it gives one."""
     if overrides.input is not None and overrides.size is not None:
         raise SpecError("give an input or a size, not both")
+    if is_tensor(overrides.size):
+        raise SpecError("a size is that of the position axes alone", fix="give a tensor as input=")
     graph = origin.graph(overrides)
     if overrides.size is None:
         return graph
-    if graph.frozen and len(graph.inputs) == 1:
+    if graph.exported and any(one.sized for one in graph.inputs):
+        return graph  # the size went to the axes that the file leaves open
+    if graph.frozen and not graph.exported and len(graph.inputs) == 1:
         return graph.with_input(sized=True)  # the model has found its own input of that size
     sizes = overrides.size if isinstance(overrides.size, Mapping) else {graph.wrt: overrides.size}
     inputs = list(graph.inputs)

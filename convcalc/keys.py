@@ -37,7 +37,7 @@ KEYS = {
     "jump": Key("axes", "Input positions per output step.", "field"),
     "start": Key("axes", "The first input that output 0 reads, padding counted.", "field", "≥"),
     "lookahead": Key("axes", "How far past its own frame an output reads.", "field", "≤"),
-    "causal": Key("flag", "Whether lookahead is at most 0 on the time axis.", "field"),
+    "causal": Key("flag", "Whether lookahead is at most 0 along every input with time.", "field"),
     "exact": Key("flag", "False where the field's figures are only bounds.", "field"),
     "listed": Key("flag", "True where they hold for this input size alone.", "field"),
     "rf_ms": Key("duration", "rf on the time axis in milliseconds, given a rate.", "field", "≤"),

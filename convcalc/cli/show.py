@@ -54,8 +54,12 @@ def show(
     expectations = options.expectations(expect, layer)
     graph = lower(request.origin, request.overrides._replace(real_values=verify))
     spec = request.origin if isinstance(request.origin, Spec) and graph.expectations else None
-    skipped = spec and spec.is_changed_by(request.overrides, graph)
-    expectations += [] if skipped else graph.expectations
+    kept = list(graph.expectations)
+    if spec and spec.is_changed_by(request.overrides, graph):
+        changed = spec.is_changed_by(request.overrides, graph, but_for_wrt=True)
+        kept = [one for one in kept if not changed and one.key == "causal"]  # it covers every input
+    skipped = len(kept) < len(graph.expectations)
+    expectations += kept
     analyse = report_of if verify or strict or explain else open_report_of
     verdict = judge(
         lambda: analyse(graph), expectations, strict or not get, options.verifier(verify)

@@ -102,6 +102,7 @@ def print_grid(columns: Sequence[Column]) -> None:
     console = Console(
         width=sum(widths) + _GAP * len(widths),
         force_terminal=colour,
+        force_jupyter=False,
         color_system="standard" if colour else None,
     )
     for start in range(0, len(heights) or 1, _ROWS_AT_ONCE):

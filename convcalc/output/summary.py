@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
@@ -14,11 +15,7 @@ from convcalc.shapes import N, shape_text
 from convcalc.words import counted, in_words
 
 _LISTED_LEAKS = 3
-
-
-def shows_time(network: Network) -> bool:
-    """Images have a first axis too, but nobody asks whether they are causal along it."""
-    return network.series_axis is not None or bool(network.position_axes and network.rate)
+_OPEN_VERDICT = "depends on the input's size"
 
 
 def ignores_input(row: Row) -> bool:
@@ -47,7 +44,9 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
     several_inputs = len(network.graph.inputs) > 1
     yield from _open_input(row)
     if several_inputs:
-        yield from (("Inputs", _input(each, each is network)) for each in network.by_input)
+        yield from (
+            ("Inputs", _input(each, network.series, each is network)) for each in network.by_input
+        )
     if row.kind == "network" and (several_inputs or len(network.outputs) > 1):
         yield from _several(row)
     else:
@@ -57,7 +56,7 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
         yield "Listed", "the field figures hold for this input size alone"
     guessing = row.guessing
     if guessing and (
-        shows_time(guessing) or any(guessing.rests_on_a_guess(one) for _, one in row.covered)
+        _has_time(guessing) or any(guessing.rests_on_a_guess(one) for _, one in row.covered)
     ):
         yield "Layout", layout_note(guessing)
     if doubt := row.doubt:
@@ -87,15 +86,15 @@ def _open_cost(row: Row, table: Sequence[Row]) -> Iterator[tuple[str, str]]:
         yield "Cost", "the parameters and the MACs depend on the input: give -i or --size"
     else:
         yield "Cost", f"{counted(row.params, 'parameter')}; for MACs, give -i or --size"
-    keys = ["rf", "jump", "params", *["lookahead"] * shows_time(row.network)]
+    keys = ["rf", "jump", "params", *["lookahead"] * _has_time(row.network)]
     if any(one.lacks(key) for one in (row, *table) for key in keys):
         yield figures.OPEN, "marks a figure that depends on the input"
 
 
 def _leak_through_mask(row: Row) -> Iterator[tuple[str, str]]:
     """A mask is usually there to make a network causal, so its leak is shown unasked."""
-    for network, tensor in row.covered:
-        leaks = shows_time(network) and network.causal(tensor) is False
+    for network, tensor in row.timed:
+        leaks = _has_time(network) and network.causal(tensor) is False
         if leaks and not row.rows.open and network.reads.is_listed(tensor):
             from convcalc.analysis.lint.leaks import find_leak
 
@@ -107,8 +106,10 @@ def _leak_through_mask(row: Row) -> Iterator[tuple[str, str]]:
                 return
 
 
-def _input(network: Network, chosen: bool) -> str:
-    time = f"time is {_time_axis(network)}" if shows_time(network) else "no time axis"
+def _input(network: Network, series: Sequence[Network], chosen: bool) -> str:
+    own = (each for each in series if each.input_id == network.input_id)
+    timed = next(filter(_has_time, own), None)
+    time = f"time is {_time_axis(timed)}" if timed else "no time axis"
     mark = "; the fields are with respect to it" if chosen else ""
     return f"{network.graph.input.name} {shape_text(network.input)}, {time}{mark}"
 
@@ -119,16 +120,19 @@ def _single(row: Row) -> Iterator[tuple[str, str]]:
     yield from _states(row)
     if row.fields:
         yield "Field", _field(row)
-    if shows_time(row.network) and not ignores_input(row):
+    if any(each is not row.network for each in row.network.series):
+        yield "Causal", _causality(row)
+        yield from (("Time", line) for line in (_durations(row) if row.fields else ()))
+    elif _has_time(row.network) and not ignores_input(row):
         answers = {True: "yes", False: "no", None: "not proven"}
-        answer = "depends on the input's size" if row.lacks("causal") else answers[row.causal]
+        answer = _OPEN_VERDICT if row.lacks("causal") else answers[row.causal]
         along = f"along input {_time_axis(row.network)}{_causal_up_to(row)}"
         yield "Causal", f"{answer} {along}, {_lookahead(row)}{_stamping([row])}"
         yield from (("Time", line) for line in _durations(row))
 
 
 def _several(report: Row) -> Iterator[tuple[str, str]]:
-    timed = shows_time(report.network)
+    timed = _has_time(report.network)
     for row in report.outputs:
         line = f"{str(row.name).removeprefix('outputs.')}: {figures.sizes_text(row.output)}"
         if row.fields:
@@ -138,10 +142,8 @@ def _several(report: Row) -> Iterator[tuple[str, str]]:
         yield "Outputs", line
     yield from _states(report)
     reading = [row for row in report.outputs if timed and not ignores_input(row)]
-    if series := [network for network in report.network.judged if shows_time(network)]:
-        verdict = _causality(series, bool(report.rows.open))
-        verdict = "depends on the input's size" if report.lacks("causal") else verdict
-        yield "Causal", verdict + _stamping(reading)
+    if any(map(_has_time, report.network.series)):
+        yield "Causal", _causality(report) + _stamping(reading)
     for row in reading:
         yield from (("Time", f"{row.name}: {line}") for line in _durations(row))
 
@@ -167,28 +169,34 @@ def _field(row: Row) -> str:
     return f"{field}{mixed}, jump {jump}"
 
 
-def _causality(series: Sequence[Network], is_open: bool) -> str:
-    """The verdict on every output along every series, with those that leak or may leak."""
-    leaks, unproven = [], []
-    for network in series:
-        name = network.graph.input.name
-        for output in network.outputs:
-            causal = network.causal(output.tensor)
-            if causal is None:
-                unproven.append(f"outputs.{output.name} along {name}")
-            elif not causal:
-                ahead = network.fields(output.tensor)[network.time or 0].lookahead
-                reach = f"{counted(ahead, 'step')} ahead" if ahead else "ahead without limit"
-                leaks.append(f"outputs.{output.name} reads {name} {'ahead' if is_open else reach}")
+def _causality(row: Row) -> str:
+    """The verdict along every series, with the outputs that leak or may leak."""
+    if row.lacks("causal"):
+        return _OPEN_VERDICT
+    leaks, unproven, series = [], [], row.network.series
+    outputs = row.outputs if row.kind == "network" else [row]
+    for network, output in product(series, outputs):
+        name, causal = network.graph.input.name, network.causal(output.tensor)
+        if causal is None:
+            unproven.append(f"{output.name} along {name}")
+        elif not causal:
+            ahead = network.fields(output.tensor)[network.time or 0].lookahead
+            reach = f"{counted(ahead, 'step')} ahead" if ahead else "ahead without limit"
+            leaks.append(f"{output.name} reads {name} {'ahead' if row.rows.open else reach}")
     names = [network.graph.input.name for network in series]
-    single = len(series[0].graph.inputs) == 1
+    single = len(row.network.graph.inputs) == 1
     along = f"along input {_time_axis(series[0])}" if single else f"along {in_words(names)}"
     if not (found := leaks or unproven):
-        return f"yes for every output, {along}"
+        return f"yes for every output, {along}" if row.kind == "network" else f"yes {along}"
     if more := len(found[_LISTED_LEAKS:]):
         found[_LISTED_LEAKS:] = [f"{more:,} more"]
     verdict = "no" if leaks else "not proven"
     return f"{verdict}{f' {along}' if single else ''}: {in_words(found)}"
+
+
+def _has_time(network: Network) -> bool:
+    """Images have a first axis too, but nobody asks whether they are causal along it."""
+    return network.series_axis is not None
 
 
 def _time_axis(network: Network) -> str:

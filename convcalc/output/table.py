@@ -11,7 +11,7 @@ from convcalc.indexing.steps import Along, Merge, Split
 from convcalc.output import figures, text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.outline import Line, Outline
-from convcalc.output.summary import shows_time, summary
+from convcalc.output.summary import summary
 from convcalc.report.report import Report, Row
 from convcalc.shapes import elements, shape_text
 from convcalc.words import counted, in_words
@@ -21,19 +21,24 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
     """`layer` is opened in the table, and is what the summary speaks of."""
     row, outline = report.row(layer), Outline(report, depth)
     lines = outline.lines(None if layer is None else row)
-    columns = _columns(report, lines, brief=False)
+    columns = columns_of(report, lines, brief=False)
     if not fits(columns, wrapping=False):
-        columns = _columns(report, lines, brief=True)
+        columns = columns_of(report, lines, brief=True)
     hidden = []
     while not fits(columns, wrapping=True) and columns[-1].header in ("MACs", "Params"):
         hidden.append(columns.pop().header)
     print_grid(columns)
-    if report.network.rejection is None:
+    print_summary(row, outline, lines, depth is None)
+    if hidden and report.network.rejection is None:
+        text.say_labelled([("Hidden", f"{in_words(hidden[::-1])} by layer, for lack of width")])
+
+
+def print_summary(row: Row, outline: Outline, lines: Sequence[Line], by_default: bool) -> None:
+    """`by_default` says that the depth of the outline was not asked for."""
+    if row.network.rejection is None:
         text.say()
         text.say_labelled(summary(row, [line.row for line in lines if line.row]))
-        text.say_labelled(("Folded", line) for line in _folded(outline, depth is None))
-        if hidden:
-            text.say_labelled([("Hidden", f"{in_words(hidden[::-1])} by layer, for lack of width")])
+        text.say_labelled(("Folded", line) for line in _folded(outline, by_default))
 
 
 def _folded(outline: Outline, by_default: bool) -> Iterator[str]:
@@ -45,7 +50,7 @@ def _folded(outline: Outline, by_default: bool) -> Iterator[str]:
         yield f"{operations}; --depth {outline.full_depth} shows every row"
 
 
-def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
+def columns_of(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]:
     network = report.network
     is_open = report.rows.open is not None
     rate, time = None if brief else network.rate, network.time or 0
@@ -89,10 +94,10 @@ def _columns(report: Report, lines: Sequence[Line], brief: bool) -> list[Column]
         if apart and any(local := field_cells("local_rf", _local)):
             columns.append(Column("Local", local, True, "magenta"))
         columns.append(Column("Jump", field_cells("jump", _jump), True))
-    if shows_time(network):
+    if network.series_axis is not None:
         ahead = field_cells("lookahead", _lookahead)
         for index, line in enumerate(lines if network.readings else ()):
-            if line.row and (line.row.lacks("causal") or not line.row.causal):
+            if line.row and (line.row.lacks("causal") or not network.causal(line.row.tensor)):
                 ahead[index] = ahead[index].replace(" causal", "")
         causal = {index: "green" for index, cell in enumerate(ahead) if "causal" in cell}
         columns.append(Column("Lookahead", ahead, True, styles=causal))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -64,7 +65,7 @@ def width(stream: TextIO | None = None) -> int | None:
 
 
 def coloured(stream: TextIO) -> bool:
-    if os.environ.get("NO_COLOR"):
+    if os.environ.get("NO_COLOR") or isinstance(stream, io.StringIO):  # notebooks force colour
         return False
     forced = os.environ.get("FORCE_COLOR", "").lower() not in ("", "0", "false")
     return forced or (stream.isatty() and os.environ.get("TERM") != "dumb")

@@ -106,7 +106,7 @@ def _outcome(row: Figures, expectation: Expectation) -> Outcome:
         truth = _all([_holds(row, condition, value) for value in values])
     if truth is None and key == "macs":
         shown += ", which does not prove it: the cost of some operation is not known"
-    elif truth is None and (doubt := row.doubt) and any(value.bound for value in values):
+    elif truth is None and (doubt := row.doubt_about(key)) and any(value.bound for value in values):
         layer = row.network.graph.nodes[doubt.node].name
         shown += f", which does not prove it: at {layer}, {doubt.reason}"
     return Outcome(expectation, truth is True, shown)

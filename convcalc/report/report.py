@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
 from convcalc.errors import SpecError
+from convcalc.report.display import Displayed
 from convcalc.report.open_input import OpenFigures
 from convcalc.report.rows import Figures, Rows
 from convcalc.report.values import exact_value
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 VERSION = 1
 
 
-class Row(Figures):
+class Row(Figures, Displayed):
     """A layer, a block or an output. A field figure has an entry for each position axis."""
 
     rows: Rows[Row]
@@ -50,9 +51,11 @@ class Row(Figures):
     ) -> Trace:
         """What the output at `at` reads, or which outputs the input at `input_at` reaches."""
         from convcalc.analysis.trace import trace
+        from convcalc.report.tracing import NamedTrace
 
         self.need_input("a trace")
-        return trace(self.network, self.tensor, at, input_at, counts)
+        name = self.network.graph.name_of(self.tensor) if self.kind == "network" else self.name
+        return NamedTrace(trace(self.network, self.tensor, at, input_at, counts), str(name))
 
     def reads(self, at: Sequence[int]) -> list[list[int]]:
         """Per position axis, the sorted real input positions that the output at `at` reads."""

@@ -74,6 +74,9 @@ class _Total:
             running = row.rows.running_totals[self] = list(accumulate(counts, initial=0))
         if isinstance(nodes := row.nodes, range):
             return running[nodes.stop] - running[nodes.start]
+        if self.once_if_shared:
+            shared = [row.network.graph.nodes[index].shares for index in nodes]
+            nodes = list({*nodes, *(owner for owner in shared if owner is not None)})
         return sum(running[index + 1] - running[index] for index in nodes)
 
 
@@ -135,10 +138,17 @@ class Figures:
 
     @property
     def covered(self) -> list[tuple[Network, TensorId]]:
-        """What `causal` and `exact` speak of: of a whole network, every output and every series."""
+        """What `exact` speaks of: of a whole network, every output and every series."""
         if self.kind != "network":
             return [(self.network, self.tensor)]
         return [(each, one.tensor) for each in self.network.judged for one in each.outputs]
+
+    @property
+    def timed(self) -> list[tuple[Network, TensorId]]:
+        """What `causal` speaks of: every series, so that naming a row cannot hide a leak."""
+        whole = self.kind == "network"
+        tensors = [one.tensor for one in self.network.outputs] if whole else [self.tensor]
+        return [(each, tensor) for each in self.network.series for tensor in tensors]
 
     @property
     def sources(self) -> list[TensorId]:
@@ -184,14 +194,17 @@ class Figures:
     @property
     def causal(self) -> bool | None:
         self.need_known("causal")
-        timed = [each.causal(tensor) for each, tensor in self.covered if each.time is not None]
+        timed = [each.causal(tensor) for each, tensor in self.timed]
         return False if False in timed else None if None in timed or not timed else True
 
     @property
     def doubt(self) -> Doubt | None:
-        if self.lacks("exact"):
-            return None
-        fields = (field for each, tensor in self.covered for field in each.fields(tensor))
+        return None if self.lacks("exact") else self.doubt_about("exact")
+
+    def doubt_about(self, key: str) -> Doubt | None:
+        """Why a figure is only a bound."""
+        covered = self.timed if key == "causal" else self.covered
+        fields = (field for each, tensor in covered for field in each.fields(tensor))
         return min((field.doubt for field in fields if field.doubt), default=None)
 
     @property
@@ -234,7 +247,7 @@ class Figures:
         """The states that it returns, or else those of the layer that makes its output."""
         index = self.tensor.node
         states = {one.name: one.tensor for one in self.returned if one.is_state}
-        states |= {name: TensorId(index, name) for name in self.network.fitted[index].states}
+        states = states or {n: TensorId(index, n) for n in self.network.fitted[index].states}
         return {name: self.rows.shape(tensor) for name, tensor in states.items()}
 
     @property
@@ -265,9 +278,9 @@ class Figures:
     def to_dict(self) -> dict[str, Any]:
         # Most rows have the field of the row before, and working its figures out is the slow part.
         alike = self.kind != "network" and not (self.network.readings or self.rows.open)
-        key = id(self.fields if alike else self)
-        if (field := self.rows.field_figures.get(key)) is None:
-            field = self.rows.field_figures[key] = self._field_figures()
+        known = self.rows.field_figures if alike and len(self.network.graph.inputs) == 1 else {}
+        if (field := known.get(id(self.fields))) is None:
+            field = known[id(self.fields)] = self._field_figures()
         figures = {
             "name": self.name,
             "type": self.type,
@@ -301,7 +314,7 @@ class Rows(Generic[R]):
         self.running_totals: dict[_Total, list[int]] = {}
         self.field_figures: dict[int, dict[str, Any]] = {}
         self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
-        self._outputs: dict[str | None, list[R]] = {}
+        self._outputs: dict[str, dict[str, R]] = {}
 
     def shape(self, tensor: TensorId) -> Values:
         return Values(self.open.shapes[tensor] if self.open else self.network.tensor(tensor).shape)
@@ -337,14 +350,23 @@ class Rows(Generic[R]):
 
     def outputs_of(self, row: Figures) -> list[R]:
         """A row for each output of the network or a block, states aside."""
-        key = None if row.kind == "network" else row.name
-        if key not in self._outputs:
-            prefix = f"{key}." if key else ""
+        rows = self._returned_by(row).values()
+        states = [one.is_state for one in row.returned] or [False]
+        return [one for one, is_state in zip(rows, states, strict=True) if not is_state]
+
+    def _returned_by(self, row: Figures | None) -> dict[str, R]:
+        """By name. None stands for the network."""
+        if row is None or row.kind == "network":
+            prefix = ""
+            nodes: Sequence[int] = self.fitting
+            returned = (self.network if self.network.rejection else self.network.graph).outputs
+        else:
+            prefix, nodes = f"{row.name}.", row.nodes
             returned = row.returned or [Output("0", row.tensor)]
-            self._outputs[key] = [
-                self._output(prefix, one, row.nodes) for one in returned if not one.is_state
-            ]
-        return self._outputs[key]
+        if prefix not in self._outputs:
+            rows = (self._output(prefix, one, nodes) for one in returned)
+            self._outputs[prefix] = {str(one.name): one for one in rows}
+        return self._outputs[prefix]
 
     def _output(self, prefix: str, output: Output, among: Sequence[int]) -> R:
         """Its cost is that of the layers that it needs."""
@@ -362,27 +384,18 @@ class Rows(Generic[R]):
 
     def find(self, name: str) -> R:
         """A layer, a block, a state such as `gru.h`, or an output such as `outputs.1`."""
-        if name in self._named:
-            return self._named[name]
+        owner, marker, _ = f".{name}".rpartition(".outputs.")
+        outputs = {}
+        if marker and (self._named.get(owner[1:]) if owner else not self.network.rejection):
+            outputs = self._returned_by(self._named.get(owner[1:]))
+        if found := outputs.get(name) or self._named.get(name):
+            return found
         layer, _, state = name.rpartition(".")
         if (row := self._named.get(layer)) and state in self.network.fitted[row.tensor.node].states:
             tensor = TensorId(row.tensor.node, state)
             return self.row_type(self, "state", name, row.type, tensor, row.nodes, row.place)
-        owner, marker, _ = f".{name}".rpartition(".outputs.")
-        if marker and (not owner or owner[1:] in self._named):
-            block = self._named.get(owner[1:])
-            returned = (
-                block.returned
-                if block
-                else ()
-                if self.network.rejection
-                else self.network.graph.outputs
-            )
-            prefix, nodes = (f"{block.name}.", block.nodes) if block else ("", self.fitting)
-            known = {f"{prefix}outputs.{one.name}": one for one in returned}
-            if name not in known:
-                raise unknown("output", name, known)
-            return self._output(prefix, known[name], nodes)
+        if outputs:
+            raise unknown("output", name, outputs)
         if endings := [known for known in self._named if known.endswith(f".{name}")]:
             raise SpecError(f"unknown layer {name!r}", fix=f"use a full name, such as {endings[0]}")
         raise unknown("layer", name, list(self._named)[:2000])

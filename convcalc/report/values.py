@@ -117,7 +117,7 @@ def _refuse_a_guess(row: Figures, key: str) -> None:
     if key == "causal" and row.causal is False:
         return  # one certain leak settles it
     of_time = key == "causal" or KEYS[key].kind == "duration"
-    covered = row.covered if key == "causal" else [(row.network, row.tensor)]
+    covered = row.timed if key == "causal" else [(row.network, row.tensor)]
     for network, tensor in covered:
         if network.disputed(tensor, figure, of_time):
             raise network.needs_layout(key)
@@ -125,7 +125,7 @@ def _refuse_a_guess(row: Figures, key: str) -> None:
 
 def _figure(row: Figures, key: str) -> Value | list[Value]:
     time = row.network.time
-    if key == "causal" and any(network.time is not None for network, _ in row.covered):
+    if key == "causal" and row.timed:
         return Value(row.causal, UNPROVEN if row.causal is None else "")
     if time is None:
         raise SpecError(
@@ -163,12 +163,13 @@ def exact_value(row: Figures, path: str) -> Any:
     if has_formula([value.value for value in values]):
         raise depends_on_input(f"{path} ({bare(found)})")
     bounded = any(value.bound for value in values)
-    if bounded and not row.doubt:
+    doubt = row.doubt_about(folded(path)) if bounded else None
+    if bounded and not doubt:
         raise SpecError(
             f"{path} is not known: the reads were listed one by one, which shows no local field",
             fix="ask about a layer before the field becomes global, with --layer",
         )
-    if bounded and (doubt := row.doubt):
+    if doubt:
         node = row.network.graph.nodes[doubt.node]
         raise SpecError(
             f"{path} is not known exactly ({bare(found)}): at {node.name}, {doubt.reason}",

@@ -173,7 +173,8 @@ class Proof:
         box = regions.main_box(shapes.narrowings[-1].before, self.given)
         point = regions.nearest_point(box, self.given or regions.corner(box))
         error = self.trials.network(point).error()
-        assert error
+        if error is None:
+            raise Undecided("the model's code computes with its input's size")
         if error.layer != last:
             return self._unsolvable([error.layer], error, "")
         clash = f"{last} needs a size that {', '.join(earlier)} cannot take; " if earlier else ""

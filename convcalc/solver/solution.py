@@ -9,6 +9,7 @@ from typing import Any
 
 from convcalc.errors import Error, SpecError, quoted, unknown
 from convcalc.keys import KEYS
+from convcalc.report.display import Displayed
 from convcalc.report.report import VERSION, Report
 from convcalc.report.rows import Values
 from convcalc.report.values import exact_value
@@ -26,7 +27,7 @@ PerAxis = Values  # an entry for each position axis, which is None until it is f
 
 
 @dataclass
-class Solution:
+class Solution(Displayed):
     """Each attribute is the JSON key of that name; docs/solve.md describes them."""
 
     name: str | None = None

@@ -16,7 +16,7 @@ from convcalc.layers import folded
 from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, separator_error, value_of
-from convcalc.readers.spec.settings import at, entries, flag_of, is_free_batch, layout_of
+from convcalc.readers.spec.settings import at, entries, flag_of, is_free_batch, is_tensor, layout_of
 from convcalc.shapes import N, holds_batch
 
 ANY, ANY_AXES = "_", "..."
@@ -86,7 +86,8 @@ def _under(
                 found += own
             return found
         name = _proper(str(key))
-        if isinstance(value, Mapping) and value and name in ("state", "weights"):
+        value = tuple(value.shape) if is_tensor(value) else value
+        if isinstance(value, Mapping) and value and name in KEYS and KEYS[name].kind == "shapes":
             return [
                 expectation
                 for part, inner in value.items()
@@ -136,7 +137,9 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
                 name, operator, tuple(document.text(w, name) for w in words if w != "[]")
             )
         return Condition(operator, int(rest))
-    single = key.kind in ("count", "duration") or bool(re.search(r"\.-?\d+$", name))
+    # The number in outputs.1 names an output, where that in output.1 is an index.
+    indexed = bool(re.search(r"\.-?\d+$", name)) and not name.startswith(("inputs.", "outputs."))
+    single = key.kind in ("count", "duration") or indexed
     if isinstance(rest, str) and _GROUPED.fullmatch(rest):
         rest = _ungrouped(name, key, rest, single)
     if not single and (listed := entries(rest)) is not None:

@@ -67,10 +67,6 @@ def index_of(key: Any, inputs: Sequence[Input]) -> int:
     raise unknown("input", key, names, place)
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "requires_grad") and hasattr(value, "shape")
-
-
 def _is_absent(value: Any) -> bool:
     """In a file, `mask:` with no shape declares an input whose shape the request gives."""
     return value is None or (isinstance(value, document.Text) and document.is_empty(value))
@@ -84,9 +80,9 @@ def _lists_inputs(value: Any) -> bool:
     """Whether it is a list of inputs, and not the list of one input's sizes."""
     if not isinstance(value, list | tuple) or not value:
         return False
-    return any(isinstance(one, list | tuple | Mapping) or _is_tensor(one) for one in value) or all(
-        isinstance(one, str) and settings.entries(one.partition(":")[0]) for one in value
-    )
+    return any(
+        isinstance(one, list | tuple | Mapping) or settings.is_tensor(one) for one in value
+    ) or all(isinstance(one, str) and settings.entries(one.partition(":")[0]) for one in value)
 
 
 def _by_key(value: Any) -> Mapping[Any, Any]:
@@ -163,8 +159,10 @@ class _Inputs:
         """`value` is a shape, a mapping with INPUT_KEYS, an example tensor or a ready input."""
         if isinstance(value, Input):
             return old if value.name == "input" else value
-        if _is_tensor(value):
-            shape = settings.shape_of(tuple(value.shape), {}, old.name)
+        if settings.is_tensor(value) and hasattr(
+            value, "requires_grad"
+        ):  # numpy gives a shape alone
+            shape = settings.shape_of(value, {}, old.name)
             return old._replace(shape=shape, dtype=dtype_of(str(value.dtype)), example=value)
         fields = {"shape": value}
         if isinstance(value, Mapping):

@@ -73,7 +73,7 @@ class Spec:
                 fix += "; a contract is checked with `convcalc check FILE --model MODULE:NAME`"
             raise SpecError("there are no layers", self.place, fix)
 
-    def is_changed_by(self, overrides: Overrides, graph: Graph) -> bool:
+    def is_changed_by(self, overrides: Overrides, graph: Graph, but_for_wrt: bool = False) -> bool:
         """Whether `graph`, lowered with the overrides, is not what the expectations speak of.
 
         An option that repeats the spec changes nothing, and nor does an input where it has none.
@@ -84,7 +84,7 @@ class Spec:
         own = self.without_layers(Overrides(), scope)
         return (
             scope != self.variables(overrides)
-            or own.wrt != graph.wrt
+            or (own.wrt != graph.wrt and not but_for_wrt)
             or any(
                 mine.layout != given.layout
                 or (mine.shape and given.shape not in (mine.shape, per_sample(mine.shape)))

@@ -64,13 +64,18 @@ def is_free_batch(entry: Any, scope: Scope) -> bool:
     return entry is None or (type(entry) is int and entry == -1)
 
 
+def is_tensor(value: Any) -> bool:
+    """Of torch or of numpy. One of numpy's numbers has a shape too, but no length."""
+    return hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "__len__")
+
+
 def shape_of(value: Any, scope: Scope, what: str = "input") -> Shape:
     with at(place_of(value), what):
         return sizes_of(value, scope)
 
 
 def sizes_of(value: Any, scope: Scope) -> Shape:
-    listed = entries(value)
+    listed = list(value.shape) if is_tensor(value) else entries(value)
     if listed is None:
         single = value if is_free_batch(value, scope) else value_of(value, scope)
         listed = list(single) if isinstance(single, tuple) else [single]

@@ -1,0 +1,23 @@
+"""Makes a result of the library print as on the command line, and show in a notebook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+Form = Literal["text", "html"]
+
+
+class Displayed:
+    # The printers depend on the results, so the package hands them in as it is imported.
+    render: ClassVar[Callable[[Any, Form], str]]
+
+    def __str__(self) -> str:
+        return Displayed.render(self, "text")
+
+    def _repr_html_(self) -> str:
+        return Displayed.render(self, "html")
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For IPython. Inside a list or a dict it stays one line."""
+        printer.text(repr(self) if len(printer.stack) > 1 else str(self))
