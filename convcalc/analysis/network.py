@@ -128,12 +128,18 @@ class Network:
         """This input with a T on the axis that ends up on the time axis of `series`, as a video."""
         for output in self.outputs if self.position_axes[1:] and not self._is_state() else ():
             last = series.reads.last_with_axis(output.tensor, series.time or 0)
-            if last and self.reads.depends(last):
-                axes, time = self.reads.places(last).axes, series._time_in(last)
-                if time in axes:
+            if not (last and self.reads.depends(last)):
+                continue
+            axes, time = self.reads.places(last).axes, series._time_in(last)
+            for position, field in enumerate(self.fields(last)):
+                # A summary of an image that is spread over time is no series.
+                kept = field.lookahead is not None or self.reads.axes_holding(last, position)
+                if kept and axes[position] == time:
                     letters = list(self.layout)
-                    letters[self.position_axes[axes.index(time)]] = "T"
+                    letters[self.position_axes[position]] = "T"
                     return Network(self.graph.with_input(layout="".join(letters)))
+            if any(field.doubt for field in self.fields(last)):
+                return self  # it may be one
         return None
 
     def _time_in(self, tensor: TensorId) -> int | None:

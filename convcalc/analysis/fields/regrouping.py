@@ -113,7 +113,11 @@ def merge(joiner: Joiner, flow: Flow, step: Merge) -> Flow:
 def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
     axis, sizes, role = step.axis, step.sizes, flow.roles[step.axis]
     if isinstance(role, str) or not sizes:
-        return joiner.tidied(moved(flow, step).with_roles(axis, 1, *[role] * len(sizes)).settled())
+        # An axis of size one behind the batch is a single channel.
+        roles: list[Role] = [role] * len(sizes)
+        if role == BATCH and prod(sizes) == max(sizes[:1], default=0):
+            roles[1:] = [PLAIN] * (len(sizes) - 1)
+        return joiner.tidied(moved(flow, step).with_roles(axis, 1, *roles).settled())
     grouped = (
         None if isinstance(role, Scrambled) else _regrouped(_factors([role], [prod(sizes)]), sizes)
     )
@@ -123,7 +127,7 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
         flow = flow.settled().changed(
             positions, lambda track: track.scrambled(doubt, joiner.strands)
         )
-        roles: list[Role] = [Scrambled(frozenset(positions), joiner.strands.node)] * len(sizes)
+        roles = [Scrambled(frozenset(positions), joiner.strands.node)] * len(sizes)
         return moved(flow, step).with_roles(axis, 1, *roles)
     groups, cuts = grouped
     for position, frames in cuts:

@@ -192,12 +192,15 @@ class Router(Joiner):
         return flow.changed(positions, lambda track: track.rebuilt(self.strands.node))
 
     def _concatenated(self, read: list[tuple[Flow, Route]]) -> list[tuple[Flow, Route]]:
-        """Different steps side by side, as after a loop over time, may be positions again."""
+        """Different steps or frames side by side, as after a loop, may be positions again."""
         stacked = []
         for position in range(len(self.lengths)):
             steps = {part.tracks[position].local for flow, _ in read for part in flow.parts}
             picked = [step for step in steps if step and step.partial]
-            if len(picked) > 1 and not any(flow.holds(position) for flow, _ in read):
+            # Nearly whole stretches are rather shifted copies, which stay on their own axis.
+            if any(flow.holds(position) for flow, _ in read):
+                picked = [step for step in picked if 2 * step.size * step.jump <= step.length]
+            if len(picked) > 1:
                 stacked.append(position)
         reason = "it lays single steps side by side"
         return [(self._lost(flow, reason, stacked), route) for flow, route in read]

@@ -335,3 +335,23 @@ def test_an_axis_that_a_stride_left_with_one_step_survives_in_the_batch():
     report = convcalc.analyze(model, (2, 4, 4, 16), layout="NCFT")
     assert model(torch.ones(2, 4, 4, 16)).shape[2:] == (1, 7)
     assert list(map(list, report.trace(input_at=[0, 0]).positions)) == [[0], [*range(7)]]
+
+
+@pytest.mark.parametrize("wrt", ["img", "x"])
+def test_an_image_beside_a_series_is_not_judged(wrt):
+    layers = ["conv:4,k3,same gap flatten unsqueeze:-1,name=b", f"{CAUSAL},from=x add:from=b"]
+    assert convcalc.analyze(layers, {"img": (1, 3, 8, 8), "x": (1, 4, 16)}, wrt=wrt).get("causal")
+
+
+@pytest.mark.parametrize(
+    ("forward", "jump"),
+    [
+        (lambda x: torch.stack([x[..., i : i + 2] for i in range(0, 20, 2)], 2).mean(3), 2),
+        (lambda x: torch.stack([x[..., i : i + 6] for i in range(0, 15, 2)], 2).mean(3), 2),
+        (lambda x: x.reshape(4, 1, 2, 20).transpose(2, 3).reshape(4, 1, 40), 0.5),
+    ],
+)
+def test_frames_and_shuffles_as_exporters_write_them(forward, jump):
+    report = convcalc.analyze(Wired(forward), (4, 2, 20), layout="NCT")
+    assert report.exact and report.jump == [jump]
+    assert report.reads([3])[0][-1] == last_read(Wired(forward), (4, 2, 20), 2, 3, 2)

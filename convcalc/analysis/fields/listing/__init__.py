@@ -195,7 +195,7 @@ class Listing:
         unbounded = bound.lookahead is None and lasts[0] == length - 1 and size > 1
         if spot.adrift and size != length:
             # With no jump the outputs have no stamps. That is of no account if all read alike.
-            alike = unbounded and not varying_axes(one.ends)
+            alike = unbounded and length > 1 and not varying_axes(one.ends)
             return (
                 Listed(kept._replace(lookahead=None), labels) if alike else Listed(unplaced, None)
             )

@@ -76,7 +76,7 @@ def moved(mover: Mover, anchors: Anchors, route: Route, weighted: bool) -> Ancho
         elif array.shape[step.axis + 1] > 1 or isinstance(step.map, Take):
             before = array
             array, jump = _along(mover, array, step, jump, weighted and kind == "axis")
-            if kind == "mixed" and array is not before and varying_axes(array):
+            if kind == "mixed" and array is not before and not _in_order(array):
                 array, kind = np.zeros([1] * array.ndim), "lost"
     return anchors if array is anchors.array else Anchors(array, jump, kind)
 
@@ -215,6 +215,11 @@ def _as_jump(step: float, known: Fraction) -> Fraction:
 
 def _rises(array: Array, axis: int) -> bool:
     return not (np.diff(array, axis=axis + 1) < 0).any()
+
+
+def _in_order(array: Array) -> bool:
+    """Whether they are constant or rise along one axis, as the starts of overlapping frames do."""
+    return not varying_axes(array)[1:] and bool((np.diff(array.ravel()) > 0).all())
 
 
 def _is_grid(arrays: Sequence[Array]) -> bool:
