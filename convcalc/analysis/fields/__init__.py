@@ -87,6 +87,15 @@ class Reads:
             self._fields[id(tracks)] = fields
         return self._fields[id(tracks)]
 
+    def local_lookahead(self, tensor: TensorId, position: int) -> int | None:
+        """The lookahead with axis-wide layers counted as pointwise. None where it is not known."""
+        field, tracks = self.fields(tensor)[position], self._router.tracks[tensor]
+        if field.rf is not None:
+            return field.lookahead
+        timing = None if field.listed else tracks[position].timing()
+        spans = timing and self.spans(timing.local)
+        return spans.lookahead if spans and spans.witness is not None else None
+
     def depends(self, tensor: TensorId) -> bool:
         """Whether any path leads from the input to the tensor."""
         return bool(self._router.flows[tensor].parts)
