@@ -1,4 +1,4 @@
-"""The network at other sizes of its input: whether it fits, and the nearest sizes that do.
+"""The network at other sizes of its input: whether it fits, and what it then is.
 
 A model is recorded anew for each size: one recording suggests its rule, and the others test that.
 """
@@ -101,30 +101,6 @@ def _fitted(graph: Graph, shape: Shape) -> int:
         return sum(1 for _ in walk(graph.with_input(shape=shape)))
     except Rejection as rejection:
         return rejection.index
-
-
-def nearest_sizes(network: Network) -> str | None:
-    """A sentence for the error about a misfit; None if no size helps or the search is slow."""
-    graph = network.graph
-    too_long = len(graph.nodes) > limits.SOLVE_HINT_STEPS
-    if network.rejection is None or graph.frozen or too_long or not network.position_axes:
-        return None
-    try:
-        opened = open_input_of(graph, network.input)
-        region = opened.shape_pass(graph, limits.SOLVE_HINT_STEPS).region
-        if not region:
-            return None
-        box = regions.main_box(region, opened.size)
-        points = [*filter(None, regions.around([box], opened.size))]
-        points = points or [regions.nearest_point(box, opened.size)]
-        sizes = [shape_text(point) for point in points if opened.fits(graph, point)]
-    except (Undecided, SpecError):
-        return None
-    of = f" of {graph.input.name}" if len(graph.inputs) > 1 else ""
-    held = ", with the other inputs as given" if of else ""
-    if len(sizes) == 2:
-        return f"the nearest sizes{of} that work are {sizes[0]} and {sizes[1]}{held}"
-    return f"the nearest size{of} that works is {sizes[0]}{held}" if sizes else None
 
 
 class Trials:

@@ -59,6 +59,13 @@ def test_a_cell_shows_a_table_in_which_names_stay_text():
         assert "<script>$x$&amp;\\x1b[31m" in "".join(page.texts)
 
 
+def test_a_plot_shows_inline():
+    picture = convcalc.plot(convcalc.analyze([LINE], (1, 2, 47)))
+    assert picture._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(convcalc.SpecError, match="-i or --size"):
+        convcalc.plot(convcalc.analyze([LINE]))
+
+
 @pytest.mark.parametrize("x", [torch.zeros(2, 3, 16), np.zeros((2, 3, 16))], ids=["torch", "numpy"])
 def test_an_example_tensor_stands_for_its_shape(x):
     model = nn.Conv1d(3, 4, 5)

@@ -57,7 +57,7 @@ def test_a_script_is_not_run_and_gets_the_command_to_copy(cli, tmp_path):
     options = ["-i", "1,3,8", "--expect", "rf>=3"]
     result = cli("solve", *options, "my net.py", cwd=tmp_path)
     command = shlex.split(result.stderr.partition("run it: ")[2])
-    assert command[-2:] == ["--model", "my net.py"]
+    assert command == ["convcalc", "solve", *options, "--model", "my net.py"]
     assert result.returncode == 2 and not (tmp_path / "ran").exists()
     with pytest.raises(NeedsRunning, match="--model '/"):
         analyze(tmp_path / "my net.py")
@@ -104,6 +104,7 @@ def test_a_long_spec_is_still_read(tmp_path):
 
 def test_an_examples_name_stands_for_it_unless_a_file_has_that_name(cli, tmp_path):
     assert cli("resnet50", "--get", "params", cwd=tmp_path).stdout == "25557032\n"
+    assert cli("unet", "--get", "name", cwd=tmp_path).stdout == "unet\n"
     (tmp_path / "resnet50").write_text("- Linear(2, 1)")
     assert cli("resnet50", "--get", "params", cwd=tmp_path).stdout == "3\n"
 

@@ -61,6 +61,7 @@ PRINTED = f"{nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2))}\n"
         f"```\n{PRINTED}```",
         f"  (features): {PRINTED}",
         ">>> model = " + SOURCE,
+        "\x1b[1;32mIn [1]: \x1b[0m" + SOURCE.replace("3", "\x1b[36m3\x1b[39m"),
         SOURCE.replace("8, 3)", "8, 3, padding=‘valid’, padding_mode=“zeros”)") + "print('it’s')",
         "She wrote:\n> " + SOURCE.replace("\n", "\n> ") + "\nAny idea (thanks)?",
         "> > " + PRINTED.replace("\n", "\n>> "),
@@ -389,6 +390,7 @@ def test_a_spec_is_never_read_as_code(pasted, text):
     ("text", "message"),
     [
         ("# nn.Sequential(\nlayers: [relu", "not valid YAML"),
+        ('// mine\n{\n"name": "a",\n"layers": ["relu"]}', "a // comment"),
         ("name: a=b\nlayer: [relu]", "unknown key"),
         ("description: |\n  ```\n  f(x)\n  ```\nlayer: [relu]", "unknown key"),
     ],

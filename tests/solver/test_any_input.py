@@ -91,6 +91,12 @@ def test_the_layers_show_the_form_of_the_input(layers, shape):
     assert convcalc.analyze([layers]).input == shape
 
 
+def test_check_tests_what_is_known(cli):
+    for expected, status in (("rf: 5", 0), ("rf: 7", 1), ("params: 4", 2)):
+        result = cli("check", "-", stdin=f"layers: ['conv:k3,d1/1']\nexpect: {{{expected}}}")
+        assert result.returncode == status
+
+
 def test_a_misfit_on_a_guessed_input_is_no_verdict(cli):
     result = cli("-l", "Conv1d(2,4,3) Conv1d(5,4,3)")
     assert result.returncode == 2 and "in_channels needs 5" in result.stderr

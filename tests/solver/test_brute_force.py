@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 
 import convcalc
-from convcalc.solver.trials import nearest_sizes
+from convcalc.solver.nearest import nearest_sizes
 from tests.solver.networks import EVERY_KIND, Network, seeds
 from tests.solver.reading import computed, in_data, in_rule
 
@@ -122,11 +122,12 @@ def test_the_sizes_that_an_error_names(seed):
         with pytest.raises(convcalc.ShapeError) as raised:
             convcalc.analyze(network.spec(), size=given)
         sentence = nearest_sizes(raised.value.report.network)
-        if sentence is None:
-            assert not working or solved(network, size=given).searched
+        named = [int(word) for word in (sentence or "").split() if word.isdigit()]
+        assert all(network.shapes([size]) for size in named)
+        # Where only a few sizes work, or another batch would, they may do so by chance.
+        solution = solved(network, size=given) if working else None
+        if not solution or solution.searched or solution.max_size[0] or network.has_head:
             continue
-        named = [int(word) for word in sentence.split() if word.isdigit()]
         near = [size for size in working if size < given][-1:]
         near += [size for size in working if size > given][:1]
         assert [size for size in named if size in SIZES] == near
-        assert all(network.shapes([size]) for size in named)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import convcalc
-from convcalc.solver.trials import nearest_sizes
+from convcalc.solver.nearest import nearest_sizes
 from tests.solver.reading import computed, in_data, in_rule
 
 LENET = "conv:6,k5 maxpool:2 conv:16,k5 maxpool:2"

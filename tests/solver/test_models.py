@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import convcalc
-from convcalc.solver.trials import nearest_sizes
+from convcalc.solver.nearest import nearest_sizes
 from tests.solver.models import Asserts, LeNet, Resizes, Skips
 
 NAMED = ("min_size", "max_size", "below", "above", "nearest", "lossless_size", "proportional_size")
@@ -45,7 +45,9 @@ def test_a_wanted_output(kind, least, most):
     assert (solution.min_size, solution.max_size) == ([least] * 2, [most] * 2)
 
 
-def test_an_error_names_no_size_from_one_recording():
+def test_an_error_names_the_nearest_sizes_of_a_model():
     with pytest.raises(convcalc.ShapeError) as raised:
         convcalc.analyze(Skips(), size=(35, 52))
-    assert nearest_sizes(raised.value.report.network) is None
+    assert nearest_sizes(raised.value.report.network).endswith("32×48 and 40×56")
+    for size in ((32, 48), (40, 56)):
+        Skips()(torch.zeros(1, 1, *size))

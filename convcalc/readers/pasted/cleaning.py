@@ -10,6 +10,7 @@ from typing import NamedTuple
 from convcalc.errors import Place
 
 CHILD = re.compile(r"\((.+?)\): (?=\w)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FENCE = re.compile(r"```|~~~")
 _PROMPT = re.compile(r"(?:>>>|In \[\d*\]:)\s*")
 _CONTINUED = re.compile(r"\.\.\.:?\s*")
@@ -46,6 +47,7 @@ class PastedLine(NamedTuple):
 def rows_of(data: bytes) -> list[PastedLine]:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\xa0", " ")
+    text = _COLOUR.sub("", text)
     return [
         PastedLine(line.strip(), number, len(line) - len(line.lstrip()) + 1)
         for number, line in enumerate(re.split(r"\r\n?|\n", text), 1)
@@ -97,7 +99,7 @@ def _fenced(rows: list[PastedLine]) -> list[PastedLine]:
 
 
 def _typed(rows: list[PastedLine]) -> list[PastedLine]:
-    """Of an interactive session, the input if it builds a Sequential, and else the output."""
+    """Of an interactive session, the input if it builds a model, and else the output."""
     first = next((row.line for row in rows if _PROMPT.match(row.text)), None)
     if first is None:
         return rows
@@ -107,9 +109,10 @@ def _typed(rows: list[PastedLine]) -> list[PastedLine]:
     answers = [
         row.after(_OUTPUT.match(row.text))
         for row in rows
-        if row.line > first and row.line not in lines
+        if row.text and row.line > first and row.line not in lines
     ]
-    return typed if not answers or any("Sequential(" in row.text for row in typed) else answers
+    builds = any("Sequential(" in row.text or row.text.startswith("class ") for row in typed)
+    return typed if builds or not answers else answers
 
 
 def _code(rows: Sequence[PastedLine], marked: dict[int, PastedLine]) -> list[PastedLine]:

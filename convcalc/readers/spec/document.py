@@ -15,6 +15,7 @@ from convcalc.layers import folded
 from convcalc.readers.spec.expression import refuse_thousands
 
 _STRAYS = {
+    rb"^\s*//": ("a // comment", "start a comment with #"),
     b"\t": ("a tab", "indent with spaces"),
     "\N{NO-BREAK SPACE}".encode(): ("a no-break space", "type a plain space in its place"),
     b"```": ("a Markdown fence", "remove the lines that start with ```"),
@@ -122,9 +123,9 @@ def _malformed(error: Any, data: bytes, file: str) -> SpecError:
         return too_deep(place)
     # The parser often stumbles a line after the cause.
     lines = data.replace(b"\0", b"").splitlines()
-    for number in (mark.line, mark.line - 1):
+    for number in (mark.line, mark.line - 1, 0):
         for stray, (name, fix) in _STRAYS.items():
-            if stray in b"".join(lines[number : number + 1]):
+            if re.search(stray, b"".join(lines[number : number + 1])):
                 where = place if number == mark.line else Place(file, number + 1)
                 return SpecError(f"{name}, which YAML does not allow here", where, fix)
     advice = (
