@@ -274,7 +274,7 @@ def test_mangled_text_is_read_or_refused_without_a_crash(pasted):
             outcomes[type(analyze(pasted("".join(pieces)), (2, 3, 16)))] += 1
         except Error as error:
             outcomes[type(error)] += 1
-    assert len(outcomes) == 3
+    assert len(outcomes) == 4
 
 
 def test_nothing_is_run(pasted, tmp_path):
@@ -370,7 +370,12 @@ def test_random_sequentials_read_back_from_source_and_from_print(pasted):
 
 def test_pasted_text_converts(pasted):
     path = pasted(str(nn.Sequential(nn.Conv1d(3, 4, 3), nn.Sequential(nn.ReLU()))))
-    assert figures(analyze(reread(convert(path)), (1, 3, 8))) == figures(analyze(path, (1, 3, 8)))
+    converted, original = (
+        figures(analyze(one, (1, 3, 8))) for one in (reread(convert(path)), path)
+    )
+    assert converted | {"notes": []} == original | {
+        "notes": []
+    }  # fixes for code are worded as code
 
 
 @pytest.mark.parametrize(
