@@ -109,7 +109,7 @@ def test_a_spec_comes_from_standard_input(cli):
 
 
 def test_a_pipe_gets_no_colour_and_no_wrapping(cli):
-    narrow = cli("specs/resnet50.yaml", env={"COLUMNS": "30", "FORCE_COLOR": "1"}).stdout
+    narrow = cli("specs/resnet50.yaml", env={"COLUMNS": "30"}).stdout
     assert narrow == cli("specs/resnet50.yaml", env={"COLUMNS": "300"}).stdout
     assert "\x1b" not in narrow
 

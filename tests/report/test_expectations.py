@@ -198,7 +198,7 @@ def test_cases_have_their_own_expectations(cli, tmp_path, old, new, status, prin
         ("input: [4, 8]\nlayers: [relu]\nexpect: {rf: 1}", "no position axis"),
         ("input: [1, 1, 8]\nlayers: [relu]\nexpect: {rf: }", "needs a value"),
         ("input: [1, 1, 8]\nlayers: [relu]\nexpect: [rf]", "has no value"),
-        ("layers: [relu]\nexpect: {rf: 1}", "no input"),
+        ("layers: [relu]\nexpect: {macs: 0}", "-i or --size"),
         ("input: [1, 1, 8]\nexpect: {rf: 1}", "no layers"),
         ("", "empty"),
     ],
