@@ -55,6 +55,19 @@ def test_an_image_gets_its_path_counts(panels):
     assert (2 * shares).tolist() == [[0, 1, 1, 1], [0, 2, 2, 2], [0, 1, 1, 1], [0, 0, 0, 0]]
 
 
+def test_a_norm_over_the_whole_image_does_not_hide_the_local_field(panels):
+    _, paths = panels(convcalc.analyze(["conv:k3,same inorm conv:k3,same"], size=(64, 64)))
+    assert paths.images[0].get_array().count() == 5 * 5
+    assert "4,096 inputs" in paths.get_title("left")
+
+
+def test_long_names_stay_apart(panels):
+    names = [f"{'x' * 30}{part}{'y' * 30}" for part in ("enc", "mid", "dec")]
+    growth, _ = panels(convcalc.analyze([f"conv:k3,name={name}" for name in names], size=(9, 9)))
+    labels = [label.get_text() for label in growth.get_yticklabels()]
+    assert all(part in label for part, label in zip(("enc", "mid", "dec"), labels[1:], strict=True))
+
+
 @pytest.mark.parametrize(
     ("source", "size", "words"),
     [
@@ -62,7 +75,7 @@ def test_an_image_gets_its_path_counts(panels):
         ("specs/wav2vec2.yaml", None, "receptive field: global (local 400)"),
         ("specs/resnet50.yaml", None, "input: 224"),
         (["conv:k3 maxpool:2"], (8, 9, 10), "input W: 10"),
-        (["conv:k3 groupnorm:1"], (10**5, 10**5), "share read (too many paths to count)"),
+        (["conv:k3,name=a gap mul:from=a"], (10**5, 10**5), "share read (too many paths to count)"),
         (["convt:k1,s2"], 2, "output 1 of convtranspose1 reads 0 inputs"),
         (["relu"], 1, "relu1"),
     ],

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
 from matplotlib.colors import ListedColormap, PowerNorm
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import (
     FuncFormatter,
     MaxNLocator,
@@ -271,6 +272,7 @@ def draw_paths(panel: Axes, trace: Trace) -> None:
         aspect="equal" if 1 / 4 < (right - left) / (bottom - top) < 4 else "auto",
         interpolation="none",
     )
+    _outline_local_field(panel, trace)
     panel.set_xlim(views[1].start - 0.5, views[1].stop - 0.5)
     panel.set_ylim(views[0].stop - 0.5, views[0].start - 0.5)
     panel.spines[:].set_visible(True)
@@ -283,6 +285,16 @@ def draw_paths(panel: Axes, trace: Trace) -> None:
     )
     bar.set_ticks([0, 0.05, 0.25, 0.5, 1])
     bar.set_label(label)
+
+
+def _outline_local_field(panel: Axes, trace: Trace) -> None:
+    """Behind a global pool every input is read, and the local field would not show."""
+    rows, columns = trace.local_fields[-2:]
+    if rows and columns and None in trace.fields[-2:]:
+        (top, bottom), (left, right) = ((some[0][0], some[-1][1]) for some in (rows, columns))
+        corner, sides = (left - 0.5, top - 0.5), (right - left, bottom - top)
+        panel.add_patch(Rectangle(corner, *sides, fill=False, color=ORANGE, label="local field"))
+        panel.legend(loc="upper right", fontsize=8, frameon=True, edgecolor="none")
 
 
 def _view(trace: Trace, axis: int) -> View:
