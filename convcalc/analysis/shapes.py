@@ -144,7 +144,7 @@ def _fit(
     if layer.looks_up_ids and not first.raw:
         problem = "needs integer token ids, but an earlier layer has computed with them"
         raise Rejection(index, call, Quirk(problem))
-    dtype = _dtype_after(node, layer, fit, inputs)
+    dtype = _dtype_after(graph, node, layer, fit, inputs)
     if owner and owner.fit.weights != fit.weights:
         problem = f"its weights differ in shape from those of the {owner.layer.name} it shares"
         raise Rejection(index, call, Misfit(problem, {}))
@@ -158,7 +158,7 @@ def _fit(
         for name, state in fit.states.items()
     }
     params = sum(map(prod, fit.weights.values()))
-    order = fit.order or (first.order and Order(tuple(range(len(fit.shape))), certain=False))
+    order = fit.order or (None if graph.frozen else _likely_order(layer, fit, inputs))
     output = Tensor(fit.shape, origins, raw, _channel_axis(layer, fit, first), order, dtype)
     return Fitted(
         layer,
@@ -174,30 +174,55 @@ def _fit(
     )
 
 
-def _dtype_after(node: Node, layer: LayerType, fit: Fit, inputs: Sequence[Tensor]) -> str | None:
-    """The output's dtype, where it is known. Raises SpecError if the weights cannot take an input.
+def _likely_order(layer: LayerType, fit: Fit, inputs: Sequence[Tensor]) -> Order:
+    """Axes most likely stay in order. Once they are out of order, each kernel has its own way."""
+    orders = [tensor.order for tensor in inputs if tensor.order]
+    in_order = all(
+        one.axes and one.axes == tuple(sorted(one.axes)) and not one.overlaps for one in orders
+    )
+    kept = in_order and "S" not in fit.roles and not layer.attends
+    return Order(tuple(range(len(fit.shape))) if kept else (), certain=False)
+
+
+def _dtype_after(
+    graph: Graph, node: Node, layer: LayerType, fit: Fit, inputs: Sequence[Tensor]
+) -> str | None:
+    """The output's dtype, where it is known. Raises SpecError if the layer cannot take an input.
 
     A spec has no casts, so this is a contradiction in the request, like weights of two dtypes.
     """
     read = [one.dtype for one, route in zip(inputs, fit.routes, strict=True) if route is not None]
     known = [dtype for dtype in read if dtype]
     floats = [dtype for dtype in known if "float" in dtype or "complex" in dtype]
-    for dtype in known if fit.weights else ():
-        if dtype not in (_ID_DTYPES if layer.looks_up_ids else floats):
-            needs = "token ids of int64 or int32" if layer.looks_up_ids else "floats"
+    for dtype in known:
+        if needed := _needed_instead(graph, layer, fit, dtype, dtype in floats):
             raise SpecError(
-                f"{node.name} ({layer.name}): got {dtype}, but needs {needs}",
+                f"{node.name} ({layer.name}): got {dtype}, but needs {needed[0]}",
                 node.place,
-                f"give the input the dtype {'long' if layer.looks_up_ids else 'float'},"
-                " or none if your code casts it",
+                f"give the input the dtype {needed[1]}, or none if your code casts it",
             )
     # A function that the arguments name may give any dtype, as `sin` and `gt` do.
-    if not known or known != read or not layer.keeps_integers or fit.function:
+    if not known or known != read or fit.function or layer.looks_up_ids:
         return None
     if floats:
-        return floats[0]
-    copies = len(set(known)) == 1 and (layer.view or layer.function == "copy")
-    return known[0] if copies else _SOME_INTEGER
+        return floats[0] if len(set(floats)) == 1 else None
+    picks = "P" in fit.roles and layer.other_dtypes  # a pool or a resize
+    if len(set(known)) == 1 and (layer.view or layer.function == "copy" or picks):
+        return known[0]
+    return _SOME_INTEGER if layer.keeps_integers else None
+
+
+def _needed_instead(
+    graph: Graph, layer: LayerType, fit: Fit, dtype: str, is_float: bool
+) -> tuple[str, str] | None:
+    """If the layer rejects `dtype`: what it needs in words, and a dtype that would do."""
+    if layer.looks_up_ids:
+        return None if dtype in _ID_DTYPES else ("token ids of int64 or int32", "long")
+    if is_float:
+        return None
+    others = () if fit.weights else layer.other_dtypes
+    taken = others is None or dtype in others or (others and dtype == _SOME_INTEGER)
+    return None if taken else ("floats", "float")
 
 
 def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:

@@ -56,16 +56,6 @@ BY_NAME = {
 WORDS = frozenset(
     word for layer in BY_NAME.values() for param in layer.params for word in param.kind.words
 )
-# Types of torch.nn that have no rule, by the start of their name: the nearest name would mislead.
-_INSTEAD = {
-    "maxunpool": "ConvTranspose with the same kernel, stride and padding has its output shape",
-    "fractionalmaxpool": "its windows are random; AdaptiveMaxPool has its output shape",
-    "embeddingbag": "use Embedding, then mean(1)",
-    **{
-        f"{kind}cell": f"use {kind.upper()} on the whole sequence"
-        for kind in ("rnn", "gru", "lstm")
-    },
-}
 
 
 def find(name: str, also_known: tuple[str, ...] = ()) -> LayerType:
@@ -75,5 +65,4 @@ def find(name: str, also_known: tuple[str, ...] = ()) -> LayerType:
         return layer
     names = [name for layer in BY_NAME.values() for name in (layer.name, *layer.aliases)]
     fix = nearest(bare, [*names, *also_known]) or "`convcalc layers` lists the types"
-    fix = next((how for start, how in _INSTEAD.items() if folded(bare).startswith(start)), fix)
     raise SpecError(f"unknown layer type {quoted(name)}", fix=fix)

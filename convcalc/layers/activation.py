@@ -10,7 +10,7 @@ from typing import Any
 from convcalc.indexing.maps import Whole, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
-from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
+from convcalc.layers.declare import INTEGER_DTYPES, Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Kind, Misfit
 from convcalc.shapes import per_sample, with_axis
 
@@ -97,7 +97,7 @@ _FINITE = Kind("a finite number", lambda value: kinds.is_number(value) and isfin
 _NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(value) and value >= 0)
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
-TYPES = [
+_TYPES = [
     _pointwise("Identity", keeps_integers=True, function="copy"),
     _pointwise("LogSigmoid", rule=_reordered),
     *(_pointwise(name, function=name.lower()) for name in ("Sigmoid", "Tanh")),
@@ -164,3 +164,11 @@ TYPES = [
         for name, least in (("Dropout2d", 2), ("Dropout3d", 1), ("FeatureAlphaDropout", 2))
     ),
 ]
+# The others need floats.
+_OTHER_DTYPES: dict[str, tuple[str, ...] | None] = {
+    **dict.fromkeys(("Identity", "Sigmoid", "Tanh")),
+    **{layer.name: None for layer in _TYPES if "Dropout" in layer.name},
+    **dict.fromkeys(("ReLU", "ReLU6", "Threshold", "Softsign", "Tanhshrink"), INTEGER_DTYPES),
+    "Hardtanh": INTEGER_DTYPES[:-1],
+}
+TYPES = [layer._replace(other_dtypes=_OTHER_DTYPES.get(layer.name, ())) for layer in _TYPES]

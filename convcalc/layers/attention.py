@@ -1,4 +1,4 @@
-"""Self-attention and the transformer encoder layer."""
+"""Self-attention, and the transformer and its layers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from convcalc.layers.causes import REMOVED, Wants
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.dense import linear_weights
 from convcalc.layers.kinds import Misfit
-from convcalc.layers.recurrent import sequence_roles
+from convcalc.layers.recurrent import DEPTH, sequence_roles
 from convcalc.shapes import elements, per_sample, shape_text, with_axis
 
 
@@ -118,6 +118,42 @@ def _decoder_layer(call: Call, args: Args) -> Fit:
     )
 
 
+def _transformer(call: Call, args: Args) -> Fit:
+    unmasked = {"causal": False, "window": None, "chunk": None}
+    sequence_roles(call, args.batch_first)
+    checks.channels(call, args, "d_model", -1)
+    encoder = _encoder_layer(call, Args(**vars(args) | unmasked))
+    source, target = call.shapes
+    if len(target) != len(source) or target[-1] != source[-1]:
+        raise Misfit(
+            f"got {shape_text(source)} and a target of {shape_text(target)}, which may differ only"
+            " in length",
+            Wants((*target[:-1], source[-1]), 1),
+        )
+    decoding = Call(call.layer, (target, source), call.train, None)
+    decoder = _decoder_layer(decoding, Args(**unmasked | vars(args)))
+    weights = _norms(args, "encoder.norm", "decoder.norm")
+    stacks = {
+        "encoder": (encoder, args.num_encoder_layers),
+        "decoder": (decoder, args.num_decoder_layers),
+    }
+    for stack, (fit, count) in stacks.items():
+        for index in range(count):
+            weights |= {f"{stack}.layers.{index}.{k}": v for k, v in fit.weights.items()}
+    return decoder._replace(
+        routes=decoder.routes[::-1],
+        weights=weights,
+        macs=sum(fit.macs * count for fit, count in stacks.values()),
+        scratch=max(encoder.scratch, decoder.scratch),
+    )
+
+
+def _transformer_in_torch(backend: Backend, args: Args, source: Any, target: Any) -> Any:
+    masks = Args(**vars(args), window=None, chunk=None)
+    mask = {"tgt_mask": _hidden(backend, masks, target)} if args.causal else {}
+    return backend.module("causal")(source, target, **mask)
+
+
 def _hidden(backend: Backend, args: Args, x: Any) -> Any:
     """Queries by keys, and true where the key is masked."""
     torch, length = backend.torch, x.shape[-2 if args.batch_first else 0]
@@ -204,6 +240,23 @@ TYPES = [
         _TRANSFORMER,
         _decoder_layer,
         _decoder_layer_in_torch,
+        inputs=(2, 2),
+        strict_dtype=True,
+    ),
+    LayerType(
+        "Transformer",
+        "An encoder of the first input and a decoder of the second; causal masks the decoder.",
+        (
+            _TRANSFORMER[0],
+            _TRANSFORMER[1]._replace(default=8),
+            Param("num_encoder_layers", DEPTH, 6),
+            Param("num_decoder_layers", DEPTH, 6),
+            *_TRANSFORMER[2:5],
+            # In torch, two custom modules come before these.
+            *(param._replace(keyword_only=True) for param in _TRANSFORMER[5:10]),
+        ),
+        _transformer,
+        _transformer_in_torch,
         inputs=(2, 2),
         strict_dtype=True,
     ),

@@ -71,7 +71,7 @@ def _frames(call: Call, args: Args) -> Fit:
         Permute((*range(axis + 1), *range(axis + 2, rank + 1), axis + 1)),
     ]
     shape = (*with_axis(call.shape, axis, window.size_out), args.size)
-    if not call.order or call.order.overlaps:
+    if not (call.order and call.order.axes) or call.order.overlaps:
         return Fit(shape, (steps,))
     # In memory the entries lie just inside their windows. Of two axes with equal strides, torch
     # takes the longer for the outer one.
@@ -257,6 +257,7 @@ TYPES = [
         ),
         SUM.rule,
         _statistic_in_torch,
+        other_dtypes=(),
     ),
     CUMSUM,
     LayerType(

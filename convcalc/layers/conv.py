@@ -18,6 +18,7 @@ KERNEL = Param("kernel_size", kinds.per_axis(kinds.COUNT), letter="k", aliases=(
 STRIDE = Param("stride", kinds.per_axis(kinds.COUNT, broadcasts=True), 1, "s")
 DILATION = Param("dilation", kinds.per_axis(kinds.COUNT, broadcasts=True), 1, "d")
 PADDING = Param("padding", kinds.per_axis(kinds.at_least(0), broadcasts=True), 0, "p", ("pad",))
+PADDING_OR_TF_SAME = PADDING._replace(kind=kinds.or_words(PADDING.kind, "tf_same"))
 _IN = Param("in_channels", kinds.COUNT, INFERRED, aliases=("in",))
 _OUT = Param("out_channels", kinds.COUNT, INFERRED, aliases=("out", "channels", "filters"))
 _GROUPS = Param("groups", kinds.COUNT, 1, "g")
@@ -60,6 +61,12 @@ def spans(args: Args) -> list[int]:
     return [d * (k - 1) + 1 for k, d in zip(args.kernel_size, dilations, strict=True)]
 
 
+def tf_same(size: int, span: int, stride: int) -> tuple[int, int]:
+    """TensorFlow's padding: just enough for ⌈size / stride⌉ windows, with an odd one at the end."""
+    total = max(span - 1 - (size - 1) % stride, 0)
+    return total // 2, total - total // 2
+
+
 def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
     if not isinstance(args.padding, str):
         if args.padding[index] < 0 and args.padding_mode == "zeros":
@@ -77,7 +84,7 @@ def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
             {"padding": tuple(span // 2 for span in spans(args))},
         )
     if args.padding == "tf_same":
-        total = max(total - (call.size(axes[index]) - 1) % stride, 0)
+        return tf_same(call.size(axes[index]), total + 1, stride)
     return total // 2, total - total // 2
 
 
@@ -113,31 +120,53 @@ def _conv(call: Call, args: Args) -> Fit:
     return _fit(call, shape, steps, weights, macs)
 
 
-def _conv_in_torch(backend: Backend, args: Args, x: Any) -> Any:
-    if args.padding not in ("causal", "tf_same"):
-        return backend.module()(x)
-    conv = backend.module("padding", "padding_mode")
+def _on_axis(value: Any, axis: int) -> int:
+    return value if isinstance(value, int) else int(value[axis % len(value)])
+
+
+def _window_on(args: Args, axis: int) -> tuple[int, int]:
+    """The span and the stride on an axis counted from the end, from unchecked arguments."""
+    dilation, kernel = (
+        _on_axis(getattr(args, "dilation", 1), axis),
+        _on_axis(args.kernel_size, axis),
+    )
+    return dilation * (kernel - 1) + 1, _on_axis(args.stride or args.kernel_size, axis)
+
+
+def amounts_in_torch(backend: Backend, args: Args, x: Any) -> tuple[Any, ...]:
+    """What F.pad needs for causal or tf_same padding."""
     rank, amounts = backend.layer_rank, []
     time_axis = max(backend.time_axis or -rank, -rank)
     for axis in range(-1, -rank - 1, -1):
-        kernel, stride, dilation = (
-            value if isinstance(value, int) else value[axis % len(value)]
-            for value in (args.kernel_size, args.stride, args.dilation)
-        )
-        total = dilation * (kernel - 1)
+        span, stride = _window_on(args, axis)
+        total = span - 1
         if args.padding == "tf_same" and stride > 1:
-            total = backend.torch.sym_max(-x.shape[axis] % stride + (total + 1 - stride), 0)
+            total = backend.torch.sym_max(-x.shape[axis] % stride + (span - stride), 0)
         causal = args.padding == "causal" and axis == time_axis
         amounts += [total, 0] if causal else [total // 2, total - total // 2]
+    return tuple(amounts)
+
+
+def _conv_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    if args.padding not in ("causal", "tf_same"):
+        return backend.module()(x)
+    conv, amounts = backend.module("padding", "padding_mode"), amounts_in_torch(backend, args, x)
     if args.padding_mode == "zeros":
-        return conv(backend.F.pad(x, tuple(amounts)))
-    return conv(backend.F.pad(x, tuple(amounts), mode=args.padding_mode))
+        return conv(backend.F.pad(x, amounts))
+    return conv(backend.F.pad(x, amounts, mode=args.padding_mode))
 
 
 def _conv_transpose(call: Call, args: Args) -> Fit:
     axes = call.spatial(call.layer.rank)
     steps, sizes = [_mix_channels(call, args, axes[0] - 1, transposed=True)], []
-    settings = args.kernel_size, args.stride, args.dilation, args.padding, args.output_padding
+    pads, extras = args.padding, args.output_padding
+    if pads == "tf_same":
+        if any(extras):
+            raise Misfit("tf_same sets the output's size itself", {"output_padding": REMOVED})
+        overlaps = [span - stride for span, stride in zip(spans(args), args.stride, strict=True)]
+        pads = [max(overlap, 0) // 2 for overlap in overlaps]
+        extras = [2 * pad - overlap for pad, overlap in zip(pads, overlaps, strict=True)]
+    settings = args.kernel_size, args.stride, args.dilation, pads, extras
     for axis, kernel, stride, dilation, padding, extra in zip(axes, *settings, strict=True):
         if extra >= max(stride, dilation):
             steps_up = zip(args.output_padding, args.stride, strict=True)
@@ -158,6 +187,16 @@ def _conv_transpose(call: Call, args: Args) -> Fit:
     weights = _weights(args, args.in_channels, args.out_channels)
     macs = elements(call.shape) * prod(weights["weight"][1:])
     return _fit(call, shape, steps, weights, macs)
+
+
+def _conv_transpose_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    if args.padding != "tf_same":
+        return backend.module()(x)
+    windows = [_window_on(args, axis) for axis in range(-backend.layer_rank, 0)]
+    extras = tuple(max(stride - span, 0) for span, stride in windows)
+    overlaps = [max(span - stride, 0) for span, stride in reversed(windows)]
+    crops = tuple(-side for total in overlaps for side in (total // 2, total - total // 2))
+    return backend.F.pad(backend.module("padding", output_padding=extras)(x), crops)
 
 
 def _with_lazy(name: str, summary: str, *params: Param, **options: Any) -> list[LayerType]:
@@ -185,16 +224,17 @@ TYPES = [
     ),
     *_with_lazy(
         "ConvTranspose",
-        "Transposed convolution.",
+        "Transposed convolution. With tf_same padding, sizes grow by just the stride.",
         KERNEL,
         STRIDE,
-        PADDING,
+        PADDING_OR_TF_SAME,
         Param("output_padding", PADDING.kind, 0, "op"),
         _GROUPS,
         _BIAS,
         DILATION,
         Param("padding_mode", kinds.choice("zeros"), "zeros"),
         rule=_conv_transpose,
+        torch_form=_conv_transpose_in_torch,
         aliases=("convt", "deconv"),
     ),
 ]

@@ -16,6 +16,7 @@ from convcalc.shapes import Dim, Shape, shape_text
 Args = SimpleNamespace
 REQUIRED: Any = object()
 INFERRED: Any = object()  # the rule takes it from the input unless the user gives it
+INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8")
 
 
 class Param(NamedTuple):
@@ -35,7 +36,7 @@ DIM = Param("dim", INTEGER, aliases=("axis",))
 class Order(NamedTuple):
     """A tensor's axes as they lie in memory, which decides whether torch can view it."""
 
-    axes: tuple[int, ...]  # outermost first
+    axes: tuple[int, ...]  # outermost first; empty where the order is lost
     overlaps: bool = False  # two axes share memory, so the order is lost if axes move again
     certain: bool = True  # false behind a layer that has only most likely left its axes in order
 
@@ -189,8 +190,8 @@ class Backend(Protocol):
     def parameter(self, shape: Sequence[int]) -> Any: ...
 
 
-def call_module(backend: Backend, args: Args, x: Any) -> Any:
-    return backend.module()(x)
+def call_module(backend: Backend, args: Args, *inputs: Any) -> Any:
+    return backend.module()(*inputs)
 
 
 def cannot_rebuild(backend: Backend, args: Args, *inputs: Any) -> Any:
@@ -219,6 +220,7 @@ class LayerType(NamedTuple):
     states: tuple[str, ...] = ()  # the keys of `Fit.states`, in the order of its torch form
     # Traits. Code elsewhere asks for these, and never goes by a name or the help text.
     keeps_integers: bool = False  # given integers, it returns integers; other layers need floats
+    other_dtypes: tuple[str, ...] | None = None  # all that torch takes besides floats; None is any
     looks_up_ids: bool = False  # its input is integer token ids
     strict_dtype: bool = False  # its weights decide the dtype that it takes or gives
     function: str = ""  # the name of its `Function`, if masks can pass through it or hide its reads

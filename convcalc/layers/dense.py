@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from convcalc.indexing.maps import Dense, Repeat
-from convcalc.indexing.steps import Along, Merge, Step
+from convcalc.indexing.steps import Along, Merge, Split, Step
 from convcalc.layers import checks, kinds
-from convcalc.layers.declare import INFERRED, Args, Call, Fit, LayerType, Param
+from convcalc.layers.declare import INFERRED, REQUIRED, Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import elements
+from convcalc.shapes import elements, per_sample, shape_text
 
 
 def linear_weights(
@@ -35,6 +35,36 @@ def _embedding(call: Call, args: Args) -> Fit:
     return Fit((*call.shape, width), (steps,), {"weight": (count, width)})
 
 
+def _embedding_bag(call: Call, args: Args) -> Fit:
+    call.need_rank("NL")  # one axis would need offsets
+    if args.mode == "max" and (args.scale_grad_by_freq or args.sparse):
+        raise Misfit("mode max takes neither scale_grad_by_freq nor sparse", {"mode": "mean"})
+    fit, width = _embedding(call, args), args.embedding_dim
+    steps: list[Step] = [Along(1, Dense(per_sample(call.shape)[1], 1)), Split(1, ())]
+    steps += [Merge(1, ()), Along(1, Repeat(width))]
+    return Fit((call.shape[0], width), (steps,), fit.weights, roles="NP")
+
+
+def _bilinear(call: Call, args: Args) -> Fit:
+    call.need_axes(1)
+    first = checks.channels(call, args, "in1_features", -1)
+    leading, other = call.shape[:-1], call.shapes[1]
+    if len(other) != len(call.shape) or other[:-1] != leading:
+        raise Misfit(
+            f"got {shape_text(call.shape)} and {shape_text(other)}, which may differ only on"
+            " their last axis"
+        )
+    second = call.size(-1, other)
+    if call.infer(args, "in2_features", second) != second:
+        problem = f"got {shape_text(other)}, but in2_features needs {args.in2_features}"
+        raise Misfit(problem, {"in2_features": second})
+    size_out = args.out_features
+    shape = (*leading, size_out)
+    routes = [[Along(len(leading), Dense(size, size_out))] for size in (first, second)]
+    weights = linear_weights(size_out, first, args.bias) | {"weight": (size_out, first, second)}
+    return Fit(shape, routes, weights, elements(shape) * second * (first + 1), roles="C")
+
+
 _OUT = (
     Param("out_features", kinds.COUNT, INFERRED, aliases=("out", "features", "units")),
     Param("bias", kinds.TRUTH, True),
@@ -48,22 +78,52 @@ _LINEAR = LayerType(
     strict_dtype=True,
 )
 
+_TABLE = (Param("num_embeddings", kinds.COUNT), Param("embedding_dim", kinds.COUNT))
+_PADDING_ID = Param("padding_idx", kinds.optional(kinds.INTEGER), None)
+_SCALING = (
+    Param("max_norm", kinds.optional(kinds.NUMBER), None),
+    Param("norm_type", kinds.NUMBER, 2.0),
+    Param("scale_grad_by_freq", kinds.FLAG, False),
+)
+_SPARSE = Param("sparse", kinds.FLAG, False)
+
 TYPES = [
     _LINEAR._replace(aliases=("fc", "dense")),
     _LINEAR._replace(name="LazyLinear", params=_OUT, hidden=("in_features",), eager_name="Linear"),
     LayerType(
+        "Bilinear",
+        "A bilinear form of the last axes of two inputs.",
+        (
+            Param("in1_features", kinds.COUNT, INFERRED),
+            Param("in2_features", kinds.COUNT, INFERRED),
+            _OUT[0]._replace(default=REQUIRED),
+            _OUT[1],
+        ),
+        _bilinear,
+        inputs=(2, 2),
+        bare=("out_features",),
+        strict_dtype=True,
+    ),
+    LayerType(
         "Embedding",
         "Look up a vector for each token id, as a new last axis.",
-        (
-            Param("num_embeddings", kinds.COUNT),
-            Param("embedding_dim", kinds.COUNT),
-            Param("padding_idx", kinds.optional(kinds.INTEGER), None),
-            Param("max_norm", kinds.optional(kinds.NUMBER), None),
-            Param("norm_type", kinds.NUMBER, 2.0),
-            Param("scale_grad_by_freq", kinds.FLAG, False),
-            Param("sparse", kinds.FLAG, False),
-        ),
+        (*_TABLE, _PADDING_ID, *_SCALING, _SPARSE),
         _embedding,
+        looks_up_ids=True,
+        strict_dtype=True,
+    ),
+    LayerType(
+        "EmbeddingBag",
+        "Look up each row of token ids, and reduce its vectors to one. It takes no offsets.",
+        (
+            *_TABLE,
+            *_SCALING,
+            Param("mode", kinds.choice("sum", "mean", "max"), "mean"),
+            _SPARSE,
+            Param("include_last_offset", kinds.FLAG, False, keyword_only=True),
+            _PADDING_ID._replace(keyword_only=True),
+        ),
+        _embedding_bag,
         looks_up_ids=True,
         strict_dtype=True,
     ),

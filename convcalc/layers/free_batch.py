@@ -74,6 +74,8 @@ def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | N
         if route is not None and any(marks):
             _need_no_work_along(marks, route)
             folded += [size for size in sizes if isinstance(size, BatchMultiple)]
+    if len(batch_axes(shape)) > 1:  # samples meet each other, as in x @ y.T
+        raise NeedsBatch()
     if not any(map(_is_multiple, shape)):
         return shape
     axis, *others = batch_axes(shape)

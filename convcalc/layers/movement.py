@@ -16,7 +16,7 @@ from convcalc.shapes import N, batch_axes, per_sample, shape_text, with_axis
 
 def _permuted(call: Call, order: Sequence[int]) -> Fit:
     in_memory = None
-    if call.order and not call.order.overlaps:
+    if call.order and call.order.axes and not call.order.overlaps:
         in_memory = call.order._replace(axes=tuple(order.index(axis) for axis in call.order.axes))
     shape = tuple(call.shape[axis] for axis in order)
     return Fit(shape, ([Permute(tuple(order))],), order=in_memory)

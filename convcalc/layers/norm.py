@@ -123,8 +123,10 @@ def _layer_norm(call: Call, args: Args) -> Fit:
     return _normalised(call, axes, weights, "C" if len(sizes) == 1 else "")
 
 
-def _last_axes_in_a_row(order: Iterable[int], shape: Shape) -> bool:
+def _last_axes_in_a_row(order: tuple[int, ...], shape: Shape) -> bool:
     """Whether the axes after the third can be viewed as one. Axes of size 1 may lie anywhere."""
+    if not order:
+        return sum(size != 1 for size in shape[3:]) < 2
     long = [axis for axis in order if shape[axis] != 1]
     places = [long.index(axis) for axis in sorted(long) if axis >= 3]
     return all(after == before + 1 for before, after in pairwise(places))
@@ -174,6 +176,7 @@ def _running(default: bool) -> tuple[Param, ...]:
 def _with_lazy(
     name: str, summary: str, rule: Any, default: bool, alias: str, **traits: Any
 ) -> list[LayerType]:
+    traits |= {"other_dtypes": ()}
     lazy = traits | {"hidden": ("num_features",), "eager_name": name}
     return [
         *in_ranks(name, summary, (_FEATURES, *_running(default)), rule, aliases=(alias,), **traits),
@@ -185,7 +188,7 @@ _BATCH = "Batch statistics in train mode, fixed ones in eval mode."
 
 TYPES = [
     *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn", flat=True),
-    LayerType("SyncBatchNorm", _BATCH, (_FEATURES, *_running(True)), _batch_norm),
+    LayerType("SyncBatchNorm", _BATCH, (_FEATURES, *_running(True)), _batch_norm, other_dtypes=()),
     *_with_lazy("InstanceNorm", "Statistics over each channel.", _instance_norm, False, "inorm"),
     LayerType(
         "GroupNorm",
@@ -199,6 +202,7 @@ TYPES = [
         ),
         _group_norm,
         aliases=("gn",),
+        other_dtypes=(),
     ),
     LayerType(
         "LayerNorm",
@@ -206,12 +210,14 @@ TYPES = [
         (_SHAPE, _EPS, _ELEMENTWISE, _BIAS._replace(keyword_only=False)),
         _layer_norm,
         aliases=("ln",),
+        other_dtypes=(),
     ),
     LayerType(
         "RMSNorm",
         "Root mean square over the last axes.",
         (_SHAPE, Param("eps", kinds.optional(kinds.NUMBER), None), _ELEMENTWISE),
         _layer_norm,
+        other_dtypes=(),
     ),
     LayerType(
         "LocalResponseNorm",
@@ -219,11 +225,13 @@ TYPES = [
         _RESPONSE,
         _response_norm,
         aliases=("lrn",),
+        other_dtypes=("int64",),
     ),
     LayerType(
         "CrossMapLRN2d",
         "Normalise over nearby channels.",
         _RESPONSE,
         partial(_response_norm, cross_map=True),
+        other_dtypes=(),
     ),
 ]

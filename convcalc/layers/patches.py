@@ -140,7 +140,14 @@ TYPES = [
         _pixel_unshuffle,
         keeps_integers=True,
     ),
-    LayerType("Unfold", "Cut an image into flattened patches.", _WINDOW, _unfold, rank=2),
+    LayerType(
+        "Unfold",
+        "Cut an image into flattened patches.",
+        _WINDOW,
+        _unfold,
+        rank=2,
+        other_dtypes=("bool",),
+    ),
     LayerType(
         "Fold",
         "Add flattened patches back into an image.",

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 from functools import partial
-from math import isinf
+from math import floor, inf, isinf
 from typing import Any
 
-from convcalc.indexing.maps import Dense, IndexMap, Resample, Window
+from convcalc.indexing.maps import Dense, IndexMap, Resample, Shuffled, Spread, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds
-from convcalc.layers.causes import LongKernel
-from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
-from convcalc.layers.declare import Args, Backend, Call, Fit, Param, in_ranks
+from convcalc.layers.causes import REMOVED, LongKernel
+from convcalc.layers.conv import (
+    DILATION,
+    KERNEL,
+    PADDING,
+    PADDING_OR_TF_SAME,
+    STRIDE,
+    amounts_in_torch,
+    tf_same,
+)
+from convcalc.layers.declare import (
+    INTEGER_DTYPES,
+    Args,
+    Backend,
+    Call,
+    Fit,
+    LayerType,
+    Param,
+    in_ranks,
+)
 from convcalc.layers.kinds import Kind, Misfit, Quirk
 from convcalc.shapes import shape_text, with_axis
 
@@ -25,7 +42,8 @@ _INDICES = Param("return_indices", kinds.TRUTH, False)
 
 def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
     axes = call.spatial(call.layer.rank)
-    pads = getattr(args, "padding", (0,) * len(axes))
+    as_tf = getattr(args, "padding", None) == "tf_same"
+    pads = (0,) * len(axes) if as_tf else getattr(args, "padding", (0,) * len(axes))
     dilations = getattr(args, "dilation", (1,) * len(axes))
     kernels = args.kernel_size
     settings = kernels, args.stride or kernels, dilations, pads
@@ -40,14 +58,16 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
                 f"padding {pad} is more than half the kernel, {kernel}",
                 {"padding": tuple(min(p, k // 2) for p, k in zip(pads, kernels, strict=True))},
             )
-        if whole_kernel and call.size(axis) < kernel:
+        if whole_kernel and not as_tf and call.size(axis) < kernel:
             raise Misfit(
                 f"got {shape_text(call.shape)}: in 3-D, axis {axis} must hold the kernel,"
                 f" {kernel}, without padding",
                 LongKernel(),
                 checks.longer(call, axis, kernel - call.size(axis)),
             )
-        window = Window(call.size(axis), kernel, stride, dilation, pad, pad, args.ceil_mode)
+        size, span = call.size(axis), dilation * (kernel - 1) + 1
+        left, right = tf_same(size, span, stride) if as_tf else (pad, pad)
+        window = Window(size, kernel, stride, dilation, left, right, args.ceil_mode)
         steps.append(Along(axis, checks.fitting(window, axis, call)))
         shape = with_axis(shape, axis, window.size_out)
     return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
@@ -90,34 +110,121 @@ def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
 
 
 def _values_in_torch(backend: Backend, args: Args, x: Any) -> Any:
-    result = backend.module()(x)
+    if getattr(args, "padding", None) == "tf_same":
+        padded = backend.F.pad(x, amounts_in_torch(backend, args, x), "constant", -inf)
+        result = backend.module("padding")(padded)
+    else:
+        result = backend.module()(x)
     return result[0] if args.return_indices else result
+
+
+def _average_in_torch(backend: Backend, args: Args, x: Any) -> Any:
+    if args.padding != "tf_same":
+        return backend.module()(x)
+    # TensorFlow leaves the padding out of the count.
+    pool, amounts = backend.module("padding"), amounts_in_torch(backend, args, x)
+    counts = pool(backend.F.pad(backend.torch.ones_like(x), amounts))
+    return pool(backend.F.pad(x, amounts)) / counts
+
+
+def _unpool(call: Call, args: Args) -> Fit:
+    axes, before = call.spatial(call.layer.rank), call.shapes[1]
+    settings = Args(**vars(args), ceil_mode=False)
+    pooled = _pool(Call(call.layer, [before], call.train, None), settings)
+    if pooled.shape != call.shape:
+        raise Misfit(
+            f"got {shape_text(call.shape)}, but pooling {shape_text(before)} gives"
+            f" {shape_text(pooled.shape)}; the second input is the one that the pool read"
+        )
+    spreads = []
+    for axis, kernel, stride, pad in zip(
+        axes, args.kernel_size, args.stride or args.kernel_size, args.padding, strict=True
+    ):
+        spread = partial(Spread, call.size(axis), kernel, stride, 1, pad)
+        spreads.append(Along(axis, spread(call.size(axis, before) - spread().size_out)))
+    return Fit(before, (spreads, [*(pooled.routes[0] or ()), *spreads]), roles=pooled.roles)
+
+
+def _unpool_in_torch(backend: Backend, args: Args, x: Any, before: Any) -> Any:
+    rank = backend.layer_rank
+    pool = getattr(backend.F, f"max_pool{rank}d")
+    indices = pool(before, args.kernel_size, args.stride, args.padding, return_indices=True)[1]
+    return backend.module()(x, indices, before.shape[-rank:])
+
+
+def _fractional_pool(call: Call, args: Args) -> Fit:
+    axes, given = call.spatial(call.layer.rank), args.output_size or args.output_ratio
+    if not given or (args.output_size and args.output_ratio) or None in given:
+        raise Misfit("needs exactly one of output_size and output_ratio", {"output_ratio": REMOVED})
+    shape, steps = call.shape, []
+    for axis, kernel, wanted in zip(axes, args.kernel_size, given, strict=True):
+        size = call.size(axis)
+        size_out = wanted if args.output_size else floor(size * wanted)
+        least = size_out + kernel - (len(axes) == 2)
+        if size < least or size_out < 1:
+            raise Misfit(
+                f"got {shape_text(call.shape)}: axis {axis} has no room for {size_out} windows"
+                f" of {kernel}",
+                checks.longer(call, axis, least - size),
+            )
+        steps.append(Along(axis, Shuffled(size, size_out)))
+        shape = with_axis(shape, axis, size_out)
+    return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
 
 
 def _average_params(rank: int) -> tuple[Param, ...]:
     divisor = Kind("an integer other than 0", lambda value: kinds.is_integer(value) and value != 0)
     override = [Param("divisor_override", kinds.optional(divisor), None)] if rank > 1 else []
     included = Param("count_include_pad", kinds.FLAG, True)
-    return (_KERNEL, _STRIDE, PADDING, _CEIL, included, *override)
+    return (_KERNEL, _STRIDE, PADDING_OR_TF_SAME, _CEIL, included, *override)
 
 
 _OUTPUT_SIZE = Param(
     "output_size", kinds.per_axis(kinds.optional(kinds.COUNT)), aliases=("size",), short_default=1
+)
+_RATIO = Kind("a number between 0 and 1", lambda value: kinds.is_number(value) and 0 < value < 1)
+_FRACTIONS = (
+    Param("output_size", kinds.optional(KERNEL.kind), None, aliases=("size",)),
+    Param("output_ratio", kinds.optional(kinds.per_axis(_RATIO)), None, aliases=("ratio",)),
 )
 
 TYPES = [
     *in_ranks(
         "MaxPool",
         "Max pooling. The stride defaults to the kernel.",
-        (_KERNEL, _STRIDE, PADDING, DILATION, _INDICES, _CEIL),
+        (_KERNEL, _STRIDE, PADDING_OR_TF_SAME, DILATION, _INDICES, _CEIL),
         _pool,
         torch_form=_values_in_torch,
+        other_dtypes=INTEGER_DTYPES,
+    ),
+    *in_ranks(
+        "MaxUnpool",
+        "Undo a max pool. The second input is what that pool read, which gives indices and size.",
+        (KERNEL, _STRIDE._replace(kind=kinds.optional(KERNEL.kind)), PADDING),
+        _unpool,
+        torch_form=_unpool_in_torch,
+        inputs=(2, 2),
+        other_dtypes=(),
+    ),
+    *(
+        LayerType(
+            f"FractionalMaxPool{rank}d",
+            "Max pooling with windows at random places, so that its field is only a bound.",
+            (KERNEL, *_FRACTIONS, _INDICES),
+            _fractional_pool,
+            _values_in_torch,
+            rank=rank,
+            other_dtypes=(),
+        )
+        for rank in (2, 3)
     ),
     *in_ranks(
         "AvgPool",
         "Average pooling. The stride defaults to the kernel.",
         _average_params,
         _average_pool,
+        torch_form=_average_in_torch,
+        other_dtypes=("int64",),
     ),
     *in_ranks(
         "LPPool",
@@ -131,6 +238,7 @@ TYPES = [
         (_OUTPUT_SIZE,),
         partial(_adaptive_pool, average=True),
         aliases=("gap", "globalavgpool"),
+        other_dtypes=(),
     ),
     *in_ranks(
         "AdaptiveMaxPool",
@@ -139,5 +247,6 @@ TYPES = [
         _adaptive_pool,
         torch_form=_values_in_torch,
         aliases=("gmp", "globalmaxpool"),
+        other_dtypes=(),
     ),
 ]

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM."""
+"""RNN, GRU and LSTM, and their cells."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from convcalc.errors import LimitError
 from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Uneven, Whole
 from convcalc.indexing.steps import Along, Merge, Split, Step
 from convcalc.layers import checks, kinds
+from convcalc.layers.causes import Wants
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, State
 from convcalc.layers.kinds import Misfit
-from convcalc.shapes import elements, per_sample, with_axis
+from convcalc.shapes import elements, per_sample, shape_text, with_axis
 
 
 def sequence_roles(call: Call, batch_first: bool) -> str:
@@ -76,6 +77,29 @@ def _recurrent(gates: int, call: Call, args: Args) -> Fit:
     )
 
 
+def _cell(gates: int, call: Call, args: Args) -> Fit:
+    call.need_rank("NC", "C")
+    features, size = checks.channels(call, args, "input_size", -1), args.hidden_size
+    shape, last = (*call.shape[:-1], size), len(call.shape) - 1
+    if call.layer.states and len(call.shapes) == 2:
+        raise Misfit("it takes both h and c after its input, or neither")
+    for slot, state in enumerate(call.shapes[1:], start=1):
+        if state != shape:
+            problem = f"got a state of {shape_text(state)}, needs {shape_text(shape)}"
+            raise Misfit(problem, Wants(shape, slot))
+    weights = {"weight_ih": (gates * size, features), "weight_hh": (gates * size, size)}
+    biases = dict.fromkeys(["bias_ih", "bias_hh"] if args.bias else [], (gates * size,))
+    routes = [[Along(last, Dense(call.size(-1, one), size))] for one in call.shapes]
+    # The fields of a state follow the first input alone, so there is none beside more inputs.
+    states = {} if routes[1:] else dict.fromkeys(call.layer.states, State(shape, routes[0]))
+    macs = elements(shape) * gates * (features + size)
+    return Fit(shape, routes, {**weights, **biases}, macs, states, "C")
+
+
+def _lstm_cell_in_torch(backend: Backend, args: Args, x: Any, *states: Any) -> Any:
+    return backend.module()(x, states)[0] if states else _in_torch(backend, args, x)
+
+
 def _is_depth(value: Any) -> bool:
     """The limit comes before any misfit, as --verify would have torch build every layer."""
     if kinds.is_integer(value) and value > limits.RECURRENT_LAYERS:
@@ -93,10 +117,11 @@ def _in_torch(backend: Backend, args: Args, x: Any) -> Any:
     return result[0], result[1]
 
 
+DEPTH = kinds.COUNT._replace(accepts=_is_depth)
 _SIZES = (
     Param("input_size", kinds.COUNT, INFERRED, aliases=("in",)),
     Param("hidden_size", kinds.COUNT, aliases=("hidden", "units")),
-    Param("num_layers", kinds.COUNT._replace(accepts=_is_depth), 1),
+    Param("num_layers", DEPTH, 1),
 )
 _OPTIONS = (
     Param("bias", kinds.FLAG, True),
@@ -115,6 +140,17 @@ def _type(name: str, summary: str, gates: int, *params: Param) -> LayerType:
     )
 
 
+def _cell_type(name: str, gates: int, *params: Param) -> LayerType:
+    return LayerType(
+        f"{name}Cell",
+        f"One step of {name}. A second input is the state before it.",
+        (*_SIZES[:2], Param("bias", kinds.TRUTH, True), *params),
+        partial(_cell, gates),
+        inputs=(1, 2),
+        strict_dtype=True,
+    )
+
+
 TYPES = [
     _type("RNN", "Plain recurrence. Its final state is NAME.h.", 1, _NONLINEARITY, *_OPTIONS),
     _type("GRU", "Gated recurrence. Its final state is NAME.h.", 3, *_OPTIONS),
@@ -124,5 +160,13 @@ TYPES = [
         4,
         *_OPTIONS,
         Param("proj_size", kinds.at_least(0), 0),
+    ),
+    _cell_type("RNN", 1, _NONLINEARITY),
+    _cell_type("GRU", 3),
+    _cell_type("LSTM", 4)._replace(
+        summary="One step of LSTM, which gives h. Give it h and c too, or else its c is NAME.c.",
+        torch_form=_lstm_cell_in_torch,
+        inputs=(1, 3),
+        states=("c",),
     ),
 ]

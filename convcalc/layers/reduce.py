@@ -38,6 +38,7 @@ def _reduction(name: str, method: str, summary: str, keeps_integers: bool = True
         _reduce,
         in_torch,
         keeps_integers=keeps_integers,
+        other_dtypes=None if keeps_integers else (),
     )
 
 

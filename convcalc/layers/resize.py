@@ -17,6 +17,7 @@ from convcalc.layers.kinds import Kind, Misfit
 from convcalc.layers.pool import area_map
 from convcalc.shapes import shape_text
 
+_BYTES = ("uint8",)
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _RANK_OF_MODE = {"bicubic": 2} | {mode: rank for rank, mode in _LINEAR.items()}
 _SCALE = Kind("a number ≥ 0", lambda v: kinds.is_number(v) and isfinite(v) and v >= 0)
@@ -129,7 +130,9 @@ def _resize_like_in_torch(backend: Backend, args: Args, x: Any, like: Any) -> An
 
 def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:
     rule = partial(_upsample, **fixed)
-    return LayerType(name, summary, (_SIZE, _SCALE_FACTOR), rule, bare=("scale_factor",))
+    return LayerType(
+        name, summary, (_SIZE, _SCALE_FACTOR), rule, bare=("scale_factor",), other_dtypes=_BYTES
+    )
 
 
 UPSAMPLE = LayerType(
@@ -145,6 +148,7 @@ UPSAMPLE = LayerType(
     _upsample,
     aliases=("interpolate", "resize"),
     bare=("scale_factor",),
+    other_dtypes=_BYTES,
 )
 
 TYPES = [

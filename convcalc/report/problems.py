@@ -61,7 +61,7 @@ def failure(report: Figures | None, outcome: Outcome) -> Problem:
     from convcalc.analysis.lint.leaks import find_leak
 
     row = _row_of(report, expectation)
-    covered = row.covered if expectation.key == "causal" else [(row.network, row.tensor)]
+    covered = row.timed if expectation.key == "causal" else [(row.network, row.tensor)]
     # A certain leak says more than a bound that leaves one open.
     for network, tensor in sorted(covered, key=lambda pair: pair[0].causal(pair[1]) is not False):
         if leak := find_leak(network, tensor, allowed):

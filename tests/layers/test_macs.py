@@ -19,8 +19,8 @@ from tests.readers.torch.models import Net
 
 COUNTED = [
     *(f"{kind}{rank}d" for kind in ("Conv", "ConvTranspose") for rank in (1, 2, 3)),
-    *("Linear", "RNN", "GRU", "LSTM"),
-    *("MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer"),
+    *("Linear", "RNN", "GRU", "LSTM", "RNNCell", "GRUCell", "LSTMCell"),
+    *("MultiheadAttention", "TransformerEncoderLayer", "TransformerDecoderLayer", "Transformer"),
 ]
 
 

@@ -76,6 +76,9 @@ def test_rejections_are_torchs():
                 rejected += 1
                 with pytest.raises(ShapeError, match="in memory"):
                     analyze(spec)
+            else:
+                with pytest.raises((ShapeError, SpecError), match="in memory"):
+                    analyze(spec)
         else:
             try:
                 assert analyze(spec).output == expected, spec

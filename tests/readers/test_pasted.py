@@ -320,12 +320,16 @@ def test_the_counted_form_and_older_spellings(pasted):
     assert report["1.2"].output == (1, 3, 4, 4)
 
 
+PRINTED_BARE = {"FractionalMaxPool2d", "FractionalMaxPool3d"}  # torch prints no arguments
+
+
 def random_sequential(seed):
     """Real modules that fit their input, the first of each type in turn, as source code."""
     draw, names = Draw(random.Random(seed)), sorted(MODULES.keys() & DRAWERS.keys())
+    names = [name for name in names if name not in PRINTED_BARE]
     name = names[seed % len(names)]
     shape = [draw.of(2, 3, 4, 4, 6, 8, 9) for _ in range(draw.of(*RANKS[name]))]
-    x = torch.zeros(shape, dtype=torch.int64 if name == "Embedding" else torch.float32)
+    x = torch.zeros(shape, dtype=torch.int64 if "Embedding" in name else torch.float32)
     dtype, calls = x.dtype, []
     for _ in range(4):
         with contextlib.suppress(Exception):
@@ -345,7 +349,7 @@ def random_sequential(seed):
 
 def test_random_sequentials_read_back_from_source_and_from_print(pasted):
     seen, omitted = set(), set()
-    for seed in range(CASES or 1000):
+    for seed in range(CASES or 1400):
         source, shape, dtype = random_sequential(seed)
         try:
             report = analyze(pasted(source), shape)
@@ -364,7 +368,7 @@ def test_random_sequentials_read_back_from_source_and_from_print(pasted):
         for first, second in zip(report.layers, again.layers, strict=True):
             for key in ("name", *FIGURES):
                 assert getattr(first, key) == getattr(second, key), source
-    assert MODULES.keys() - seen == {"MultiheadAttention", "TransformerEncoderLayer"}
+    assert MODULES.keys() - seen == {"MultiheadAttention", "TransformerEncoderLayer", *PRINTED_BARE}
     assert omitted == {"ceil_mode", "align_corners", "recompute_scale_factor", "its settings"}
 
 

@@ -33,7 +33,9 @@ def every_type(count):
         spec = {**network.spec, "layers": network.spec["layers"][: len(good)]}
         types, read = {step.type for step in good}, [one.get("from") for one in spec["layers"]]
         chain = [["input"], *([one["name"]] for one in spec["layers"])]
-        if "Embedding" in types and (read != chain[: len(read)] or "Threshold" in types):
+        if types & {"Embedding", "EmbeddingBag"} and (
+            read != chain[: len(read)] or "Threshold" in types
+        ):
             continue  # another branch may need the input as floats, or the ids go negative
         if good and good == network.steps[: len(good)]:
             try:
@@ -120,7 +122,7 @@ def built(code):
 
 
 def run_in_torch(model, report, batch=3):
-    ids = any(row.type == "Embedding" for row in report.layers)
+    ids = any(row.type.startswith("Embedding") for row in report.layers)
     dtype = torch.int64 if ids else torch.float32
     inputs = [torch.zeros(at_batch(one.shape, batch), dtype=dtype) for one in report.inputs]
     with torch.no_grad():

@@ -36,7 +36,7 @@ def tensor_of(fitted: Sequence[Fitted], tensor: TensorId) -> Tensor:
 def output_fix(graph: Graph, fitted: Sequence[Fitted], made: TensorId, wanted: Shape) -> str | None:
     """What gives a tensor of a network that fits the shape `wanted`."""
     name, tensor = graph.nodes[made.node].name, tensor_of(fitted, made)
-    if made.state or min(per_sample(wanted), default=1) < 1:
+    if made.state:
         return None
     appended = [fix(After(name, news)) for news in adapters(tensor, wanted)]
     for trial in trials(graph, [*earlier_settings(graph, fitted, made, wanted), *appended]):
@@ -144,7 +144,7 @@ def adapters(tensor: Tensor, wanted: Shape, like: str | None = None) -> Iterator
         yield from ([NewLayer("squeeze", {"dim": a})] for a in range(rank) if shape[a] == 1)
     elif sorted(map(str, shape)) == sorted(map(str, wanted)):
         yield [reordering(order_of(shape, wanted))]
-    if rank != len(wanted):
+    if rank != len(wanted) or min(per_sample(wanted), default=1) < 1:
         return
     changes, channels = _changes(shape, wanted), channel_axis(tensor)
     if 0 in changes and channels:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from convcalc.analysis.lint.axes import misused_axes
 from convcalc.analysis.lint.batch import changed_batch
 from convcalc.analysis.lint.finding import CODES, Finding
-from convcalc.analysis.lint.series import series_findings
+from convcalc.analysis.lint.series import series_findings, unequal_rates
 from convcalc.analysis.lint.skipping import skipped_inputs
 from convcalc.analysis.network import Network
 from convcalc.errors import unknown
@@ -26,6 +26,7 @@ def findings(network: Network) -> list[Finding]:
     if not network.rejection:
         for output in dict.fromkeys(one.tensor for one in network.outputs):
             found += changed_batch(network.by_input[0], output)
+            found += unequal_rates(network, output)
             for each in network.by_input:
                 if each is network or (each.position_axes and each.reads.depends(output)):
                     found += [*skipped_inputs(each, output), *series_findings(each, output)]

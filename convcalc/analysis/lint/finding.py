@@ -10,6 +10,7 @@ WARNINGS = {
     "changed-batch": "A reshape gives the output another batch than the input's.",
     "holes": "An output skips inputs inside its own field.",
     "unread-input": "Some inputs are read by no output.",
+    "unequal-rates": "Series with stated rates are joined in steps of different durations.",
     "short-input": "A time series is shorter than the field, so every output reads padding.",
 }
 NOTES = {

@@ -59,7 +59,7 @@ def less_delay_for(network: Network, tensor: TensorId, wanted: int) -> str | Non
     edits: list[Edit] = []
     for index in range(len(network.graph.inputs), tensor.node + 1):
         layer = _Culprit(network, TensorId(index), 0)
-        for axis, window in layer.maps if hasattr(layer.args, "padding") else ():
+        for axis, window in layer.maps if hasattr(layer.args, "kernel_size") else ():
             if isinstance(window, Window) and 0 <= window.span - window.stride < window.left:
                 edits += layer.padded_at_the_start(axis, window.span - window.stride)
     reason = "a strided window needs only its kernel less its stride at the start"
@@ -195,15 +195,18 @@ class _Culprit:
                 " convolution or a recurrence would summarise only the past"
             ), []
         (time, whole), fit, source = wholes[0], self.fitted.fit, self.fitted.inputs[0]
-        channels = source.channels if source.channels not in (None, time) else 1 + (time == 1)
-        width = source.shape[channels] if channels is not None and channels < self.rank else 1
+        others = [axis for axis in (source.channels, 1, 2) if axis not in (None, time)]
+        channels = others[0] or 0
+        if channels >= self.rank:
+            return fit.leak_cause or "it reads all time steps", []
+        width = source.shape[channels]
         flags = {"bidirectional": False, "causal": True, "is_causal": True, "dim": channels}
         fixes = [fix(Set(self.name, {k: v})) for k, v in flags.items() if hasattr(self.args, k)]
         if fit.leak_cause:
             over_channels = [NewLayer("LayerNorm", {"normalized_shape": width})]
             if channels != self.rank - 1:
                 order = [*range(self.rank)]
-                order[channels or 1], order[-1] = order[-1], order[channels or 1]
+                order[channels], order[-1] = order[-1], order[channels]
                 over_channels = [reordering(order), *over_channels, reordering(order)]
             return fit.leak_cause, fixes or [fix(Replace(self.name, over_channels))]
         if isinstance(whole, Dense) and fit.weights:

@@ -11,6 +11,7 @@ from convcalc.analysis.lint.skipping import origin
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import links_to
 from convcalc.graph import TensorId
+from convcalc.words import in_words
 
 
 def series_findings(network: Network, output: TensorId) -> Iterator[Finding]:
@@ -27,6 +28,28 @@ def series_findings(network: Network, output: TensorId) -> Iterator[Finding]:
         yield from _leaks_in_training(network, output, time)
     elif not network.reads.is_collapsed(output, time):
         yield from _shifted(network, field, end, network.input_sizes[time])
+
+
+def unequal_rates(network: Network, output: TensorId) -> Iterator[Finding]:
+    """Each series is judged in its own steps, which must then line up in time."""
+    rated = [each for each in network.by_input if each.rate and each.time is not None]
+
+    def durations(tensor: TensorId) -> dict[str, str]:
+        """In milliseconds, by input, if they differ. Attention lines up nothing."""
+        fields = [(each, each.fields(tensor)[each.time or 0]) for each in rated]
+        found = {
+            each.graph.input.name: f"{1000 * field.jump / (each.rate or 1):.6g}"
+            for each, field in fields
+            if field.jump and field.rf and field.lookahead is not None and not field.doubt
+        }
+        return found if len(set(found.values())) > 1 else {}
+
+    if len(rated) > 1 and durations(output):
+        while earlier := next(filter(durations, network.graph.nodes[output.node].sources), None):
+            output = earlier
+        steps = in_words(f"{ms} ms of {name}" for name, ms in durations(output).items())
+        message = f"one step here is {steps}, so the series drift apart"
+        yield finding("unequal-rates", output.node, message, "resample them to one rate before it")
 
 
 def _too_short(network: Network, end: Strand, size: int) -> Iterator[Finding]:

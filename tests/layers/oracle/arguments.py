@@ -27,7 +27,9 @@ def conv(d, name, shape):
     amount = d.per_axis(rank, -d.chance(0.1), 3)
     if "Transpose" in name:
         extra = d.per_axis(rank, 0, d.of(0, 1, 2))
-        return args | d.some(padding=amount, output_padding=extra, padding_mode="zeros")
+        return args | d.some(
+            padding=d.of(amount, amount, "tf_same"), output_padding=extra, padding_mode="zeros"
+        )
     padding = d.of(amount, amount, amount, "same", "valid", "causal", "tf_same")
     # Where time is a matter of layout, only modes that take any amount are alike on every axis.
     modes = ["replicate"] if padding == "causal" and rank > 1 else MODES
@@ -41,13 +43,31 @@ def pool(d, name, shape):
     args |= {"kernel_size": d.per_axis(rank, 1, 4)}
     args |= d.some(stride=d.per_axis(rank, 1, 4), ceil_mode=d.flag())
     if "LP" not in name:
-        args |= d.some(padding=d.per_axis(rank, 0, d.of(1, 1, 2)))
+        args |= d.some(padding=d.of(d.per_axis(rank, 0, d.of(1, 1, 2)), 1, "tf_same"))
     if "Max" in name:
         args |= d.some(dilation=d.per_axis(rank, 1, 3), return_indices=d.flag())
     if "Avg" in name:
         args |= d.some(count_include_pad=d.flag())
         args |= d.some(divisor_override=d.of(None, 3, -1)) if rank > 1 else {}
     return args
+
+
+@draws("MaxUnpool#", inputs=(2,))
+def unpool(d, name, shape):
+    """Its inputs mostly have one shape, which only a stride of 1 keeps."""
+    if d.chance(0.6):
+        return {"kernel_size": (k := d.of(1, 3)), "stride": 1, "padding": k // 2}
+    rank = rank_of(name)
+    return {"kernel_size": d.per_axis(rank, 1, 3)} | d.some(stride=d.per_axis(rank, 1, 2))
+
+
+@draws("FractionalMaxPool2d", ranks=(3, 4))
+@draws("FractionalMaxPool3d", ranks=(4, 5))
+def fractional(d, name, shape):
+    rank = rank_of(name)
+    both = {"output_size": d.of(1, d.per_axis(rank, 1, 3)), "output_ratio": d.of(0.5, 0.3, 0.7)}
+    args = d.some(**both) if d.chance(0.1) else dict([d.of(*both.items())])
+    return {"kernel_size": d.of(1, d.per_axis(rank, 1, 3))} | args | d.some(return_indices=d.flag())
 
 
 @draws("AdaptiveAvgPool# AdaptiveMaxPool#")
@@ -245,6 +265,18 @@ def embedding(d, name, shape):
     )
 
 
+@draws("EmbeddingBag", ranks=(2,))
+def embedding_bag(d, name, shape):
+    options = d.some(mode=d.of("sum", "mean", "max"), include_last_offset=d.flag())
+    return embedding(d, name, shape) | options
+
+
+@draws("Bilinear", inputs=(2,))
+def bilinear(d, name, shape):
+    sizes = {"in1_features": d.size(shape, -1), "in2_features": d.size(shape, -1)}
+    return sizes | {"out_features": d.int(1, 5)} | d.some(bias=d.flag())
+
+
 @draws("BatchNorm# LazyBatchNorm# InstanceNorm# LazyInstanceNorm# SyncBatchNorm")
 def running_norm(d, name, shape):
     axis = -rank_of(name) - 1 if "Instance" in name else 1
@@ -317,6 +349,20 @@ def recurrent(d, name, shape):
     args |= d.some(dropout=d.of(0, 0.5), bidirectional=d.flag())
     own = {"RNN": {"nonlinearity": d.of("tanh", "relu")}, "LSTM": {"proj_size": d.int(0, 3)}}
     return args | d.some(**own.get(name, {}))
+
+
+@draws("RNNCell GRUCell", ranks=(1, 2, 2), inputs=(1, 1, 2))
+@draws("LSTMCell", ranks=(1, 2, 2), inputs=(1, 1, 3))
+def cell(d, name, shape):
+    args = {"input_size": (size := d.size(shape, -1)), "hidden_size": d.of(size, size, 3)}
+    own = d.some(nonlinearity=d.of("tanh", "relu")) if name == "RNNCell" else {}
+    return args | d.some(bias=d.flag()) | own
+
+
+@draws("Transformer", ranks=(2, 3, 3), inputs=(2,))
+def whole_transformer(d, name, shape):
+    args = {k: v for k, v in transformer(d, name, shape).items() if k not in ("window", "chunk")}
+    return args | {"num_encoder_layers": d.int(1, 2), "num_decoder_layers": d.int(1, 2)}
 
 
 def _limited(d):

@@ -19,6 +19,7 @@ JUNK = [
 ]
 # What N stands for. They share no factor, so that neither fits by coincidence with the other.
 BATCHES = (2, 3)
+NO_ARGUMENTS = ("device", "process_group", "_weight", "_random_samples", "custom_encoder")
 LARGEST = 20_000
 
 
@@ -46,7 +47,7 @@ def one_line(name, arguments, unnamed):
         value = named.get(parameter.name, parameter.default)
         if parameter.kind != parameter.POSITIONAL_OR_KEYWORD or value in ("causal", "tf_same"):
             break
-        if not named or callable(value) or parameter.name in ("device", "process_group", "_weight"):
+        if not named or callable(value) or parameter.name in NO_ARGUMENTS:
             break
         values.append(written(named.pop(parameter.name, value)))
     return f"{name}({', '.join(values + [f'{k}={written(v)}' for k, v in named.items()])})"
@@ -159,7 +160,9 @@ class RandomNetwork:
         ids = bool(sources) and self.ids.issuperset(sources)
         try:
             runs = self._run(
-                step, sources, torch.int64 if ids and name == "Embedding" else torch.float32
+                step,
+                sources,
+                torch.int64 if ids and name.startswith("Embedding") else torch.float32,
             )
         except Exception as error:
             step.error = error

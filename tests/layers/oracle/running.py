@@ -100,9 +100,38 @@ def _padded_conv(kind, args, keywords, x):
     return conv, F.pad(x, amounts, "constant" if mode == "zeros" else mode)
 
 
+def _tf_same(kind, args, keywords, x):
+    """A pool or a transposed convolution, by TensorFlow's definition of its output's size."""
+    module, rank = kind(*args, **keywords | {"padding": 0}), int(kind.__name__[-2])
+    spread = lambda v: [v] * rank if isinstance(v, int) else [*v] * (rank if len(v) == 1 else 1)  # noqa: E731
+    window = module.kernel_size, module.stride or module.kernel_size, getattr(module, "dilation", 1)
+    amounts, transposed = [], "Transpose" in kind.__name__
+    for size, kernel, stride, dilation in zip(x.shape[-rank:], *map(spread, window), strict=True):
+        span = dilation * (kernel - 1) + 1
+        total = (
+            span - stride if transposed else max((-(-size // stride) - 1) * stride + span - size, 0)
+        )
+        amounts[:0] = max(total, 0) // 2, total - max(total, 0) // 2
+    if not transposed:
+        return module, F.pad(x, amounts)
+    assert not any(module.output_padding)
+    module.register_forward_hook(lambda _, inputs, y: F.pad(y, [-side for side in amounts]))
+    return module, x
+
+
 def _module(name, args, keywords, inputs):
     for mask in ("causal", "window", "chunk"):  # a mask changes no shape
         keywords.pop(mask, None)
+    if keywords.get("padding") == "tf_same" and ("Pool" in name or "Transpose" in name):
+        module, padded = _tf_same(getattr(nn, name), args, keywords, inputs[0])
+        return module, [padded]
+    if name.startswith("MaxUnpool"):
+        unpool, (x, before) = getattr(nn, name)(*args, **keywords), inputs
+        window = unpool.kernel_size, unpool.stride, unpool.padding
+        indices = getattr(F, f"max_pool{name[-2:]}")(before, *window, return_indices=True)[1]
+        return unpool, [x, indices, before.shape[-int(name[-2]) :]]
+    if name == "LSTMCell" and inputs[1:]:
+        inputs = [inputs[0], tuple(inputs[1:])]
     if keywords.get("padding") in ("causal", "tf_same"):
         conv, padded = _padded_conv(getattr(nn, name), args, keywords, inputs[0])
         return conv, [padded]
@@ -121,7 +150,7 @@ def run(text, inputs, train=False, batch=None):
         weights = {"weight": tuple(output.shape)} if name == "Parameter" else {}
         return output.detach(), {}, weights
     module, inputs = _module(name, args, keywords, inputs)
-    if name == "Embedding":
+    if name.startswith("Embedding"):
         inputs = [torch.zeros_like(inputs[0])]
     with torch.no_grad():
         result = module.train(train)(*inputs)
@@ -129,4 +158,6 @@ def run(text, inputs, train=False, batch=None):
     states = {}
     if isinstance(module, nn.RNNBase):
         states = dict(zip("hc", rest if name == "LSTM" else [rest], strict=False))
+    if name == "LSTMCell" and not inputs[1:]:
+        states = {"c": rest}
     return output, states, {key: tuple(p.shape) for key, p in module.named_parameters()}
