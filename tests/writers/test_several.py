@@ -102,10 +102,10 @@ def test_inputs_may_wait_for_their_shapes():
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.ids, self.rnn = nn.Embedding(9, 4), nn.LSTM(4, 5, batch_first=True)
+        self.embed, self.rnn = nn.Embedding(9, 4), nn.LSTM(4, 5, batch_first=True)
 
     def forward(self, ids, mask):
-        return self.rnn(self.ids(ids) * mask.unsqueeze(-1))
+        return self.rnn(self.embed(ids) * mask.unsqueeze(-1))
 
 
 class Pyramid(nn.Module):
@@ -135,6 +135,19 @@ def test_dtypes_and_states_come_back():
     assert "mask: {shape: [2, 7], dtype: bool}" in text
     _, _, (y, (h, c)) = same_in_torch(Tagger(), input=inputs)
     assert (y.shape, h.shape, c.shape) == ((2, 7, 5), (1, 2, 5), (1, 2, 5))
+
+
+def test_a_layer_with_the_name_of_an_input_gets_another():
+    class Towers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.text = nn.Conv1d(1, 1, 3, padding=1)
+
+        def forward(self, text, audio):
+            return self.text(text) + audio
+
+    again = analyze(reread(convert(Towers(), input=[(1, 1, 8)] * 2)))
+    assert (again["text_"].rf, again.output) == ((3,), (1, 1, 8))
 
 
 def test_nested_outputs_keep_their_names():
