@@ -16,7 +16,7 @@ from tests.conftest import ROOT
 from tests.terminal import in_terminal
 
 STEM = ["-i", "1x3x224x224", "-l", "conv:64,k7,s2,p3 relu maxpool:3,s2,p1"]
-IRREGULAR = ["-i", "2,5,3", "--layout", "NLC", "-l", "reshape:2,3,5 Conv1d(3,4,3)"]
+IRREGULAR = ["-i", "2,12,4", "--layout", "NLC", "-l", "reshape:2,4,12"]
 
 
 @pytest.mark.parametrize(

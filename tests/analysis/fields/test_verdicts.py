@@ -355,3 +355,19 @@ def test_frames_and_shuffles_as_exporters_write_them(forward, jump):
     report = convcalc.analyze(Wired(forward), (4, 2, 20), layout="NCT")
     assert report.exact and report.jump == [jump]
     assert report.reads([3])[0][-1] == last_read(Wired(forward), (4, 2, 20), 2, 3, 2)
+
+
+def test_a_lone_step_that_is_repeated_reads_nothing_ahead():
+    layer = nn.Upsample(scale_factor=2, mode="linear", align_corners=True)
+    assert convcalc.analyze(layer, (1, 8, 1), layout="NCT").causal is not False
+
+
+def test_a_lone_step_is_not_taken_for_the_heads_that_its_mask_is_spread_over():
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = Wired(lambda x, layer: layer(x, src_key_padding_mask=x[..., 0] > 9), encoder)
+    report = convcalc.analyze(model, (2, 1, 4), layout="NTC")
+    assert not report.exact or report.jump == [1]
+
+
+def test_random_windows_behind_a_norm_leave_the_jump_unknown():
+    assert not convcalc.analyze(["inorm FractionalMaxPool2d(2,9)"], (1, 2, 26, 26)).exact

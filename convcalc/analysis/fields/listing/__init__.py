@@ -134,7 +134,7 @@ class Listing:
         for source, route in links:
             ends = self._held[source][0][position].ends
             for step in route:
-                if reason := _why_unknown(step, ends, self.fitted[made.node].layer.name):
+                if reason := _why_unknown(step, ends, self.fitted[made.node]):
                     doubts.append(Doubt(made.node, reason))
                 ends = self.mover.forward(ends, [step])
             arrays.append(ends)
@@ -195,7 +195,7 @@ class Listing:
         unbounded = bound.lookahead is None and lasts[0] == length - 1 and size > 1
         if spot.adrift and size != length:
             # With no jump the outputs have no stamps. That is of no account if all read alike.
-            alike = unbounded and length > 1 and not varying_axes(one.ends)
+            alike = unbounded and not varying_axes(one.ends)
             return (
                 Listed(kept._replace(lookahead=None), labels) if alike else Listed(unplaced, None)
             )
@@ -285,15 +285,18 @@ def _spans(firsts: Array, lasts: Array, length: int) -> Field:
     return Field(widest, narrowest, widest, None, None, None, None, None, listed=True)
 
 
-def _why_unknown(step: Move, ends: Array, layer: str) -> str | None:
+def _why_unknown(step: Move, ends: Array, fitted: Fitted) -> str | None:
     """Why the step makes the reads a bound, if it does."""
     if type(step) is Opaque:
-        return f"there is no rule for {layer}"
+        return f"there is no rule for {fitted.layer.name}"
     if type(step) is not Along or (isinstance(step.map, Masked) and step.map.known):
         return None
-    if type(step.map) is Shuffled and ends.shape[step.axis + 1] > 1:
-        return f"there is no rule for {layer} along positions"
-    return step.map.doubt if ends.shape[step.axis + 1] > 1 or step.map.size_in == 1 else None
+    varies = ends.shape[step.axis + 1] > 1
+    # Even where all its inputs read alike, another length leaves the jump unknown.
+    resizes = step.map.size_in != step.map.size_out > 1 and "P" in fitted.fit.roles
+    if type(step.map) is Shuffled and (varies or resizes):
+        return f"there is no rule for {fitted.layer.name} along positions"
+    return step.map.doubt if varies or step.map.size_in == 1 else None
 
 
 def _latest(timings: Sequence[Field | None]) -> Field | None:

@@ -105,6 +105,9 @@ class Placer:
 
     def _carried(self, spots: Sequence[Spot], routes: Sequence[Route], weighted: bool) -> Spot:
         """The spot of a layer's inputs together, moved as their elements move."""
+        if any(spot.anchors.placed and not spot.adrift for spot in spots):
+            # Where an input knows its jump, those that do not have no say.
+            spots = [_unplaced(spot) if spot.adrift else spot for spot in spots]
         anchors = [
             anchoring.moved(self.mover, spot.anchors, route, weighted)
             for spot, route in zip(spots, routes, strict=True)
@@ -124,7 +127,7 @@ class Placer:
             any(spot.regrown for spot in spots),
             any(spot.torn for spot in spots),
             any(spot.rebuilt for spot in spots),
-            all(spot.adrift for spot in [s for s in spots if s.anchors.placed] or spots),
+            any(spot.adrift for spot in spots),
         )
 
     def as_output(
@@ -180,6 +183,11 @@ def _taken(spots: Sequence[Spot], position: int) -> set[int]:
     return {axis for other in others for axis in other.own_axes}
 
 
+def _unplaced(spot: Spot) -> Spot:
+    nowhere = np.full([1] * spot.anchors.array.ndim, np.nan)
+    return Spot(Anchors(nowhere, spot.anchors.jump, "lost"), spot.last, spot.age + 1)
+
+
 def _leading(route: Route) -> list[Along]:
     """The steps before any axis moves."""
     return [s for s in takewhile(lambda step: type(step) is Along, route) if isinstance(s, Along)]
@@ -208,6 +216,8 @@ def _regrown(
 ) -> Spot:
     """A position with no place takes the first of the `offered` axes, unless it is scrambled."""
     for axis in offered if spot.anchors.kind != "mixed" else ():
+        if sizes[axis] > 1 and length == 1:  # a lone step may just as well be spread over channels
+            return _unplaced(spot)
         if sizes[axis] > 1:
             anchors = anchoring.along_axis(axis, sizes[axis], len(sizes), ONE)
             return Spot(anchors, spot.last, rebuilt=True, adrift=sizes[axis] != length)
