@@ -54,6 +54,7 @@ def in_torch(shape, layers):
         ("N,28,28", [CONV], "put unsqueeze(1) before it, and set in_channels=1"),
         ("28,28", ["Conv2d(1, 4, 3)"], "put unsqueeze(0) before it"),
         ("3,8,8", ["BatchNorm2d(3)"], "put unsqueeze(0) before it"),
+        ("3,8,8", [CONV, "BatchNorm2d(64)"], "give the input the shape 1,3,8,8"),
         ("8,30", ["Linear(30, 64)", "Conv1d(64, 3, 1)"], "put unsqueeze(2) before it"),
         ("8,30", ["Linear(30, 64)", "Conv1d(1, 3, 3)"], "put unsqueeze(1) before it"),
         ("N,30", ["Linear(30, 64)", "ConvTranspose2d(64, 3, 4)"], "unsqueeze(2) unsqueeze(2)"),
@@ -210,6 +211,24 @@ def test_a_model_whose_branches_miss_is_told_the_nearest_sizes():
             works.append(unet(torch.ones(1, 1, size, size)).size(-1))
     sizes = " and ".join(f"{size}×{size}" for size in works)
     assert details(unet, (1, 1, 100, 100)).endswith(f"the nearest sizes that work are {sizes}")
+
+
+class Attends(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block, self.mask = torch.nn.TransformerEncoderLayer(4, 2, 8, 0.0), None
+
+    def forward(self, x):
+        return self.block(x, self.mask)
+
+
+def test_attention_in_code_is_given_a_mask_and_not_an_argument_that_torch_lacks():
+    attends, x = Attends(), torch.randn(6, 1, 4, requires_grad=True)
+    with pytest.raises(AssertionError, match="call block with the mask") as caught:
+        convcalc.analyze(attends, x.shape).expect("causal")
+    attends.mask = eval(str(caught.value).partition("the mask ")[2], {"nn": torch.nn, "length": 6})
+    attends(x)[2, 0, 0].backward()
+    assert x.grad[2].any() and not x.grad[3:].any()
 
 
 def test_a_module_that_is_called_twice_is_not_just_resized():

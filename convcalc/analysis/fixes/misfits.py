@@ -145,6 +145,8 @@ class _Suggestions:
         named = self.call.given.get("num_features")
         batched = 0 in batch_axes(shape) or made == 1
         batched |= rank > 1 and shape[0] != named == shape[1]
+        if made == 0 and rank < least:
+            yield from self.with_batch_axis()
         yield from self.for_flat_images(batched)
         if batched or rank > most:
             yield from self.of_rank(1 if rank == 2 and self.layer.flat else rank - 2)
