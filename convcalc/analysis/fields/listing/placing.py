@@ -94,7 +94,8 @@ class Placer:
                     axis for axis in self._offered(made, fitted, routes[0]) if axis not in taken
                 ]
                 spot = _regrown(spot, length, free, routes, sizes)
-            spots[position] = _noted(spot, length, sizes, fitted.layer.view)
+            was_cut = all(old.anchors.axes[1:] for old in before[position])
+            spots[position] = _noted(spot, length, sizes, fitted.layer.view, was_cut)
         return spots
 
     def _offered(self, made: TensorId, fitted: Fitted, route: Route) -> list[int]:
@@ -225,15 +226,15 @@ def _regrown(
     return spot._replace(regrown=length in sizes and (spot.regrown or made))
 
 
-def _noted(spot: Spot, length: int, sizes: Sequence[int], reshaped: bool) -> Spot:
-    """With what later layers need to know of this one."""
+def _noted(spot: Spot, length: int, sizes: Sequence[int], reshaped: bool, was_cut: bool) -> Spot:
+    """With what later layers need to know of this one. It `was_cut` if it lay on several axes."""
     axes, placed = spot.anchors.axes, spot.anchors.placed
     torn = reshaped and any(sizes[axis] == length for axis in set(axes) - set(spot.own_axes))
     alone = spot.anchors.kind == "axis" and len(axes) == 1 and not spot.adrift
+    last = (sizes[axes[0]], spot.anchors.jump) if alone else spot.last
+    mended = alone and reshaped and was_cut and last == spot.last  # as when windows are put back
     return spot._replace(
-        last=(sizes[axes[0]], spot.anchors.jump) if alone else spot.last,
-        regrown=spot.regrown and not placed,
-        torn=spot.torn or torn,
+        last=last, regrown=spot.regrown and not placed, torn=(spot.torn or torn) and not mended
     )
 
 
