@@ -82,8 +82,17 @@ class ScriptRun:
             self._over.wait()
         finally:
             threading.settrace(tracer)
-        if self.ending and not (self.call and self.stops_at_call):
+        if self._may_lack_its_model():
             self._define_the_rest()
+
+    def _may_lack_its_model(self) -> bool:
+        if self.ending is None or (self.call and self.stops_at_call):
+            return False
+        if self.wanted and self.wanted not in self.variables | self.locals:
+            return True
+        if self.ending.error:
+            return not isinstance(self.ending.error, SystemExit)
+        return not any(map(has_weights, self.built))
 
     def _execute(self) -> None:
         try:
