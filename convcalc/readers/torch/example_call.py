@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from convcalc.graph import Input
@@ -45,8 +46,13 @@ def example_call(
         return replaced(slot, value, name)
 
     names, forward = positional_names(module), {}
-    kwargs = {name: value for name, value in kwargs.items() if not keras_models.sets(module, name)}
-    if all(map(_is_input, args)):
+    kwargs = keras_models.without_added(module, kwargs)
+    masks = [
+        name
+        for name, x in (*zip(names, args, strict=False), *kwargs.items())
+        if _is_fixed_mask(name, x)
+    ]
+    if all(map(_is_input, args)) and not {*masks} & {*names[: len(args)]}:
         inputs |= dict(enumerate(map(_described, args)))
     elif len(args) > len(names):
         stems = [*names, "input", *(f"input{n}" for n in range(2, len(args) + 1))]
@@ -54,7 +60,9 @@ def example_call(
     else:
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
     for name, value in kwargs.items():
-        if _is_input(value):
+        if name in masks:
+            forward[name] = value
+        elif _is_input(value):
             inputs[name] = _described(value)
         else:
             forward[name] = slotted(name, value)
@@ -75,6 +83,18 @@ def _is_input(value: Any) -> bool:
     if isinstance(value, Tensor):
         return bool(value.dim() and value.numel())
     return keras_models.is_symbol(value)
+
+
+def _is_fixed_mask(name: str, value: Any) -> bool:
+    """Such as a causal one. As an input it would hide nothing, since it might hold any values."""
+    if not isinstance(value, Tensor) or not re.fullmatch(r"(attn_|src_|tgt_|causal_)?mask", name):
+        return False
+    if value.dim() < 2 or value.is_meta or value.numel() != value.size(-1) ** 2:
+        return False
+    # Each step reads itself and the first does not read the last, unlike in a mask of padding.
+    square = value.reshape(value.size(-1), -1)
+    shown = square == square[0, 0]
+    return len(torch.unique(square)) == 2 and bool(shown.diagonal().all() and not shown[0, -1])
 
 
 def _described(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -21,16 +21,23 @@ def is_keras(module: object) -> bool:
 
 def is_symbolic(args: Sequence[Any]) -> bool:
     """Whether a call only joins layers into a model."""
-    return "keras" in sys.modules and any(map(is_symbol, sys.modules["keras"].tree.flatten(args)))
+    return "keras" in sys.modules and any(map(is_symbol, _flat(args)))
 
 
 def is_symbol(value: object) -> bool:
     return type(value).__name__ == "KerasTensor"
 
 
-def sets(module: nn.Module, argument: str) -> bool:
-    """Whether Keras adds this argument to a call by itself."""
-    return is_keras(module) and argument in ("training", "mask")
+def without_added(module: nn.Module, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A call's keywords, less the mode and the absent masks that Keras adds by itself."""
+    if not is_keras(module):
+        return kwargs
+    given = ((name, value) for name, value in kwargs.items() if name != "training")
+    return {name: value for name, value in given if any(x is not None for x in _flat(value))}
+
+
+def _flat(value: Any) -> list[Any]:
+    return list(sys.modules["keras"].tree.flatten(value))
 
 
 def hides_call(frame: FrameType) -> bool:

@@ -142,7 +142,7 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
         run.run()
         name, found = (attribute, _named(run, attribute)) if attribute else _chosen(run)
         try:
-            module = _module(found, name, arguments)
+            module = _module(found, name, arguments, _factories(script, name))
         except NameError:  # for want of a line that did not run
             if run.ending:
                 raise _ended_early(run, run.ending) from None
@@ -228,9 +228,18 @@ def _attribute(found: Any, dotted: str) -> Any:
     return found
 
 
-def _module(found: Any, name: str, arguments: Mapping[str, Any]) -> nn.Module:
+def _factories(script: ModuleType, class_name: str) -> list[str]:
+    """The script's functions that mention a class."""
+    functions = ((name, one) for name, one in vars(script).items() if inspect.isfunction(one))
+    users = (name for name, one in functions if class_name in one.__code__.co_names)
+    return [name for name in users if name not in ("main", "train", "test")]
+
+
+def _module(
+    found: Any, name: str, arguments: Mapping[str, Any], factories: Sequence[str] = ()
+) -> nn.Module:
     if not isinstance(found, nn.Module):
-        found = _built(found, name, arguments)
+        found = _built(found, name, arguments, factories)
     elif arguments:
         fix = f"to build it anew, name its class, as in --model FILE:{type(found).__name__}"
         raise SpecError(f"{name} is already built, so it takes no --arg", fix=fix)
@@ -239,7 +248,7 @@ def _module(found: Any, name: str, arguments: Mapping[str, Any]) -> nn.Module:
     return found
 
 
-def _built(factory: Any, name: str, arguments: Mapping[str, Any]) -> Any:
+def _built(factory: Any, name: str, arguments: Mapping[str, Any], others: Sequence[str]) -> Any:
     if not callable(factory):
         raise SpecError(f"{name} is a {type(factory).__name__}, not a module, class or function")
     signature = inspect.signature(factory)
@@ -250,5 +259,7 @@ def _built(factory: Any, name: str, arguments: Mapping[str, Any]) -> Any:
         needed = [p.name for p in own if p.default is p.empty and p.name not in arguments]
         options = " ".join(f"--arg {key}=VALUE" for key in needed or ["KEY"])
         fix = f"it takes {', '.join(signature.parameters) or 'nothing'}: use {options}"
+        if others:
+            fix += f", or name a function that builds it, as in --model FILE:{others[0]}"
         raise SpecError(f"cannot build {name}: {error}", fix=fix) from None
     return factory(**arguments)

@@ -181,7 +181,10 @@ class Run:
                 if self.explanation:
                     failure, self.log.stack[-1].items = self.explanation, []
             self.wrong_types = isinstance(failure, WrongTypes)
-            outputs = only_output(self.log.append(_layer_at_fault(failure)))
+            entry = _layer_at_fault(failure)
+            outputs = only_output(
+                self.log.append(entry._replace(place=entry.place or self._place()))
+            )
         else:
             named = self.model.named_parameters()
             left = [(n, p) for n, p in named if id(p) not in self.low.counted]

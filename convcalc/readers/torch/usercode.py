@@ -14,7 +14,8 @@ from types import FrameType
 
 from convcalc.errors import Error, Place
 
-_LIBRARIES = {"torch", "keras", "convcalc", "importlib", "contextlib", "functools", "threading"}
+_STANDARD = ("importlib", "contextlib", "functools", "threading", "concurrent", "tokenize")
+_LIBRARIES = ("torch", "keras", "convcalc", *_STANDARD)
 _MESSAGE_LENGTH = 400
 _FOLDERS: list[str] = []
 _BUILT_AT: dict[int, Place] = {}  # by the id of a module

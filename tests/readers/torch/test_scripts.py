@@ -167,6 +167,13 @@ def test_inputs_inside_containers_and_plain_arguments(script):
     assert analyze(model, {0: "1,2,20", 1: "1,2,1"}, forward={"times": 3}).output == (1, 4, 54)
 
 
+@pytest.mark.parametrize(("offset", "causal"), [(1, True), (2, False)])
+def test_an_attention_mask_that_the_script_passes_is_followed(script, offset, causal):
+    layer = "nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)"
+    mask = f"torch.ones(6, 6).triu({offset}).bool()"
+    assert analyze(script(f"{layer}(torch.rand(2, 6, 8), {mask})")).causal is causal
+
+
 def test_given_inputs_replace_the_scripts(script):
     model = script(f"nn.LSTM(9, 3)({X}, (torch.zeros(1, 2, 3), torch.zeros(1, 2, 3)))")
     assert len(analyze(model).inputs) == 3
@@ -253,8 +260,8 @@ def test_only_model_runs_a_file_and_the_refusal_gives_the_command(cli, tmp_path)
 
 def test_a_class_takes_arguments(script):
     needy = NET.replace("width=4", "width")
-    with pytest.raises(SpecError, match="--arg width=VALUE"):
-        script(needy)
+    with pytest.raises(SpecError, match=r"--arg width=VALUE, or .*FILE:small"):
+        script(needy, "def small(): return Net(4)")
     assert analyze(script(needy, args={"width": "4"}), (5, 2, 9)).output == OUTPUT
 
 
