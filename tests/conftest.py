@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,6 +15,17 @@ def pytest_sessionstart(session):
     for package in ("torch", "matplotlib"):
         if find_spec(package) is None:
             pytest.exit(f"the tests need {package}: run them with `make test`", returncode=1)
+
+
+# A spec follows today's torch, and older releases differ in these. docs/models.md lists them.
+_NEED_TODAYS_TORCH = ("test_a_power_pool_with_an_infinite_norm", "BatchNorm1d(4, eps=0)")
+
+
+def pytest_collection_modifyitems(items):
+    if tuple(map(int, version("torch").split(".")[:2])) < (2, 13):
+        for item in items:
+            if any(part in item.name for part in _NEED_TODAYS_TORCH):
+                item.add_marker(pytest.mark.skip("older torch has another rule"))
 
 
 @pytest.fixture

@@ -160,11 +160,15 @@ class OperatorWatcher(internals.DispatchMode):
         """Attention that torch's kernels mask differently becomes a bound on them all."""
         if call.sig.name != ATTENTION or not kernels_may_differ(self.low, call.named):
             return call
-        x = call.named.self
+        x, mask = call.named.self, call.named.attn_mask
         if not hint_is_overruled(self.low, call.named):
             marked = self.low.log.masked(self.low.source(x), [0], known=False)
             x = self.executor.alias("mask", marked, self.executor.backing(x), x, SAME)
-        changed = vars(call.named) | {"self": x, "key": x, "value": x, "is_causal": False}
+            # A kernel that follows the hint reads what the mask hides.
+            if call.named.is_causal and self.low.is_known(mask):
+                mask = torch.zeros_like(mask)
+        changed = vars(call.named) | {"self": x, "key": x, "value": x}
+        changed |= {"attn_mask": mask, "is_causal": False}
         return call_of_function(call.op, tuple(changed.values()), {})
 
     def _constant(self, call: OpCall) -> Any:

@@ -250,6 +250,11 @@ def test_code_pasted_from_a_page(script):
     assert analyze(script("It fails:\n```python", NET, f"Net()({X})\n```")).output == OUTPUT
 
 
+def test_code_pasted_from_a_session(script):
+    session = "".join(f"... {line}\n" for line in NET.splitlines()).replace("...", ">>>", 1)
+    assert analyze(script(session, f">>> Net()({X})\ntensor([0.])")).output == OUTPUT
+
+
 def test_only_model_runs_a_file_and_the_refusal_gives_the_command(cli, tmp_path):
     (tmp_path / "my net.py").write_text(f"open('ran', 'w')\n{NET}")
     result = cli("my net.py", "-i", "5,2,9", "--get", "rf", cwd=tmp_path)

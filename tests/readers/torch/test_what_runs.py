@@ -153,6 +153,19 @@ def test_a_mask_that_torchs_kernels_read_differently_is_never_causal(options, ah
         assert not report.exact and report.causal is None
 
 
+def test_the_bound_on_a_hint_against_a_band_covers_what_the_hint_reads():
+    band = FUTURE.triu(3) | FUTURE.triu(3).T
+
+    def forward(m, x):
+        x = x.mT
+        return m.a(x, x, x, attn_mask=band, need_weights=False, is_causal=True)[0].mT
+
+    model = Net(forward, a=nn.MultiheadAttention(4, 2, batch_first=True))
+    assert measured_reads(model, SHAPE, train=True)[-1] == list(range(16))
+    report = analyze(model, SHAPE, layout="NCT")
+    assert not report.exact and report.rf[0] in (None, 16)
+
+
 def test_a_hint_that_agrees_with_its_mask_stays_exact():
     report = analyze(encoder(mask=FUTURE, is_causal=True), SHAPE, layout="NCT")
     assert report.exact and report.causal
