@@ -18,7 +18,11 @@ def pytest_sessionstart(session):
 
 
 # A spec follows today's torch, and older releases differ in these. docs/models.md lists them.
-_NEED_TODAYS_TORCH = ("test_a_power_pool_with_an_infinite_norm", "BatchNorm1d(4, eps=0)")
+_NEED_TODAYS_TORCH = (
+    "test_a_power_pool_with_an_infinite_norm",
+    "BatchNorm1d(4, eps=0)",
+    "test_an_integer_input_is_refused_where_torch_rejects_it[dtype3]",  # Unfold of bools
+)
 
 
 def pytest_collection_modifyitems(items):
