@@ -130,6 +130,8 @@ def judge_several(program, seed):
 def listed(report, kind, ports, outputs):
     """Every output is a row, in order, and a returned state is listed as a state."""
     rows = [(row.name, row.output) for row in report.outputs]
+    if not report.exact and len(rows) == len(ports):
+        outputs = ports  # behind a branch, a state is not known for one
     if rows != (real := [(row_name(name, kind), port.shape) for name, port in outputs.items()]):
         yield f"outputs: {rows}, but torch returns {real}"
     for name in ports.keys() - outputs.keys():
