@@ -123,6 +123,21 @@ def test_spellings_from_code_work_in_a_line():
         analyze(["conv:k3,repeat=2"])
 
 
+def test_a_stack_of_decoder_layers():
+    stack = "TransformerDecoder(TransformerDecoderLayer(4, 2, 8, batch_first=True), 3, LayerNorm(4)"
+    layer = nn.TransformerDecoderLayer(4, 2, 8, batch_first=True)
+    model, inputs = (
+        nn.TransformerDecoder(layer, 3, nn.LayerNorm(4)),
+        {"x": (1, 8, 4), "m": (1, 5, 4)},
+    )
+    report = analyze([f"{stack}, memory=m)"], inputs)
+    assert report.output == model(*map(torch.zeros, inputs.values())).shape
+    assert report.params == sum(map(torch.numel, model.parameters()))
+    assert [row.get("from")[1] for row in report.layers[:3]] == ["m"] * 3
+    with pytest.raises(SpecError, match="memory=encoder"):
+        analyze([f"{stack})"], inputs)
+
+
 def test_convert_goes_by_the_name_of_its_output(cli, tmp_path):
     assert cli("convert", "tcn", "--set", "depth=11", "-o", "a.json", cwd=tmp_path).returncode == 0
     assert json.loads((tmp_path / "a.json").read_text())["input"] == ["N", 8, 128]

@@ -45,6 +45,23 @@ class LayerText(NamedTuple):
     dtype: str = DEFAULT
 
 
+class _Stack(NamedTuple):
+    params: Sequence[str]
+    example: str
+
+
+_STACKS = {
+    "transformerencoder": _Stack(
+        ("encoder_layer", "num_layers", "norm", "enable_nested_tensor", "mask_check"),
+        "TransformerEncoder(TransformerEncoderLayer(512, 8), 6)",
+    ),
+    "transformerdecoder": _Stack(
+        ("decoder_layer", "num_layers", "norm", "memory"),
+        "TransformerDecoder(TransformerDecoderLayer(512, 8), 6, memory=encoder)",
+    ),
+}
+
+
 def lines_of(text: str, known: dict[str, list[LayerText]]) -> list[LayerText]:
     """Every layer in `text`, with slash lists expanded. `known` keeps what has been read."""
     pieces = split_outside_brackets(text.strip(), _BETWEEN_LAYERS)
@@ -78,8 +95,8 @@ def _read(text: str) -> list[LayerText]:
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
     line = line_of_call(name, node)
     container = folded(name.rpartition(".")[2])
-    if container == "transformerencoder":
-        return _stacked(node.args, dict(line.keywords))
+    if container in _STACKS:
+        return _stacked(_STACKS[container], line)
     if container == "sequential" and node.args and not line.keywords:
         return [inner for layer in node.args for inner in _read(ast.unparse(layer))]
     return [line]
@@ -108,23 +125,27 @@ def line_of_call(name: str, call: ast.Call, ignored: Collection[str] = ()) -> La
     return LayerText(name, call.args, kept, dtype=dtype)
 
 
-def _stacked(positional: Sequence[Expression], keywords: dict[str, Expression]) -> list[LayerText]:
+def _stacked(stack: _Stack, line: LayerText) -> list[LayerText]:
     """TransformerEncoder(layer, count, norm) is that many copies of the layer, then the norm."""
-    names = ("encoder_layer", "num_layers", "norm", "enable_nested_tensor", "mask_check")
-    given = keyed(dict(zip(names, positional, strict=False)) | keywords, names, "argument")
-    layer, count, norm = map(given.get, names[:3])
+    named = dict(zip(stack.params, line.positional, strict=False)) | dict(line.keywords)
+    given = keyed(named, stack.params, "argument")
+    layer, count, norm = map(given.get, stack.params[:3])
     copies = count.value if isinstance(count, ast.Constant) else None
+    fix = f"write {stack.example}, or use `repeat`"
     if (
         not isinstance(layer, ast.Call)
         or type(copies) is not int
         or not 0 < copies <= limits.LAYERS
     ):
-        raise SpecError(
-            "TransformerEncoder needs a layer and a plain number of copies",
-            fix="write TransformerEncoder(TransformerEncoderLayer(512, 8), 6), or use `repeat`",
-        )
+        raise SpecError(f"{line.type} needs a layer and a plain number of copies", fix=fix)
+    lines = _read(ast.unparse(layer))
+    if "memory" in stack.params:
+        memory = ast.unparse(given["memory"]).strip("'") if "memory" in given else ""
+        if not memory or memory.startswith("-"):
+            raise SpecError(f"{line.type} needs the name of what it attends to", fix=fix)
+        lines = [one._replace(sources=[memory]) for one in lines]
     last = _read(ast.unparse(norm)) if norm and ast.unparse(norm) != "None" else []
-    return _read(ast.unparse(layer)) * copies + last
+    return lines * copies + last
 
 
 def short_lines(type_name: str, arguments: str) -> list[LayerText]:

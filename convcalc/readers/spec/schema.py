@@ -60,7 +60,11 @@ _DESCRIPTIONS = {
 
 
 _LAYERS = [layer for family in FAMILIES.values() for layer in family]
-_CONTAINERS = ("Sequential", "TransformerEncoder")  # written as calls, and stand for their layers
+_CONTAINERS = (
+    "Sequential",
+    "TransformerEncoder",
+    "TransformerDecoder",
+)  # written as calls, and stand for their layers
 _RESERVED = (*BODIES, *OPTIONS)
 
 
