@@ -75,7 +75,7 @@ def test_random_networks_match_torch():
             ending = judged(network)
         except Exception as error:
             # The rules follow today's torch, in which these have gained arguments and checks.
-            changed = re.search(r"(Batch|Instance|Group)Norm|LPPool1d", str(network.spec))
+            changed = re.search(r"(Batch|Instance|Group)Norm|LPPool", str(network.spec))
             if changed and torch.__version__ < "2.13":
                 continue
             raise AssertionError(f"seed {seed}: {network.spec}") from error

@@ -2,6 +2,8 @@
 
 from math import prod
 
+import torch
+
 from tests.layers.oracle.drawing import INF, draws
 
 MODES = ["reflect", "replicate", "circular"]
@@ -267,7 +269,8 @@ def embedding(d, name, shape):
 
 @draws("EmbeddingBag", ranks=(2,))
 def embedding_bag(d, name, shape):
-    options = d.some(mode=d.of("sum", "mean", "max"), include_last_offset=d.flag())
+    last = d.flag() and torch.__version__ >= "2.13"  # on 2.4 it corrupts memory
+    options = d.some(mode=d.of("sum", "mean", "max"), include_last_offset=last)
     return embedding(d, name, shape) | options
 
 
