@@ -197,7 +197,7 @@ def _period(jump: Fraction, inputs: Array, firsts: Array, lasts: Array, inner: r
 def _difference(short: Network, long: Network, needed: Needed) -> str | None:
     """Why a layer may give other values on a tile, with a place for its name."""
     index, node = needed.node, short.graph.nodes[needed.node]
-    if not needed.connected_alike or _resizes(short, index) != _resizes(long, index):
+    if not needed.connected_alike or resizes(short, index) != resizes(long, index):
         return "what {} reads depends on the position or on the whole size"
     if index not in short.graph.layers:
         is_whole = index == short.graph.wrt or needed.same_places
@@ -215,7 +215,7 @@ def _difference(short: Network, long: Network, needed: Needed) -> str | None:
     return None
 
 
-def _resizes(network: Network, index: int) -> list[object]:
+def resizes(network: Network, index: int) -> list[object]:
     """What decides the weights of a layer's interpolations, which equal reads do not show."""
     steps = [step for route in network.fitted[index].fit.routes for step in route or ()]
     maps = [step.map for step in steps if type(step) is Along and isinstance(step.map, Resample)]

@@ -63,7 +63,7 @@ def solve(
     expectations = expectations_of(expect, {}, layer, Place("--expect"))
     if variable is None:
         try:
-            graph, given = _lowered(origin, overrides)
+            graph, given = lowered(origin, overrides)
         except Unsolved:
             pass
         else:
@@ -77,7 +77,7 @@ def solve(
     return _value(origin, overrides, variable or UNKNOWN, expectations, _range(within), layer)
 
 
-def _lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
+def lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
     """The graph, and whether its input is the user's."""
     with suppress(NoInput):
         graph = lower(origin, overrides)
