@@ -4,7 +4,7 @@ SPEC ?= specs/resnet50.yaml
 TORCH ?= torch==2.13.0
 ZOO_TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: run test lint test-install test-versions bench zoo docs clean
+.PHONY: run test lint test-install test-versions bench zoo zoo-onnx docs clean
 
 run: .venv/ready
 	.venv/bin/convcalc $(SPEC)
@@ -29,6 +29,9 @@ bench: .venv-bench/ready .venv-zoo/ready
 
 zoo: .venv-zoo/ready
 	.venv-zoo/bin/python benchmarks/zoo.py $(ARGS)
+
+zoo-onnx: .venv-zoo/ready
+	.venv-zoo/bin/python benchmarks/zoo_onnx.py $(ARGS)
 
 docs: .venv/ready
 	.venv/bin/convcalc layers --format markdown > docs/layers.md

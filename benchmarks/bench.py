@@ -63,6 +63,18 @@ def targets(folder, vision):
     against("`--verify` of a one-liner", job, "`import torch`", import_torch, 9)
 
 
+def onnx(folder, vision):
+    table("Whole process, ResNet-50 from ONNX", "Work", "convcalc", "Peer or floor", "Ratio")
+    for work, dynamo in (("Weights in the file", False), ("Weights beside it", True)):
+        path = folder / f"resnet50-{dynamo}.onnx"
+        code = peers.EXPORT_RESNET.format(path=str(path), dynamo=dynamo)
+        subprocess.run([vision, "-c", code], check=True, capture_output=True)
+        load = python(f"import onnx; onnx.load({str(path)!r})")
+        against(work, convcalc(path), "`import onnx` and `onnx.load`", load, 11)
+        tool = python(f"import onnx_tool; onnx_tool.model_profile({str(path)!r})")
+        against("The same", convcalc(path), "onnx-tool", tool, 5)
+
+
 def library(folder, vision):
     subprocess.run([vision, ROOT / "benchmarks/in_process.py"], check=True)
 
@@ -150,7 +162,8 @@ def others(folder, vision):
 def main():
     # A child's peak memory starts from this process's, so the part with large files comes last.
     parts = {
-        part.__name__: part for part in (targets, library, attention, commands, others, scaling)
+        part.__name__: part
+        for part in (targets, onnx, library, attention, commands, others, scaling)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vision-python", required=True, help="a Python that has torchvision")

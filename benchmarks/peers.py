@@ -15,6 +15,12 @@ from torchvision.models import resnet50
 summary(resnet50(), (1, 3, 224, 224))
 """
 
+EXPORT_RESNET = """
+import torch
+from torchvision.models import resnet50
+torch.onnx.export(resnet50().eval(), (torch.randn(1, 3, 224, 224),), {path!r}, dynamo={dynamo})
+"""
+
 BARE_TYPER = """
 import typer
 from rich.console import Console

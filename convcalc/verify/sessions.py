@@ -14,6 +14,7 @@ from convcalc.errors import Place, SpecError
 from convcalc.graph import Exported
 from convcalc.readers.onnx.values import Array
 from convcalc.readers.onnx.walking import names_read
+from convcalc.verify import memory
 
 
 def complaint(error: Exception) -> str:
@@ -29,7 +30,10 @@ class Runnable:
         self.model = onnx.load(exported.path, "protobuf", load_external_data=False)
         graph, random = self.model.graph, np.random.default_rng(0)
         weights = {tensor.name for tensor in graph.initializer}
-        for tensor in _tensors_in(self.model):
+        tensors = list(_tensors_in(self.model))
+        if (needed := memory.FLOAT_BYTES * sum(prod(t.dims) for t in tensors)) > memory.allowance():
+            raise memory.too_large("its weights", needed, "verify a smaller model")
+        for tensor in tensors:
             external = tensor.data_location == onnx.TensorProto.EXTERNAL
             # A field holds for any weights, so those that start at zero get other values too.
             if external or (tensor.name in weights and _is_untrained(tensor)):

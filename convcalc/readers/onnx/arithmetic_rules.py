@@ -77,6 +77,15 @@ def _is_mask(name: str, value: Value) -> bool:
     return name in ("mul", "and", "div", "pow") and masks.may_hide_by_zeros(value)
 
 
+def _is_nan(low: Lowering, op: Op) -> TensorId:
+    """An exported attention replaces the NaN of a row with no weights. That changes no read."""
+    after, made_by = low.only_reader(op, "Where"), low.log.entries[low.source(op[0]).node]
+    if after and after.input[2] == op[0].name and made_by.layer.function == "softmax":
+        low.absorbed[after.output[0]] = low.source(op[0])
+        return low.source(op[0])
+    return pointwise("isnan", low, op)
+
+
 def _clip(low: Lowering, op: Op) -> TensorId:
     bounds = op.optional(1), op.optional(2)
     if any(bound and bound.number() is None for bound in bounds):
@@ -169,8 +178,7 @@ def _matmul(low: Lowering, op: Op, right: Value) -> TensorId:
         return _product(low, left, right, [low.source(left), low.source(right)])
     # A Linear is exported as a product and then a sum.
     result, bias = op.node.output[0], None
-    after, *others = low.readers.get(result, [None])
-    if after and not others and after.op_type == "Add" and op.type == "MatMul":
+    if (after := low.only_reader(op, "Add")) and op.type == "MatMul":
         addend = low.values.get(next((name for name in after.input if name != result), ""))
         bias = addend if addend and addend.rank == 1 and _is_bias(addend, right.shape[1]) else None
     source = _linear(low, low.source(left), right, bias, flip=True)
@@ -222,15 +230,27 @@ def _quantised(weight_at: int, zero_at: int, low: Lowering, op: Op) -> TensorId:
     )
 
 
+def _quantised_by_range(low: Lowering, op: Op) -> list[TensorId]:
+    """The scale and the zero point come from the whole tensor."""
+    scale = low.add(fallbacks.reduction("value_range"), {}, op[0])
+    return [
+        low.log.add(fallbacks.elementwise("quantize"), {}, low.source(op[0]), scale),
+        scale,
+        scale,
+    ]
+
+
 ARITHMETIC_RULES: dict[str, Rule] = {
     **{operator: partial(pointwise, name) for operator, name in POINTWISE.items()},
     **dict.fromkeys((*_REDUCTIONS, *_STATISTICS, *_OTHER_REDUCTIONS), _reduce),
+    "IsNaN": _is_nan,
     "Clip": _clip,
     "Trilu": _triangle,
     "CumSum": _cumulative,
     "TopK": _top,
     "MatMul": lambda low, op: _matmul(low, op, op[1]),
     "Gemm": _gemm,
+    "DynamicQuantizeLinear": _quantised_by_range,
     "Einsum": _einsum,
     **dict.fromkeys(("ConvInteger", "MatMulInteger"), partial(_quantised, 1, 3)),
     **dict.fromkeys(("QLinearConv", "QLinearMatMul"), partial(_quantised, 3, 5)),

@@ -54,6 +54,8 @@ def evaluated(op: Op, opsets: Mapping[str, int]) -> list[Array] | None:
     """By ONNX's reference implementation. None if that cannot run the node."""
     from onnx.reference import ReferenceEvaluator
 
+    if op.type.endswith("uantizeLinear"):  # it has only their later forms, which cover the earlier
+        opsets = {"": max(op.opset, 19)}
     feeds = {value.name: value.known() for value in op.operands}
     inputs = [onnx.helper.make_empty_tensor_value_info(name) for name in feeds]
     outputs = [onnx.helper.make_empty_tensor_value_info(name) for name in op.node.output]

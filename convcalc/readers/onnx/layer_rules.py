@@ -87,6 +87,17 @@ def _response_norm(low: Lowering, op: Op) -> TensorId:
     return low.add(layer, args | {"k": op.get("bias", 1.0)}, op[0])
 
 
+def _started(low: Lowering, op: Op, directions: int) -> TensorId:
+    """The input of a recurrent layer, with every step reading the first states."""
+    source, states = low.source(op[0]), [state for state in op.inputs[5:7] if state and state.live]
+    if directions > 1:  # each half of a state reaches other outputs
+        return low.also_reading("first_state", source, states)
+    for state in states:
+        each = low.add(fallbacks.reduction("first_state"), {"dim": 2, "keepdim": True}, state)
+        source = low.log.add(fallbacks.elementwise("first_state"), {}, source, each)
+    return source
+
+
 def _recurrent(low: Lowering, op: Op) -> list[TensorId]:
     x, weights, lengths = op[0], [op[1], op[2], op.optional(3)], op.optional(4)
     time, direction, log = op.get("layout", 0), op.get("direction", "forward"), low.log
@@ -103,7 +114,8 @@ def _recurrent(low: Lowering, op: Op) -> list[TensorId]:
     directions, _, hidden = op[2].shape
     args = {"input_size": op[1].shape[2], "hidden_size": hidden, "bias": weights[2] is not None}
     args |= {"batch_first": bool(time), "bidirectional": directions == 2}
-    source = low.weighted(op.type, args, in_order(low.source(x)), weights)
+    source = in_order(_started(low, op, directions))
+    source = low.weighted(op.type, args, source, weights)
     states = [TensorId(source.node, name) for name in log.entries[source.node].layer.states]
     source = log.add(
         "Unflatten", {"dim": 2, "unflattened_size": (directions, hidden)}, in_order(source)
@@ -112,7 +124,7 @@ def _recurrent(low: Lowering, op: Op) -> list[TensorId]:
         states = [log.add("permute", {"dims": (1, 0, 2)}, state) for state in states]
     else:
         source = log.add("permute", {"dims": (0, 2, 1, 3)}, source)
-    return [low.also_reading("first_state", result, op.inputs[5:7]) for result in (source, *states)]
+    return [source, *states]
 
 
 def _attention(low: Lowering, op: Op) -> TensorId:

@@ -69,6 +69,11 @@ class Lowering:
             self._widths.add(per_sample(fit.shape)[1 if fit.roles.startswith("NC") else -1])
         return source
 
+    def only_reader(self, op: Op, operator: str) -> onnx.NodeProto | None:
+        """The node of that operator, if nothing else reads the result of `op`."""
+        first, *others = self.readers.get(op.node.output[0], [None])
+        return first if first and first.op_type == operator and not others else None
+
     def judged(self, value: Value) -> Value:
         """An unread weight with one entry for each channel is a scale or a bias, and no mask."""
         per_channel = value.size in value.shape and value.size in self._widths
@@ -77,7 +82,9 @@ class Lowering:
     def also_reading(self, name: str, source: TensorId, others: Sequence[Value | None]) -> TensorId:
         """`source`, marked as reading all of those `others` that are live."""
         live = [other.source for other in others if other and other.source is not None]
-        return self.log.add(fallbacks.also_reading(name), {}, source, *live) if live else source
+        scalars = all(self.log.shapes[other] == () for other in live)
+        layer = fallbacks.elementwise(name) if scalars else fallbacks.also_reading(name)
+        return self.log.add(layer, {}, source, *live) if live else source
 
     def anywhere_along(self, op: Op, axes: Sequence[int], shape: Sequence[int]) -> TensorId:
         """A bound along some axes of the first operand, which leaves the others exact."""

@@ -137,16 +137,19 @@ class OnnxModel:
                 f"it is damaged: no node gives its output {word(missing[0])}", self.place
             )
         values = [walk.values[name] for name in dict.fromkeys(names) if walk.values[name].size]
-        named: dict[str, TensorId] = {}
+        sources: dict[str, TensorId] = {}
         for value in [value for value in values if value.live] or values:
-            source, name = walk.low.source(value), word(value.name)
-            if source in walk.log.inputs:
-                source = walk.log.add("Identity", {}, source)
-            named[name if name and name not in named else f"output{len(named)}"] = source
-        if not named:
+            source = walk.low.source(value)
+            is_input = source in walk.log.inputs
+            sources[str(value.name)] = walk.log.add("Identity", {}, source) if is_input else source
+        if not sources:
             raise SpecError("all its outputs are empty on this input", self.place)
-        states = walk.log.states_among(named)
-        return [Output(name, source, name in states) for name, source in named.items()]
+        keys = list(map(word, sources))
+        if len(keys) == 1 == len(self.declared) or not all(keys) or len(set(keys)) < len(keys):
+            keys = list(map(str, range(len(keys))))
+        states = walk.log.states_among(sources)
+        pairs = zip(keys, sources.items(), strict=True)
+        return [Output(key, source, name in states) for key, (name, source) in pairs]
 
     def _counting(self) -> list[str]:
         """The operators here whose results may take a size from the values of an input."""

@@ -11,9 +11,9 @@ import numpy as np
 from convcalc import limits
 from convcalc.graph import TensorId
 from convcalc.readers.onnx.lowering import Lowering, Rule
-from convcalc.readers.onnx.values import NoRule, Op
+from convcalc.readers.onnx.values import Array, NoRule, Op
 from convcalc.readers.ops import fallbacks
-from convcalc.readers.ops.composites import sliced, tiled, viewed
+from convcalc.readers.ops.composites import patched, sliced, tiled, viewed
 from convcalc.readers.ops.log import LayerLog
 
 
@@ -29,7 +29,7 @@ def _dropout(low: Lowering, op: Op) -> list[TensorId]:
 def _reshape(low: Lowering, op: Op) -> TensorId:
     x, shape = op[0], op.get("shape", None, 1)
     shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
-    return low.add("reshape", {"shape": shape}, x)
+    return low.reshaped(low.source(x), shape)
 
 
 def _flatten(low: Lowering, op: Op) -> TensorId:
@@ -107,13 +107,34 @@ def _gather(low: Lowering, op: Op) -> TensorId:
     x, ids, axis = op[0], op[1], op.axis(0)
     if not x.live:
         return _looked_up(low, op)
-    indices, size = ids.known(), x.shape[axis]
-    for index in (int(indices.min()), int(indices.max())):
-        if not ids.rank or not -size <= index < size:
-            return low.add("select", {"dim": axis, "index": index}, x)
-    source = picked(low.log, "Gather", low.source(x), axis, (indices.ravel() % size).tolist())
-    if ids.rank > 1:
+    if ids.values is None and not ids.live and ids.rank:  # they are in another file
+        source = low.anywhere_along(op, [axis], (*x.shape[:axis], ids.size, *x.shape[axis + 1 :]))
         return low.log.add("Unflatten", {"dim": axis, "unflattened_size": ids.shape}, source)
+    return _indexed(low.log, op.type, low.source(x), axis, ids.known())
+
+
+def _gather_by_tuples(low: Lowering, op: Op) -> TensorId:
+    """As one index into the first axes together."""
+    x, tuples = op[0], op[1].known()
+    if op.get("batch_dims"):
+        raise NoRule
+    source, sizes = low.source(x), x.shape[: tuples.shape[-1]]
+    if len(sizes) > 1:
+        source = low.log.add("Flatten", {"start_dim": 0, "end_dim": len(sizes) - 1}, source)
+    indices = np.ravel_multi_index(tuple(np.moveaxis(tuples % sizes, -1, 0)), sizes)
+    return _indexed(low.log, op.type, source, 0, np.asarray(indices))
+
+
+def _indexed(log: LayerLog, name: str, source: TensorId, axis: int, indices: Array) -> TensorId:
+    size = int(log.shapes[source][axis])
+    if not indices.size:
+        raise NoRule
+    for index in (int(indices.min()), int(indices.max())):
+        if not indices.ndim or not -size <= index < size:  # select refuses one that is outside
+            return log.add("select", {"dim": axis, "index": index}, source)
+    source = picked(log, name, source, axis, (indices.ravel() % size).tolist())
+    if indices.ndim > 1:
+        return log.add("Unflatten", {"dim": axis, "unflattened_size": indices.shape}, source)
     return source
 
 
@@ -132,17 +153,34 @@ def _looked_up(low: Lowering, op: Op) -> TensorId:
 
 
 def _scatter(low: Lowering, op: Op) -> TensorId:
-    """An assignment to fixed places, as a pick from the old and the new entries."""
+    """An assignment to slices, which the file spells out place by place."""
     old, places, new = op[0], op[1].known(), op[2]
-    depth = places.shape[-1]
-    count, rest = prod(old.shape[:depth]), old.shape[depth:]
-    if op.get("reduction", "none") != "none" or not new.size or count > limits.CONSTANT_ELEMENTS:
+    if op.get("reduction", "none") != "none" or not new.size:
         raise NoRule
-    taken = np.arange(count).reshape(old.shape[:depth])
-    taken[tuple(places.reshape(-1, depth).T)] = count + np.arange(places.size // depth)
-    rows = [low.reshaped(low.source(value), (-1, *rest)) for value in (old, new)]
-    both = low.log.add("cat", {"dim": 0}, *rows)
-    return low.reshaped(picked(low.log, op.type, both, 0, taken.ravel().tolist()), old.shape)
+    depth = places.shape[-1]
+    places = places.reshape(-1, depth) % old.shape[:depth]
+    spans = [_span(np.unique(column).tolist()) for column in places.T]
+    if prod(map(len, spans)) != len(places) or not np.array_equal(
+        np.stack(np.meshgrid(*spans, indexing="ij"), -1).reshape(-1, depth), places
+    ):
+        raise NoRule
+    views = [
+        sliced(axis, span.start, span.stop, span.step)
+        for axis, span in enumerate(spans)
+        if len(span) < old.shape[axis]
+    ]
+    source = low.reshaped(low.source(new), (*map(len, spans), *old.shape[depth:]))
+    bases = [low.source(old)] if views else []
+    for view in views[:-1]:
+        bases.append(viewed(low.log, view, bases[-1]))
+    for view, base in zip(reversed(views), reversed(bases), strict=True):
+        source = patched(low.log, view, source, base)
+    return source
+
+
+def _span(entries: Sequence[int]) -> range:
+    """The even steps from the first entry to the last, as the first two set them."""
+    return range(entries[0], entries[-1] + 1, entries[1] - entries[0] if entries[1:] else 1)
 
 
 def _expand(low: Lowering, op: Op) -> TensorId:
@@ -195,6 +233,7 @@ MOVEMENT_RULES: dict[str, Rule] = {
     "Split": _split,
     "Concat": _concat,
     "Gather": _gather,
+    "GatherND": _gather_by_tuples,
     "ScatterND": _scatter,
     "Expand": _expand,
     "Tile": _tile,

@@ -13,6 +13,7 @@ from convcalc import limits
 from convcalc.graph import Graph, Output, TensorId
 from convcalc.graph.builder import Builder
 from convcalc.readers.ops.log import LayerLog
+from convcalc.shapes import elements
 
 Scope = tuple[str, ...]
 _DEEPEST = 16
@@ -113,8 +114,11 @@ class Naming:
                 builder.names.inputs.clear()  # a module may have a part that it calls `input`
                 self._members(run, depth + 1)
                 read_later = [i for i in run if self.last_reader.get(i, 0) > run[-1]]
-                builder.names.last = TensorId((read_later or run)[-1])
+                builder.names.last = TensorId(max(reversed(read_later or run[-1:]), key=self._size))
                 builder.close()
+
+    def _size(self, index: int) -> int:
+        return elements(self.log.shapes.get(TensorId(index), ()))
 
     def _node(self, index: int, name: str) -> None:
         entry, nodes = self.log.entries[index], self.builder.nodes

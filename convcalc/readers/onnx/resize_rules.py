@@ -113,9 +113,10 @@ def _target(op: Op) -> tuple[list[int], list[float] | None]:
     scales = [1.0] * x.rank
     for axis, scale in zip(axes, given, strict=True):
         scales[axis] = scale
-        shape[axis] = int(np.float32(scale) * np.float32(shape[axis]) + 0.5 * bool(sizes))
         if scale.is_integer():
-            shape[axis] = x.shape[axis] * int(scale)
+            shape[axis] *= int(scale)
+        else:  # in float32, as the runtime has it
+            shape[axis] = int(np.float32(scale) * np.float32(shape[axis]) + 0.5 * bool(sizes))
     return shape, scales
 
 

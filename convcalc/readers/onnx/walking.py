@@ -13,7 +13,7 @@ import onnx
 from convcalc import limits
 from convcalc.errors import Place, SpecError, quoted
 from convcalc.graph import TensorId
-from convcalc.readers.onnx import inference
+from convcalc.readers.onnx import inference, masks
 from convcalc.readers.onnx.arithmetic_rules import ARITHMETIC_RULES, COMPARISONS
 from convcalc.readers.onnx.file import File, stored
 from convcalc.readers.onnx.layer_rules import LAYER_RULES
@@ -36,11 +36,11 @@ RULES: dict[str, Rule] = {
 # They read the shape of their operand, and not its values.
 SHAPE_READERS = ("Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike")
 # With no rule, the MACs of all other operators are unknown.
-_COSTLESS = """BatchNormalization Compress DynamicQuantizeLinear Gather GatherElements GatherND
+_COSTLESS = """BatchNormalization Compress GatherElements
     GridSample InstanceNormalization LayerNormalization MaxUnpool NonMaxSuppression NonZero OneHot
     Range RoiAlign Scatter ScatterElements"""
 FREE_OF_MACS = frozenset((*_COSTLESS.split(), *MOVEMENT_RULES, *RESIZE_RULES, "Pad"))
-_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class OpenShape(Exception):
@@ -173,6 +173,13 @@ class Walk:
         results = [self._result(op, name, types.get(name)) for name in op.node.output]
         if not any(value.live for value in operands):
             free = op.type.startswith("Random") or any(value.free for value in operands)
+            # A position table that is resized, for one, is as little a mask as it was.
+            weights = [value for value in operands if value.stored and value.size > 8]
+            free |= (
+                bool(weights)
+                and op.type not in inference.FOLDED
+                and all(value.values is not None and not masks.is_mask(value) for value in weights)
+            )
             return [value._replace(stored=is_stored, free=free) for value in results]
         read = [
             self.low.source(v)
@@ -189,6 +196,8 @@ class Walk:
     def _folded(self, op: Op, types: Mapping[str, onnx.TypeProto]) -> list[Array] | None:
         if op.type not in inference.FOLDED or op.node.domain not in ("", "ai.onnx"):
             return None
+        if any(one.t.data_location == onnx.TensorProto.EXTERNAL for one in op.node.attribute):
+            return None  # the evaluator would open that file
         if op.type in ("CastLike", "EyeLike"):  # the values of the last operand are not read
             last = op.operands[-1]
             zero = np.zeros((), onnx.helper.tensor_dtype_to_np_dtype(last.dtype))
@@ -239,6 +248,8 @@ def _dtype(op: Op, index: int) -> int:
         return kinds.BOOL
     if op.type.startswith("Arg") or (op.type in ("MaxPool", "TopK") and index):
         return kinds.INT64
+    if op.type == "DynamicQuantizeLinear":
+        return kinds.FLOAT if index == 1 else kinds.UINT8
     if op.type.endswith("Integer"):
         return kinds.INT32
     like = {"Where": 1, "CastLike": 1, "DequantizeLinear": 1, "QuantizeLinear": 2}.get(op.type, 0)

@@ -18,7 +18,7 @@ from convcalc.shapes import Shape
 
 ATOMS = frozenset({int, float, bool, str, type(None)})
 # The keys under which libraries return a cache, whatever was done to its tensors.
-_CACHE = re.compile(r"(^|[._])(past_key_values?|caches?|cache_params)(\.|$)")
+_CACHE = re.compile(r"(^|\.)(past_key_values?|presents?|(kv_)?caches?|cache_params)(\.|$)")
 
 
 class LoggedLayer(NamedTuple):
@@ -121,8 +121,12 @@ class LayerLog:
         if entry.layer.view and self._states.issuperset(entry.sources):
             self._states.add(source)
         if entry.layer.attends and len(set(entry.sources[:3])) == 3:
-            self._keys_and_values.append(entry.sources[1:3])
+            self._keys_and_values.append(tuple(map(self._unmarked, entry.sources[1:3])))
         return source
+
+    def _unmarked(self, source: TensorId) -> TensorId:
+        entry = self.entries[source.node]
+        return self._unmarked(entry.sources[0]) if entry.layer.marks_mask else source
 
     def append(self, entry: LoggedLayer) -> TensorId:
         """Adds a layer with no shape, as for the one at which a model fails."""
