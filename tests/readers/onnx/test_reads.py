@@ -57,9 +57,10 @@ def resize(rng, size):
     if rng.random() < 0.5:
         scale = rng.choice((0.25, 0.5, 2.0, 4.0))
         return node("Resize", "x,,s", **settings), {"s": [1, 1, scale]}
-    # These ratios are exact in floats, so that rounding decides nothing.
+    # Sizes at which floats are exact: runtimes differ on a sample halfway between two inputs.
     aligned = settings["coordinate_transformation_mode"] == "align_corners"
-    return node("Resize", "x,,,s", **settings), {"s": [1, 1, rng.choice((4, 8, 32)) + aligned]}
+    sizes = (5, 9, 33) if aligned or settings["mode"] == "linear" else (2 * size, 4 * size)
+    return node("Resize", "x,,,s", **settings), {"s": [1, 1, rng.choice(sizes)]}
 
 
 def pad(rng, size):
