@@ -18,7 +18,18 @@ from convcalc.errors import Error
 from convcalc.output.text import print_error, say
 from convcalc.readers.origin import NeedsRunning
 
-COMMANDS = ("show", "check", "trace", "solve", "plot", "convert", "layers", "examples", "schema")
+COMMANDS = (
+    "show",
+    "check",
+    "trace",
+    "solve",
+    "stream",
+    "plot",
+    "convert",
+    "layers",
+    "examples",
+    "schema",
+)
 _OWN_OPTIONS = ("--help", "-h", "--version", "--install-completion", "--show-completion")
 _HELP = """Shapes, receptive fields and causality of PyTorch networks, without importing torch.
 
@@ -31,6 +42,7 @@ _HELP = """Shapes, receptive fields and causality of PyTorch networks, without i
   convcalc --model train.py
   convcalc --model torchvision.models:resnet50 -i 1,3,224,224
   convcalc examples unet | convcalc solve -
+  convcalc stream -l conv:k3,d1/2/4,causal
   convcalc check specs/
 
 Exit status: 0 fine, 1 the network is wrong, 2 the request is unusable.

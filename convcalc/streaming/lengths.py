@@ -1,0 +1,107 @@
+"""A stream has no length, so its network must compute alike on inputs of different lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from fractions import Fraction
+from math import ceil, lcm
+
+import numpy as np
+
+from convcalc.analysis.network import Network, shapes_of
+from convcalc.graph import Node, TensorId
+from convcalc.shapes import with_axis
+from convcalc.solver.listed_tiling import resizes
+from convcalc.solver.tiling import has_same_numbers
+from convcalc.solver.trials import Trials, wiring
+from convcalc.streaming.steady import CannotStream
+
+
+class Lengths:
+    """Gives the network on inputs that are long enough to show its steady state."""
+
+    def __init__(self, network: Network, targets: Sequence[TensorId], trials: Trials) -> None:
+        self.network, self.trials, self.given = network, trials, _length(network)
+        self.period, reach, self.listed = 1, Fraction(0), False
+        for each in network.series:
+            scale = Fraction(self.given, _length(each))
+            self.period = lcm(self.period, (each.reads.period(each.time or 0) * scale).numerator)
+            for field in (each.fields(target)[each.time or 0] for target in targets):
+                figures = field.local_rf, field.start, field.lookahead, field.jump
+                reach = max(reach, *(abs(Fraction(n or 0)) * scale for n in figures))
+                self.listed |= field.listed
+        # Masks may differ further on, so listed reads are never taken from a shorter input.
+        self.least = max(ceil(4 * reach) + 12 * self.period + 24, self.given * self.listed)
+
+    def pair(self, least: int) -> tuple[Network, Network] | None:
+        """The network on two lengths that fit, the shorter first. They are long, if they can be."""
+        for step in (self.period, self.given):
+            size = least + (self.given - least) % step
+            if (short := self._at(size)) and (long := self._at(size + step)):
+                return short, long
+        # A table of positions may allow nothing longer.
+        if least == self.least and 2 * self.given >= least:
+            for step in (self.period, self.given // 4):
+                if step and (short := self._at(self.given - step)):
+                    return short, self.network
+        return None
+
+    def why_none_fits(self) -> CannotStream:
+        graph, axis = self.network.graph, self.network.position_axes[self.network.time or 0]
+        longer = graph.with_input(
+            shape=with_axis(self.network.input, axis, self.given + self.least)
+        )
+        rejection = shapes_of(longer).rejection
+        if rejection is None or graph.frozen:
+            return CannotStream(None, "the network does not take inputs of other lengths")
+        return CannotStream(rejection.index, "it does not take longer inputs")
+
+    def _at(self, size: int) -> Network | None:
+        shapes = [list(one.shape or ()) for one in self.network.graph.inputs]
+        for each in self.network.series:
+            length, rest = divmod(size * _length(each), self.given)
+            if rest or length < 1:
+                return None
+            shapes[each.graph.wrt][each.position_axes[each.time or 0]] = length
+        return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
+
+
+def _length(network: Network) -> int:
+    return network.input_sizes[network.time or 0]
+
+
+def need_same_layers(short: Network, long: Network) -> None:
+    ours, theirs = wiring(short.graph), wiring(long.graph)
+    if ours != theirs:
+        raise CannotStream(
+            None,
+            "the model runs other layers on a longer input, as a loop over time does",
+            "if it is a recurrence, give its state to forward and stream it by that",
+        )
+
+
+def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterator[str]:
+    """What two lengths cannot show. Raises CannotStream if a layer's values follow the length."""
+    for index in sorted(nodes):
+        ours, theirs = short.graph.nodes[index], long.graph.nodes[index]
+        if ours.sources:
+            alike = resizes(short, index) == resizes(long, index)
+            alike &= ours.checksum == theirs.checksum
+            if not (alike and (ours.args == theirs.args or has_same_numbers(short, long, index))):
+                raise CannotStream(index, "it computes with the input's length")
+        elif not _begins_alike(ours, theirs):
+            raise CannotStream(index, "its values depend on the input's length")
+        elif ours.checksum != theirs.checksum and not _is_known(ours):
+            yield f"{ours.name} is taken to depend on the position, and not on the input's length"
+
+
+def _begins_alike(ours: Node, theirs: Node) -> bool:
+    if not (ours.mask and theirs.mask):
+        return ours.args.get("value") == theirs.args.get("value")
+    few, more = ours.mask(), theirs.mask()
+    corner = tuple(slice(min(sizes)) for sizes in zip(few.shape, more.shape, strict=True))
+    return bool(np.allclose(few[corner], more[corner], atol=1e-6, equal_nan=True))
+
+
+def _is_known(constant: Node) -> bool:
+    return bool(constant.mask and not np.isnan(constant.mask()).any())

@@ -1,0 +1,198 @@
+"""From a source to the plan for streaming it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from math import inf
+from typing import Any, NamedTuple
+
+from convcalc import limits
+from convcalc.analysis.lint.leak_fixes import advice_for
+from convcalc.analysis.network import Network
+from convcalc.api import report_of
+from convcalc.errors import LimitError, SpecError
+from convcalc.graph import Graph, TensorId, only_output
+from convcalc.readers.opening import open_source
+from convcalc.readers.origin import Origin, Overrides
+from convcalc.report.report import Report
+from convcalc.shapes import elements, with_axis
+from convcalc.solver.question import Unsolvable
+from convcalc.solver.solving import lowered
+from convcalc.solver.trials import OpenInput, Trials
+from convcalc.streaming import lengths
+from convcalc.streaming.plan import Kept, Stream
+from convcalc.streaming.schedule import Schedule, Wait, is_attention
+from convcalc.streaming.steady import CannotStream, Steady, TooShort, steady_state
+
+_LONGER = (1, 4)  # times the length that should be enough
+_ELEMENT_BYTES = 4
+
+
+def stream(
+    source: Any,
+    input: Any = None,
+    *,
+    size: Any = None,
+    layout: Any = None,
+    vars: Mapping[str, Any] | None = None,
+    train: bool | None = None,
+    rate: Any = None,
+    layers: Sequence[str] = (),
+    forward: Mapping[str, Any] | None = None,
+    wrt: str | int | None = None,
+    layer: str | None = None,
+) -> Stream:
+    """What each layer must keep between chunks, the size of a chunk, and the latency.
+
+    The network is given as to `analyze`. With `layer`, only the layers up to that one are streamed.
+    Where the network cannot stream, the result is falsy and its `error` names the layer.
+    """
+    origin = open_source(source)
+    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
+    return stream_of(report_of(lowered(origin, overrides)[0]), origin, overrides, layer)
+
+
+def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str | None) -> Stream:
+    """`report` is that of `origin` under `overrides`."""
+    targets = [row.tensor for row in (report.outputs if layer is None else [report[layer]])]
+    network = report.network
+    if layer is not None:  # the layers behind it may take only one length
+        origin, graph = _UpTo(origin, targets[0]), _up_to(network.graph, targets[0])
+        layouts = zip(graph.inputs, network.layouts, strict=True)
+        inputs = [one._replace(layout=one.layout or letters) for one, letters in layouts]
+        _leading(network, targets)
+        network = Network(graph._replace(inputs=inputs))
+    network = _leading(network, targets)
+    targets = [t for t in targets if any(each.reads.depends(t) for each in network.series)]
+    plan = Stream(report.name, network.graph.input.name, layer, network.rate)
+    trials = Trials(origin, overrides, network.graph, OpenInput(network.input, network.layout))
+    try:
+        return _planned(plan, lengths.Lengths(network, targets, trials), targets)
+    except limits.Exhausted:
+        raise LimitError("the field is too long to plan a stream for") from None
+    except CannotStream as why:
+        if why.node is None:
+            return replace(plan, error=Unsolvable(f"cannot stream: {why.reason}", fix=why.fix))
+        node, kind = network.graph.nodes[why.node], network.fitted[why.node].layer.name
+        problem = f"cannot stream {node.name} ({kind}): {why.reason}"
+        error = Unsolvable(problem, node.place, "; or ".join(_fixes(network, why.node)) or None)
+        return replace(plan, blocked_by=node.name, error=error)
+
+
+def _fixes(network: Network, index: int) -> Iterator[str]:
+    graph, time, made = network.graph, network.time or 0, TensorId(index)
+    sources = list(filter(network.reads.depends, graph.nodes[index].sources))
+    if sources and network.fields(made)[time].lookahead is None:
+        yield from filter(None, advice_for(network, made, inf)[1:])
+    last = network.reads.last_with_axis(sources[0], time) if sources else None
+    if last and last.node in graph.layers:
+        yield f"stream the layers before it with --layer {graph.name_of(last)}"
+
+
+class _UpTo(NamedTuple):
+    """A source without its layers behind one tensor."""
+
+    origin: Origin
+    tensor: TensorId
+
+    def graph(self, overrides: Overrides) -> Graph:
+        return _up_to(self.origin.graph(overrides), self.tensor)
+
+
+def _up_to(graph: Graph, tensor: TensorId) -> Graph:
+    return graph._replace(nodes=graph.nodes[: tensor.node + 1], outputs=only_output(tensor))
+
+
+def _leading(network: Network, targets: Sequence[TensorId]) -> Network:
+    """The series in whose steps the figures are counted. Refuses one that rests on a guess."""
+    series = [each for each in network.series if any(map(each.reads.depends, targets))]
+    if not series:
+        fix = "if one axis is time, say so with a layout such as NCT"
+        raise SpecError("there is nothing to stream: the output reads no series", fix=fix)
+    for each in series:
+        if each.readings and (each.series_axis is None or any(map(each.rests_on_a_guess, targets))):
+            raise each.needs_layout("how to stream")
+        for target in targets:
+            if doubt := each.fields(target)[each.time or 0].doubt:
+                node = network.graph.nodes[doubt.node]
+                problem = f"cannot tell whether it streams: at {node.name}, {doubt.reason}"
+                raise SpecError(problem, node.place, "ask about an earlier layer with --layer")
+    return network if network in series else series[0]
+
+
+def _planned(plan: Stream, sizes: lengths.Lengths, targets: Sequence[TensorId]) -> Stream:
+    refusal: CannotStream | None = None
+    for times in _LONGER:
+        if (pair := sizes.pair(times * sizes.least)) is None:
+            break
+        lengths.need_same_layers(sizes.network, pair[0])
+        lengths.need_same_layers(*pair)
+        short, long = (Schedule(network, targets) for network in pair)
+        try:
+            steady, other = (steady_state(one, targets, sizes.period) for one in (long, short))
+        except TooShort as error:
+            if error.node is None:
+                list(lengths.assumptions(*pair, long.nodes))  # it may know the layer at fault
+            refusal = error
+            continue
+        assumed = list(lengths.assumptions(*pair, long.nodes))
+        if steady != other:
+            changed = (
+                node for (node, source), n in steady.kept.items() if other.kept[node, source] != n
+            )
+            raise CannotStream(next(changed, None), "what it reads depends on the input's length")
+        layers = list(_layers(long, steady))
+        return replace(
+            plan,
+            chunk=steady.chunk,
+            lookahead=steady.lookahead,
+            latency=steady.chunk + steady.lookahead,
+            first_chunk=steady.first_chunk,
+            start_lookahead=steady.first_chunk - steady.chunk,
+            chunks={
+                one.name: steady.steps[TensorId(index)]
+                for index, one in enumerate(long.network.graph.inputs)
+                if TensorId(index) in steady.steps
+            },
+            state_bytes=sum(layer.state_bytes for layer in layers),
+            listed_at=long.length if sizes.listed else None,
+            assumptions=[*long.network.graph.assumptions, *assumed],
+            layers=layers,
+        )
+    raise refusal or sizes.why_none_fits()
+
+
+def _layers(schedule: Schedule, steady: Steady) -> Iterator[Kept]:
+    network, graph = schedule.network, schedule.network.graph
+    for index, group in groupby(schedule.waits, lambda wait: wait.node):
+        waits = list({wait.source: wait for wait in group}.values())
+        fitted, made = network.fitted[index], TensorId(index)
+        attends = is_attention(fitted)
+        # The first operand of a product holds the queries, which only ever wait for their keys.
+        product = attends or fitted.function.name == "matmul"
+        queries = graph.nodes[index].sources[0]
+        held = [w.source for w in waits if waits[1:] and (w.source == queries or not product)]
+        kept = {wait.source: steady.kept[index, wait.source] for wait in waits}
+        state = {name: tensor.shape for name, tensor in fitted.states.items()}
+        if index in schedule.carrying and not state:
+            state = {"running": with_axis(fitted.output.shape, schedule.carrying[index], 1)}
+        state = state if index in schedule.carrying else {}
+        copies = 2 if attends and len(waits) == 1 else 1  # keys and values, made inside the layer
+        values = sum(kept[w.source] * copies * _step_size(network, w) for w in waits)
+        values += sum(map(elements, state.values()))
+        yield Kept(
+            graph.nodes[index].name,
+            fitted.layer.name,
+            steady.steps.get(made, 0),
+            max((steps for source, steps in kept.items() if source not in held), default=0),
+            {graph.name_of(source): kept[source] for source in held if kept[source]},
+            state,
+            inf if values == inf else round(values * _ELEMENT_BYTES),
+            product,
+        )
+
+
+def _step_size(network: Network, wait: Wait) -> float:
+    return elements(network.tensor(wait.source).shape) / len(wait.ready)

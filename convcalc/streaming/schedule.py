@@ -1,0 +1,148 @@
+"""When each step of each tensor can be computed, and until when it is needed.
+
+Time is counted in the steps of the leading input that have arrived. Every layer computes a step as
+soon as it can. At any moment it must therefore keep the steps of its input that are ready and that
+an output still to come will read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from convcalc.analysis.fields.listing.arrays import Array, Move, laid_along, narrowed, varying_axes
+from convcalc.analysis.fields.listing.masks import Link
+from convcalc.analysis.network import Network
+from convcalc.analysis.shapes import Fitted
+from convcalc.graph import TensorId
+from convcalc.indexing.maps import Prefix
+from convcalc.indexing.steps import Along
+from convcalc.solver.matching import Run
+
+
+class Wait(NamedTuple):
+    """How long one layer needs the steps of one tensor."""
+
+    node: int
+    source: TensorId
+    ready: Array  # by step: from when it is there
+    needed: Array  # by step: until when
+
+    def kept(self, times: Array) -> Array:
+        """At each time, how many of the latest steps reach back to the oldest that is needed."""
+        done = np.searchsorted(np.maximum.accumulate(self.needed), times, "right")
+        return np.asarray(np.maximum(np.searchsorted(self.ready, times, "right") - done, 0))
+
+    def pending(self, time: int) -> int:
+        return int(((self.ready <= time) & (self.needed > time)).sum())
+
+
+class Schedule:
+    """For the tensors that `targets` are made from, on one input. Raises limits.Exhausted."""
+
+    def __init__(self, network: Network, targets: Sequence[TensorId]) -> None:
+        self.network, self.run = network, Run(network)
+        self.length = network.input_sizes[network.time or 0]
+        self.ready: dict[TensorId, Array] = {}  # by step, and never falling
+        self.waits: list[Wait] = []
+        self.carrying: dict[int, int] = {}  # the layers that carry a state, each with its time axis
+        self._labels: dict[TensorId, Array] = {}  # the step of each element
+        self._series = [each for each in network.series if any(map(each.reads.depends, targets))]
+        self._matters = self._elements_behind(targets)
+        for each in self._series:
+            size = each.input_sizes[each.time or 0]
+            arrivals = -(np.arange(1, size + 1) * self.length // -size)
+            axis = each.position_axes[each.time or 0]
+            self._note(each.input_id, laid_along(arrivals, axis + 1, len(each.input) + 1))
+        for made, links in self.run.links.items():
+            live = [link for link in links if link.source in self.ready]
+            if live and made in self._matters:
+                self._visit(made, live)
+
+    @property
+    def nodes(self) -> set[int]:
+        """The layers that the targets need, constants included."""
+        return {tensor.node for tensor in self._matters if tensor.node in self.network.graph.layers}
+
+    def count(self, tensor: TensorId, times: Array) -> Array:
+        """How many steps of the tensor are ready at each time."""
+        return np.asarray(np.searchsorted(self.ready[tensor], times, "right"))
+
+    def _elements_behind(self, targets: Sequence[TensorId]) -> dict[TensorId, Array]:
+        """Those that no mask hides, as it hides the scores of later keys."""
+        masked = any(each.reads.listing.masks.applied for each in self._series)
+        held = {target: self._all_of(target) for target in targets}
+        for made, links in reversed(self.run.links.items()):
+            for source, route in links if made in held else ():
+                read = self.run.mover.backward(held[made], route) if masked else None
+                if read is None or not any(each.reads.depends(source) for each in self._series):
+                    held[source] = self._all_of(source)
+                else:
+                    held[source] = self.run.mover.union([held.get(source, read), read])
+        return held
+
+    def _all_of(self, tensor: TensorId) -> Array:
+        return np.ones([1] * (len(self.run.shape(tensor)) + 1), bool)
+
+    def _visit(self, made: TensorId, links: Sequence[Link]) -> None:
+        mover = self.run.mover
+        arrays = [mover.forward(self._times(source), route) for source, route in links]
+        self._note(made, mover.union(arrays))
+        times = self._counted(made, self._times(made))
+        for source in dict.fromkeys(link.source for link in links):
+            routes = [self._less_state(made, *link) for link in links if link.source == source]
+            last = mover.union([mover.backward(times, route) for route in routes])
+            needed = _by_step(last, self._labels[source])
+            self.waits.append(Wait(made.node, source, self.ready[source], needed))
+
+    def _note(self, tensor: TensorId, times: Array) -> None:
+        """A step is ready once all its elements are, and all the steps before it."""
+        found = (
+            each.reads.listing.results[tensor][each.time or 0].labels
+            for each in self._series
+            if each.reads.depends(tensor)
+        )
+        labels = next((some for some in found if some is not None), None)
+        if labels is None:  # elements that are ready together then count as one step
+            labels = np.unique(times, return_inverse=True)[1].reshape(times.shape)
+        self._labels[tensor] = labels = np.maximum(labels, 0)
+        self.ready[tensor] = np.maximum.accumulate(_by_step(self._counted(tensor, times), labels))
+
+    def _times(self, tensor: TensorId) -> Array:
+        return np.asarray(self.ready[tensor][self._labels[tensor]])
+
+    def _counted(self, tensor: TensorId, times: Array) -> Array:
+        """Zero where a mask hides the element. A step that a stride skips is computed even so."""
+        matters, labels = self._matters[tensor], self._labels[tensor]
+        if set(varying_axes(matters)) <= set(varying_axes(labels)):
+            return times
+        self.run.mover.afford(matters.shape, times.shape)
+        return narrowed(times * matters)
+
+    def _less_state(self, made: TensorId, source: TensorId, route: Sequence[Move]) -> list[Move]:
+        """A recurrence or a running sum has its past in its state, and reads only the new steps."""
+        running = [
+            step
+            for step in route
+            if type(step) is Along and type(step.map) is Prefix
+            if self._labels[source].shape[step.axis + 1 :][:1] > (1,)
+        ]
+        if not running or is_attention(self.network.fitted[made.node]):
+            return list(route)
+        self.carrying[made.node] = running[0].axis
+        return [step for step in route if step is not running[0]]
+
+
+def is_attention(fitted: Fitted) -> bool:
+    return fitted.layer.attends or ("S" in fitted.fit.roles and not fitted.states)
+
+
+def _by_step(values: Array, labels: Array) -> Array:
+    """The largest value among the elements of each step."""
+    features = tuple(axis for axis, size in enumerate(labels.shape) if size == 1)
+    values = np.broadcast_to(values.max(features, keepdims=True), labels.shape)
+    most = np.zeros(labels.max() + 1, np.int64)
+    np.maximum.at(most, labels.ravel(), values.ravel())
+    return most

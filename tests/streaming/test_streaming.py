@@ -1,0 +1,227 @@
+"""Plans for streams, each carried out in real torch."""
+
+import json
+import os
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import convcalc
+from convcalc.streaming.planning import stream
+from tests.listed_models import Wired, attention, band, chunks
+from tests.streaming.streamer import Streamer
+
+CASES = int(os.environ.get("CONVCALC_CASES", 30))
+
+
+def keeps_length(rng):
+    k, d, s = rng.randint(1, 4), rng.choice((1, 1, 2)), rng.choice((2, 2, 3))
+    mode = rng.choice(("zeros", "zeros", "reflect", "replicate"))
+    mask = rng.choice(("causal", "causal,window=3", "window=4", "chunk=2", "chunk=3,window=6"))
+    return rng.choice(
+        [
+            f"conv:k{k},d{d},{rng.choice(('causal', 'same'))},padding_mode={mode}",
+            f"pad(({k},0)) tanh conv:k{k + 1}",
+            f"conv:k3,p2 crop({(left := rng.randint(0, 2))},{2 - left})",
+            f"pad(({s},0)) conv:k{2 * s},s{s} convt:k{2 * s},s{s} crop(0,{s})",
+            f"avgpool:{s} upsample:{s},{rng.choice(('nearest', 'linear'))}",
+            f"transpose(1,2) {rng.choice(('gru', 'lstm'))}:2,batch_first transpose(1,2)",
+            f"transpose(1,2) tanh mha:1,batch_first,{mask} transpose(1,2)",
+            "tanh cumsum(2) pointwise(div,50)",
+        ]
+    )
+
+
+def changes_length(rng):
+    k, s = rng.randint(1, 5), rng.randint(1, 3)
+    return rng.choice(
+        [
+            f"conv:k{k},s{s},p{rng.randint(0, 2)},d{rng.choice((1, 1, 2))}",
+            f"convt:k{k},s{s},p{rng.randint(0, 1)}",
+            f"maxpool:{k},s{s}",
+            "unflatten(1,(1,2)) transpose(2,3) flatten(2) conv:2,k2",
+            f"frames(2,{k + 1},{s}) mean(3)",
+        ]
+    )
+
+
+def drawn(seed):
+    rng, layers = random.Random(seed), []
+    for index in range(rng.randint(1, 3)):
+        if rng.random() < 0.35:
+            merge = rng.choice((f"add:from=fork{index}", f"cat:from=fork{index} conv:2,k2"))
+            layers += [f"identity:name=fork{index}", keeps_length(rng), merge]
+        else:
+            layers.append(rng.choice((keeps_length, changes_length))(rng))
+    return " ".join(layers)
+
+
+def hold(source, shape, plan=None):
+    """Streams it with what the plan states, and then with one step less of each cache."""
+    plan = plan or stream(source, shape, layout="NCT")
+    assert plan, plan.error
+    streamer = Streamer(convcalc.analyze(source, shape, layout="NCT"))
+    assert streamer.streams(plan)
+    # With each chunk come the outputs that stand in it, and no smaller lookahead would do.
+    last = plan.layers[-1].steps
+    first = (plan.first_chunk - plan.lookahead) // plan.chunk
+    assert all(n >= last * count for count, n in enumerate(streamer.outputs[:-1], first))
+    assert streamer.spare_steps(plan) == []
+    if plan.lookahead:
+        plan.first_chunk -= 1
+        streamer.streams(plan)
+        assert streamer.outputs[-2] < last * (first + len(streamer.outputs) - 2)
+        plan.first_chunk += 1
+    return plan
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+def test_random_networks_stream_with_exactly_the_stated_caches(seed):
+    layers = [drawn(seed)]
+    print(*layers)
+    for length in range(72, 400):
+        try:
+            plan = stream(layers, (1, 2, length), layout="NCT")
+        except convcalc.ShapeError:
+            continue
+        assert plan, plan.error
+        if length > 2 * plan.first_chunk + 8 * plan.chunk:
+            hold(layers, (1, 2, length), plan)
+            return
+    pytest.fail("no length fits")
+
+
+class Causal(nn.Conv1d):
+    """Padded at the start by mirroring, as in EnCodec (Défossez et al. 2022)."""
+
+    def forward(self, x):
+        return super().forward(F.pad(x, (self.kernel_size[0] - self.stride[0], 0), "reflect"))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return x + super().forward(x.permute(2, 0, 1))[0].permute(1, 2, 0)
+
+
+def encodec_encoder(width=2):
+    layers = [Causal(1, width, 7)]
+    for stride in (2, 4, 5, 8):
+        unit = Residual(nn.ELU(), Causal(width, width, 3), nn.ELU(), Causal(width, width, 1))
+        layers += [unit, nn.ELU(), Causal(width, width, 2 * stride, stride)]
+    return nn.Sequential(*layers, Recurrent(width, width, 2), nn.ELU(), Causal(width, 4, 7))
+
+
+def test_encodec_has_its_published_latency_and_waits_only_at_the_start():
+    plan = stream(encodec_encoder(), (1, 1, 5120), rate=24000)
+    assert round(plan.get("latency_ms"), 1) == 13.3
+    assert plan.get("start_lookahead_ms") == 80
+    hold(encodec_encoder(), (1, 1, 5120), plan)
+
+
+class CumulativeNorm(nn.Module):
+    def forward(self, x):
+        count = torch.arange(1, x.shape[2] + 1)
+        mean, power = (y.mean(1, keepdim=True).cumsum(2) / count for y in (x, x * x))
+        return (x - mean) / ((power - mean * mean).abs() + 1).sqrt()
+
+
+class ConvTasNet(nn.Module):
+    """The causal form of Luo and Mesgarani (2019), with few channels and blocks."""
+
+    def __init__(self, norm):
+        super().__init__()
+        self.encoder, self.decoder = nn.Conv1d(1, 4, 16, 8), nn.ConvTranspose1d(4, 1, 16, 8)
+        self.separator = nn.Sequential(*(self.block(2**n, norm) for n in (0, 1, 2, 0)))
+
+    def block(self, dilation, norm):
+        depthwise = nn.ZeroPad1d((2 * dilation, 0)), nn.Conv1d(6, 6, 3, dilation=dilation, groups=6)
+        return Residual(nn.Conv1d(4, 6, 1), nn.PReLU(), norm, *depthwise, nn.Conv1d(6, 4, 1))
+
+    def forward(self, x):
+        frames = self.encoder(x)
+        return self.decoder(frames * self.separator(frames).sigmoid())
+
+
+def test_conv_tasnet_has_the_published_latency_of_one_window():
+    model = ConvTasNet(CumulativeNorm())
+    assert stream(model, (1, 1, 320), rate=8000).get("latency_ms") == 2
+    hold(model, (1, 1, 320))
+
+
+def test_conv_tasnet_with_its_global_norm_cannot_stream():
+    plan = stream(ConvTasNet(nn.GroupNorm(1, 6)), (1, 1, 320))
+    assert not plan and plan.blocked_by == "separator.0.2"
+
+
+@pytest.mark.parametrize(
+    ("allowed", "cache"),
+    [(band, 7), (chunks, 8), (lambda t, s: (s <= t) & ((s > t - 4) | (s < 2)), 3 + 2)],
+)
+def test_attention_written_out_keeps_the_keys_that_its_mask_still_shows(allowed, cache):
+    plan = stream(attention(allowed, depth=1), (1, 64, 4), layout="NTC")
+    cut, steps = 32, torch.arange(64)
+    assert cut % plan.chunk == plan.lookahead == 0
+    assert allowed(steps[cut:, None], steps[:cut]).any(0).sum() == cache
+    assert [layer.cache for layer in plan.layers if layer.cache] == [cache, cache]
+
+
+def test_a_second_series_is_cut_in_step_and_holds_the_first_back():
+    layers = ["conv:4,k3,causal,name=dry", "conv:4,k5,same,from=mel upsample:4 add:from=dry"]
+    plan = stream({"inputs": {"wave": [1, 1, 64], "mel": [1, 5, 16]}, "layers": layers})
+    # The centred kernel waits for two frames of four samples each.
+    assert (plan.chunks, plan.lookahead) == ({"wave": 4, "mel": 1}, 8)
+    assert plan["add1"].delay == {"dry": 8}
+
+
+@pytest.mark.parametrize(
+    ("layers", "culprit"),
+    [
+        ("instancenorm", "instancenorm1"),
+        ("gap flatten linear:3", "adaptiveavgpool1"),
+        ("flatten Linear(256,3)", "linear1"),
+        ("transpose(1,2) gru:4,batch_first,bidirectional", "gru1"),
+        ("conv:k3,same,padding_mode=circular", "conv2"),
+        ("Upsample(size=100)", "upsample1"),
+        ("Upsample(scale_factor=2,mode='linear',align_corners=True)", "upsample1"),
+        ("slice(2,0,8)", "slice1"),
+    ],
+)
+def test_the_layer_that_cannot_stream_is_named_and_those_before_it_stream(layers, culprit):
+    network = [f"conv:4,k3,causal {layers}"]
+    plan = stream(network, (1, 1, 64))
+    assert not plan and plan.blocked_by == culprit
+    assert stream(network, (1, 1, 64), layer=plan.error.fix.split()[-1])["conv1"].cache == 2
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda x: x / x.shape[2], lambda x: x + torch.linspace(0, 1, x.shape[2])]
+)
+def test_values_that_follow_the_length_cannot_stream(forward):
+    assert not torch.equal(forward(torch.ones(1, 1, 8)), forward(torch.ones(1, 1, 16))[..., :8])
+    assert "input's length" in stream(Wired(forward), (1, 1, 16), layout="NCT").error.problem
+
+
+def test_a_bound_is_no_verdict():
+    with pytest.raises(convcalc.SpecError, match="cannot tell whether it streams"):
+        stream(Wired(lambda x: x.sort(2)[0]), (1, 1, 16), layout="NCT")
+
+
+def test_the_command_prints_values_and_json(cli):
+    network = ["stream", "--rate", "1000", "-l", "conv:k5,d2,same,name=wide"]
+    result = cli(*network, "--get", "cache.wide", "--get", "latency_ms")
+    assert (result.returncode, result.stdout.split()) == (0, ["8", "5"])
+    assert json.loads(cli(*network, "--format", "json").stdout)["layers"][0]["cache"] == 8
+
+
+def test_the_command_fails_on_a_network_that_cannot_stream(cli):
+    result = cli("stream", "-i", "1,4,64", "-l", "conv:k3 instancenorm", "--get", "latency")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "cannot stream instancenorm1" in result.stderr
