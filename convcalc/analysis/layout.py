@@ -79,6 +79,7 @@ def _opinions(fitted: Fitted, index: int, layouts: Mapping[int, str]) -> Iterato
         paired = columns[-2:] if len(fitted.inputs) > 2 else columns[-1:]
         if len(rows) > 1 and (origin := rows[-2]) is not None and origin in paired:
             yield Opinion(origin, "S", True)
+        yield from _summed_with_channels(fitted, index, layouts)
     elif len(fitted.inputs) > 1:
         # An axis that a merge lines up with one of another input holds the same.
         for other in layouts.keys() - {index}:
@@ -90,6 +91,19 @@ def _opinions(fitted: Fitted, index: int, layouts: Mapping[int, str]) -> Iterato
                     yield Opinion(origin, "S" if layout[their] == "T" else "P", True)
                 elif layout[their] == "C":
                     yield Opinion(origin, MAYBE_CHANNELS)
+
+
+def _summed_with_channels(
+    fitted: Fitted, index: int, layouts: Mapping[int, str]
+) -> Iterator[Opinion]:
+    """A product sums over one axis of each operand, and those two hold the same."""
+    if fitted.function.name == "matmul":
+        left, right = (tensor.origins for tensor in fitted.inputs)
+        summed = {of: (left[of][-1], right[of][-2:][0]) for of in range(len(left))}
+        for other in layouts.keys() - {index}:
+            for ours, theirs in zip(summed[index], summed[other][::-1], strict=True):
+                if ours is not None and theirs is not None and layouts[other][theirs] == "C":
+                    yield Opinion(ours, MAYBE_CHANNELS)
 
 
 def _axes_slid_along(fitted: Fitted) -> set[int]:

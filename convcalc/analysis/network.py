@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from math import inf
 from typing import NamedTuple
 
 from convcalc.analysis import layout
@@ -160,14 +161,21 @@ class Network:
         return bool(uses) and all(uses)
 
     def _continues(self, index: int) -> bool:
-        """Whether a layer appends steps of another input, with which the outputs then begin."""
+        """Whether a layer appends another input's steps, and the first output reads up to those."""
         route, last = self.fitted[index].fit.routes[0], self.graph.nodes[index].sources[-1]
         if not (route and type(step := route[0]) is Along and type(step.map) is Segment):
             return False
+        axes = self.reads.places(TensorId(index)).axes
+        for axis, field, length in zip(
+            axes, self.fields(self.output), self.input_sizes, strict=True
+        ):
+            ahead = inf if field.lookahead is None else field.lookahead
+            if axis == step.axis and ahead + (field.jump or 1) < length:
+                return False
         return any(
-            (other.fields(self.output)[other.time].lookahead or 0) >= 0
+            (other.fields(self.output)[other.time or 0].lookahead or 0) >= 0
             for other in self.by_input
-            if other is not self and other.time is not None and other.reads.depends(last)
+            if other is not self and other.reads.depends(last)
             if other._time_in(TensorId(index)) == step.axis
         )
 

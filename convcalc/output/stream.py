@@ -42,6 +42,8 @@ def _cache(layer: Kept) -> str:
     if not layer.cache:
         return ""
     steps = "global" if layer.cache == inf else f"{layer.cache:,}"
+    if layer.first:
+        steps = f"{layer.cache - layer.first:,} and the first {layer.first:,}"
     return f"{steps} (keys and values)" if layer.attends else steps
 
 
@@ -64,7 +66,7 @@ def _summary(plan: Stream) -> Iterator[tuple[str, str]]:
     ahead = f"one chunk and a lookahead of {steps(plan.lookahead)}"
     yield "Latency", f"{steps(plan.latency)}: {ahead if plan.lookahead else 'one chunk'}"
     if plan.first_chunk != plan.latency:
-        why = f"since the padding at the start reads {steps(plan.start_lookahead)} ahead"
+        why = f"since the first outputs read {steps(plan.start_lookahead)} ahead"
         yield "Start", f"the first chunk has {steps(plan.first_chunk)}, {why}"
     elif plan.lookahead:
         yield "Start", f"the first chunk has {steps(plan.first_chunk)}"
@@ -77,5 +79,5 @@ def _summary(plan: Stream) -> Iterator[tuple[str, str]]:
     if plan.listed_at:
         yield (
             "Listed",
-            f"the masks were followed on {plan.listed_at:,} steps, and are taken to go on so",
+            f"the reads were listed on {plan.listed_at:,} steps, and are taken to go on so",
         )

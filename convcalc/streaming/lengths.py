@@ -10,8 +10,9 @@ import numpy as np
 
 from convcalc.analysis.network import Network, shapes_of
 from convcalc.graph import Node, TensorId
+from convcalc.indexing.maps import Resample, Spread, Take, Window
+from convcalc.indexing.steps import Along
 from convcalc.shapes import with_axis
-from convcalc.solver.listed_tiling import resizes
 from convcalc.solver.tiling import has_same_numbers
 from convcalc.solver.trials import Trials, wiring
 from convcalc.streaming.steady import CannotStream
@@ -30,6 +31,7 @@ class Lengths:
                 figures = field.local_rf, field.start, field.lookahead, field.jump
                 reach = max(reach, *(abs(Fraction(n or 0)) * scale for n in figures))
                 self.listed |= field.listed
+            reach = max(reach, _extent_of_layers(each, summed=self.listed) * scale)
         # Masks may differ further on, so listed reads are never taken from a shorter input.
         self.least = max(ceil(4 * reach) + 12 * self.period + 24, self.given * self.listed)
 
@@ -70,6 +72,23 @@ def _length(network: Network) -> int:
     return network.input_sizes[network.time or 0]
 
 
+def _extent_of_layers(network: Network, summed: bool) -> Fraction:
+    """In input steps, what the field may not show on a short input.
+
+    That is a slice of the last steps, and if `summed` all kernels, as listed fields omit padding.
+    """
+    total = Fraction(0)
+    for node, fitted in zip(network.graph.nodes, network.fitted, strict=False):
+        if node.sources and network.reads.depends(node.sources[0]):
+            maps = [step.map for step in fitted.fit.routes[0] or () if type(step) is Along]
+            spans = [one.span - 1 for one in maps if summed and isinstance(one, Window | Spread)]
+            steps = max([*spans, -(node.args.get("start") or 0), 0])
+            total += steps and steps * (
+                network.fields(node.sources[0])[network.time or 0].jump or 1
+            )
+    return total
+
+
 def need_same_layers(short: Network, long: Network) -> None:
     ours, theirs = wiring(short.graph), wiring(long.graph)
     if ours != theirs:
@@ -85,7 +104,7 @@ def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterat
     for index in sorted(nodes):
         ours, theirs = short.graph.nodes[index], long.graph.nodes[index]
         if ours.sources:
-            alike = resizes(short, index) == resizes(long, index)
+            alike = _placement(short, index) == _placement(long, index)
             alike &= ours.checksum == theirs.checksum
             if not (alike and (ours.args == theirs.args or has_same_numbers(short, long, index))):
                 raise CannotStream(index, "it computes with the input's length")
@@ -93,6 +112,14 @@ def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterat
             raise CannotStream(index, "its values depend on the input's length")
         elif ours.checksum != theirs.checksum and not _is_known(ours):
             yield f"{ours.name} is taken to depend on the position, and not on the input's length"
+
+
+def _placement(network: Network, index: int) -> list[object]:
+    """Where each of a layer's maps begins to read, and the ratio of each resize."""
+    steps = [step for route in network.fitted[index].fit.routes for step in route or ()]
+    maps = [step.map for step in steps if type(step) is Along]
+    ratios = [one.key[3 * one.repeats :] for one in maps if isinstance(one, Resample)]
+    return [*ratios, *(one.taps(0)[:1] for one in maps if isinstance(one, Window | Take))]
 
 
 def _begins_alike(ours: Node, theirs: Node) -> bool:

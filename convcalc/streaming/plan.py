@@ -12,6 +12,8 @@ from convcalc.shapes import Shape
 
 DURATIONS = ("chunk", "lookahead", "latency", "first_chunk", "start_lookahead")
 
+_NOT_KEYS = ("layers", "error")
+
 
 class Kept(NamedTuple):
     """What one layer keeps between chunks."""
@@ -19,7 +21,8 @@ class Kept(NamedTuple):
     name: str
     type: str
     steps: int  # that it computes for each chunk
-    cache: float  # the latest steps of its input; infinite if they are never dropped
+    cache: float  # steps of its input; infinite if they are never dropped
+    first: int  # how many of those are the stream's first steps. The rest are the latest
     delay: dict[str, float]  # at a merge, the steps by which each early input is held back
     state: dict[str, Shape]
     state_bytes: float
@@ -64,7 +67,7 @@ class Stream:
         return by_name[name]
 
     def _keys(self) -> dict[str, Any]:
-        own = {f.name: getattr(self, f.name) for f in fields(self)[:-2]}
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _NOT_KEYS}
         for key in DURATIONS:
             own[f"{key}_ms"] = (
                 None if own[key] is None else self.rate and own[key] * 1000 / self.rate
@@ -86,7 +89,9 @@ class Stream:
         if self.error and key not in ("streams", "blocked_by", "problem"):
             raise self.error
         if key in ("cache", "delay"):
-            kept = self[name or self.layer or ""]
+            if not (name := name or self.layer or ""):
+                raise SpecError(f"{key} belongs to a layer", fix=f"write {key}.LAYER")
+            kept = self[name]
             return kept.cache if key == "cache" else max(kept.delay.values(), default=0)
         if key.endswith("_ms") and not self.rate:
             raise SpecError("milliseconds need a rate", fix="add `rate` to the spec, or --rate")

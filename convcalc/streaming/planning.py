@@ -17,14 +17,14 @@ from convcalc.graph import Graph, TensorId, only_output
 from convcalc.readers.opening import open_source
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.report.report import Report
-from convcalc.shapes import elements, with_axis
+from convcalc.shapes import Shape, elements, with_axis
 from convcalc.solver.question import Unsolvable
 from convcalc.solver.solving import lowered
 from convcalc.solver.trials import OpenInput, Trials
 from convcalc.streaming import lengths
 from convcalc.streaming.plan import Kept, Stream
 from convcalc.streaming.schedule import Schedule, Wait, is_attention
-from convcalc.streaming.steady import CannotStream, Steady, TooShort, steady_state
+from convcalc.streaming.steady import CannotStream, Steady, TooShort, need_same_stream, steady_state
 
 _LONGER = (1, 4)  # times the length that should be enough
 _ELEMENT_BYTES = 4
@@ -62,11 +62,12 @@ def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str |
         origin, graph = _UpTo(origin, targets[0]), _up_to(network.graph, targets[0])
         layouts = zip(graph.inputs, network.layouts, strict=True)
         inputs = [one._replace(layout=one.layout or letters) for one, letters in layouts]
-        _leading(network, targets)
+        _leading(network, targets)  # it refuses a guessed layout, which the next line states
         network = Network(graph._replace(inputs=inputs))
     network = _leading(network, targets)
     targets = [t for t in targets if any(each.reads.depends(t) for each in network.series)]
     plan = Stream(report.name, network.graph.input.name, layer, network.rate)
+    overrides = overrides._replace(wrt=network.graph.wrt)
     trials = Trials(origin, overrides, network.graph, OpenInput(network.input, network.layout))
     try:
         return _planned(plan, lengths.Lengths(network, targets, trials), targets)
@@ -138,11 +139,7 @@ def _planned(plan: Stream, sizes: lengths.Lengths, targets: Sequence[TensorId]) 
             refusal = error
             continue
         assumed = list(lengths.assumptions(*pair, long.nodes))
-        if steady != other:
-            changed = (
-                node for (node, source), n in steady.kept.items() if other.kept[node, source] != n
-            )
-            raise CannotStream(next(changed, None), "what it reads depends on the input's length")
+        need_same_stream(short, long, other, steady)
         layers = list(_layers(long, steady))
         return replace(
             plan,
@@ -161,6 +158,10 @@ def _planned(plan: Stream, sizes: lengths.Lengths, targets: Sequence[TensorId]) 
             assumptions=[*long.network.graph.assumptions, *assumed],
             layers=layers,
         )
+    if refusal and refusal.node is None:
+        raise SpecError(
+            f"cannot tell whether it streams: {refusal.reason}", fix="give a longer input"
+        )
     raise refusal or sizes.why_none_fits()
 
 
@@ -175,10 +176,10 @@ def _layers(schedule: Schedule, steady: Steady) -> Iterator[Kept]:
         queries = graph.nodes[index].sources[0]
         held = [w.source for w in waits if waits[1:] and (w.source == queries or not product)]
         kept = {wait.source: steady.kept[index, wait.source] for wait in waits}
-        state = {name: tensor.shape for name, tensor in fitted.states.items()}
-        if index in schedule.carrying and not state:
-            state = {"running": with_axis(fitted.output.shape, schedule.carrying[index], 1)}
-        state = state if index in schedule.carrying else {}
+        state: dict[str, Shape] = {}
+        if index in schedule.carrying:
+            running = with_axis(fitted.output.shape, schedule.carrying[index], 1)
+            state = {name: one.shape for name, one in fitted.states.items()} or {"running": running}
         copies = 2 if attends and len(waits) == 1 else 1  # keys and values, made inside the layer
         values = sum(kept[w.source] * copies * _step_size(network, w) for w in waits)
         values += sum(map(elements, state.values()))
@@ -187,6 +188,7 @@ def _layers(schedule: Schedule, steady: Steady) -> Iterator[Kept]:
             fitted.layer.name,
             steady.steps.get(made, 0),
             max((steps for source, steps in kept.items() if source not in held), default=0),
+            max(steady.firsts.get((index, source), 0) for source in kept),
             {graph.name_of(source): kept[source] for source in held if kept[source]},
             state,
             inf if values == inf else round(values * _ELEMENT_BYTES),

@@ -17,7 +17,7 @@ from convcalc.analysis.fields.listing.masks import Link
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Prefix
+from convcalc.indexing.maps import Border, IndexMap, Prefix
 from convcalc.indexing.steps import Along
 from convcalc.solver.matching import Run
 
@@ -29,14 +29,16 @@ class Wait(NamedTuple):
     source: TensorId
     ready: Array  # by step: from when it is there
     needed: Array  # by step: until when
+    at_the_end: int  # the last steps that its padding copies once the stream ends
 
     def kept(self, times: Array) -> Array:
         """At each time, how many of the latest steps reach back to the oldest that is needed."""
         done = np.searchsorted(np.maximum.accumulate(self.needed), times, "right")
         return np.asarray(np.maximum(np.searchsorted(self.ready, times, "right") - done, 0))
 
-    def pending(self, time: int) -> int:
-        return int(((self.ready <= time) & (self.needed > time)).sum())
+    def pending(self, times: Array) -> int:
+        """How many steps are ready and still needed at all of these times."""
+        return int(((self.ready <= times.min()) & (self.needed > times.max())).sum())
 
 
 class Schedule:
@@ -95,7 +97,9 @@ class Schedule:
             routes = [self._less_state(made, *link) for link in links if link.source == source]
             last = mover.union([mover.backward(times, route) for route in routes])
             needed = _by_step(last, self._labels[source])
-            self.waits.append(Wait(made.node, source, self.ready[source], needed))
+            borders = [one for route in routes for one in self._along_time(source, route, Border)]
+            copied = max((_copied_at_the_end(step.map) for step in borders), default=0)
+            self.waits.append(Wait(made.node, source, self.ready[source], needed, copied))
 
     def _note(self, tensor: TensorId, times: Array) -> None:
         """A step is ready once all its elements are, and all the steps before it."""
@@ -121,14 +125,13 @@ class Schedule:
         self.run.mover.afford(matters.shape, times.shape)
         return narrowed(times * matters)
 
+    def _along_time(self, source: TensorId, route: Sequence[Move], kind: type) -> list[Along]:
+        steps = [step for step in route if type(step) is Along and type(step.map) is kind]
+        return [step for step in steps if step.axis in varying_axes(self._labels[source])]
+
     def _less_state(self, made: TensorId, source: TensorId, route: Sequence[Move]) -> list[Move]:
         """A recurrence or a running sum has its past in its state, and reads only the new steps."""
-        running = [
-            step
-            for step in route
-            if type(step) is Along and type(step.map) is Prefix
-            if self._labels[source].shape[step.axis + 1 :][:1] > (1,)
-        ]
+        running = self._along_time(source, route, Prefix)
         if not running or is_attention(self.network.fitted[made.node]):
             return list(route)
         self.carrying[made.node] = running[0].axis
@@ -137,6 +140,11 @@ class Schedule:
 
 def is_attention(fitted: Fitted) -> bool:
     return fitted.layer.attends or ("S" in fitted.fit.roles and not fitted.states)
+
+
+def _copied_at_the_end(border: IndexMap) -> int:
+    assert isinstance(border, Border)
+    return {"reflect": border.right + 1, "replicate": 1}.get(border.mode, 0) * (border.right > 0)
 
 
 def _by_step(values: Array, labels: Array) -> Array:

@@ -35,6 +35,7 @@ class Steady(NamedTuple):
     first_chunk: int
     steps: dict[TensorId, int]  # that each tensor gains with one chunk
     kept: dict[tuple[int, TensorId], float]  # by layer and input; infinite if it keeps growing
+    firsts: dict[tuple[int, TensorId], int]  # how many of those are the first steps, not the latest
 
 
 def steady_state(schedule: Schedule, targets: Sequence[TensorId], period: int) -> Steady:
@@ -53,18 +54,31 @@ def steady_state(schedule: Schedule, targets: Sequence[TensorId], period: int) -
     )
     lags -= chunks * chunk
     lookahead = max(int(lags[-1]), 0)
-    times, unsteady, kept = chunks * chunk + lookahead, lags > lookahead, {}
+    times, unsteady = chunks * chunk + lookahead, lags > lookahead
+    kept, firsts = dict[tuple[int, TensorId], float](), {}
     for wait in schedule.waits:
-        sizes = wait.kept(times)
-        if _grows(wait, middle):
+        key, sizes = (wait.node, wait.source), wait.kept(times)
+        if not _grows(wait, middle):
+            kept[key] = max(int(sizes[-1]), wait.at_the_end)
+            unsteady |= sizes > kept[key]
+        elif wait.pending(times[-2:-1]) == wait.pending(times[-1:]):
             # Attention may keep its first steps for ever, and drop those behind them.
-            early, late = (wait.pending(int(time)) for time in times[-2:])
-            kept[wait.node, wait.source] = late if early == late else inf
+            kept[key], firsts[key] = wait.pending(times[-1:]), wait.pending(middle)
         else:
-            kept[wait.node, wait.source] = int(sizes[-1])
-            unsteady |= sizes > sizes[-1]
+            kept[key] = inf
     first = int(times[np.flatnonzero(unsteady).max(initial=-1) + 1])
-    return Steady(chunk, lookahead, first, steps, kept)
+    return Steady(chunk, lookahead, first, steps, kept, firsts)
+
+
+def need_same_stream(short: Schedule, long: Schedule, ours: Steady, theirs: Steady) -> None:
+    """Raises CannotStream unless the longer input only has more of the same chunks."""
+    for tensor, steps in theirs.steps.items():
+        more = len(long.ready[tensor]) - len(short.ready[tensor])
+        if steps and more * theirs.chunk >= steps * (long.length - short.length + theirs.chunk):
+            raise CannotStream(tensor.node, "it waits for the end of the input")
+    if ours != theirs:
+        changed = (key[0] for key, steps in ours.kept.items() if theirs.kept.get(key) != steps)
+        raise CannotStream(next(changed, None), "what it reads depends on the input's length")
 
 
 def _need_progress(schedule: Schedule, targets: Sequence[TensorId], ends: Array) -> None:

@@ -41,8 +41,7 @@ class Streamer:
     def streams(self, plan, less=None):
         """Whether every layer gives what it gives on the whole. `less` keeps one step fewer."""
         total = self.length(TensorId(0))
-        # The last chunk takes the rest, and with it the padding at the end.
-        ends = [*range(plan.first_chunk, 2 * total // 3, plan.chunk), total]
+        ends = [*range(plan.first_chunk, total, plan.chunk), total]
         assert len(ends) > 3
         self.done, self.states = dict.fromkeys(self.whole, 0), {}
         self.values = {tensor: value.clone() for tensor, value in self.whole.items()}
@@ -58,7 +57,7 @@ class Streamer:
     def _advance(self, index, kept, before, less):
         made, sources = TensorId(index), self.graph.nodes[index].sources
         if kept.state:
-            return self._carry(made, sources[0], before[sources[0]])
+            return self._carry(made, sources[0], before[sources[0]], kept)
         results = []
         for scale in (9, -7):
             inputs = []
@@ -85,7 +84,7 @@ class Streamer:
             steps[self.done[source] :] = scale * noise[self.done[source] :]
         return x
 
-    def _carry(self, made, source, start):
+    def _carry(self, made, source, start, kept):
         axis, layer = self.axis(source), self.layers[made.node]
         count = self.done[source] - start
         if count:
@@ -96,6 +95,9 @@ class Streamer:
             else:
                 y = new.cumsum(axis) + (0 if state is None else state)
                 self.states[made] = y.narrow(axis, count - 1, 1)
+            state = self.states[made]
+            real = [tuple(one.shape) for one in (state if type(state) is tuple else [state])]
+            assert real == list(kept.state.values())
             self.values[made].narrow(axis, start, count).copy_(y)
         self.done[made] = self.done[source]
 

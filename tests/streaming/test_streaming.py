@@ -20,6 +20,7 @@ CASES = int(os.environ.get("CONVCALC_CASES", 30))
 def keeps_length(rng):
     k, d, s = rng.randint(1, 4), rng.choice((1, 1, 2)), rng.choice((2, 2, 3))
     mode = rng.choice(("zeros", "zeros", "reflect", "replicate"))
+    k += k == 2 and mode == "reflect"  # that needs one step more only after an empty last chunk
     mask = rng.choice(("causal", "causal,window=3", "window=4", "chunk=2", "chunk=3,window=6"))
     return rng.choice(
         [
@@ -28,7 +29,8 @@ def keeps_length(rng):
             f"conv:k3,p2 crop({(left := rng.randint(0, 2))},{2 - left})",
             f"pad(({s},0)) conv:k{2 * s},s{s} convt:k{2 * s},s{s} crop(0,{s})",
             f"avgpool:{s} upsample:{s},{rng.choice(('nearest', 'linear'))}",
-            f"transpose(1,2) {rng.choice(('gru', 'lstm'))}:2,batch_first transpose(1,2)",
+            "transpose(1,2) gru:2,batch_first transpose(1,2)",
+            "permute(2,0,1) lstm:2,num_layers=2 permute(1,2,0)",
             f"transpose(1,2) tanh mha:1,batch_first,{mask} transpose(1,2)",
             "tanh cumsum(2) pointwise(div,50)",
         ]
@@ -69,11 +71,13 @@ def hold(source, shape, plan=None):
     last = plan.layers[-1].steps
     first = (plan.first_chunk - plan.lookahead) // plan.chunk
     assert all(n >= last * count for count, n in enumerate(streamer.outputs[:-1], first))
+    assert plan.latency == plan.chunk + plan.lookahead
     assert streamer.spare_steps(plan) == []
     if plan.lookahead:
         plan.first_chunk -= 1
         streamer.streams(plan)
-        assert streamer.outputs[-2] < last * (first + len(streamer.outputs) - 2)
+        middle = len(streamer.outputs) // 2
+        assert streamer.outputs[middle] < last * (first + middle)
         plan.first_chunk += 1
     return plan
 
@@ -82,7 +86,7 @@ def hold(source, shape, plan=None):
 def test_random_networks_stream_with_exactly_the_stated_caches(seed):
     layers = [drawn(seed)]
     print(*layers)
-    for length in range(72, 400):
+    for length in range(36, 400):
         try:
             plan = stream(layers, (1, 2, length), layout="NCT")
         except convcalc.ShapeError:
@@ -171,6 +175,7 @@ def test_attention_written_out_keeps_the_keys_that_its_mask_still_shows(allowed,
     assert cut % plan.chunk == plan.lookahead == 0
     assert allowed(steps[cut:, None], steps[:cut]).any(0).sum() == cache
     assert [layer.cache for layer in plan.layers if layer.cache] == [cache, cache]
+    assert max(layer.first for layer in plan.layers) == allowed(steps[-1], steps[:cut]).sum()
 
 
 def test_a_second_series_is_cut_in_step_and_holds_the_first_back():
@@ -192,6 +197,8 @@ def test_a_second_series_is_cut_in_step_and_holds_the_first_back():
         ("Upsample(size=100)", "upsample1"),
         ("Upsample(scale_factor=2,mode='linear',align_corners=True)", "upsample1"),
         ("slice(2,0,8)", "slice1"),
+        ("slice(2,-100)", "slice1"),
+        ("cat:2,from=conv1", "cat1"),
     ],
 )
 def test_the_layer_that_cannot_stream_is_named_and_those_before_it_stream(layers, culprit):
@@ -225,3 +232,45 @@ def test_the_command_fails_on_a_network_that_cannot_stream(cli):
     result = cli("stream", "-i", "1,4,64", "-l", "conv:k3 instancenorm", "--get", "latency")
     assert (result.returncode, result.stdout) == (1, "")
     assert "cannot stream instancenorm1" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("layers", "chunk"),
+    [("conv:k3,s2 conv:k2,s3", 6), ("upsample:2 conv:k1,s4", 2), ("upsample:0.8", 5)],
+)
+def test_the_chunk_is_the_least_input_that_adds_whole_outputs(layers, chunk):
+    assert stream([layers], (1, 1, 100)).chunk == chunk
+
+
+def test_the_state_is_as_large_as_the_tensors_that_torch_would_keep():
+    plan = stream(["conv:6,k3,d2,causal transpose(1,2) lstm:5,batch_first"], (2, 3, 64))
+    kept = [torch.ones(2, 3, 4), *nn.LSTM(6, 5)(torch.ones(1, 2, 6))[1]]
+    assert plan.state_bytes == sum(tensor.nbytes for tensor in kept)
+
+
+def test_padding_at_the_end_keeps_the_steps_that_it_mirrors():
+    cache = stream(["ReflectionPad1d((0,4)) conv:k4,s4"], (1, 1, 64)).layers[0].cache
+    x, pad = torch.rand(1, 64), nn.ReflectionPad1d((0, 4))
+    assert torch.equal(pad(x[:, -cache:])[:, -4:], pad(x)[:, -4:])
+    with pytest.raises(RuntimeError):
+        pad(x[:, 1 - cache :])
+
+
+def test_a_kernel_wider_than_a_listed_input_still_counts():
+    conv = nn.Conv1d(2, 2, 3, dilation=128, padding="same")
+    plan = stream(Wired(lambda x, conv: conv(x) - x[..., :1], conv), (1, 2, 64))
+    assert (plan.lookahead, plan.layers[0].cache) == (128, 256)
+
+
+def test_a_table_that_is_read_from_its_end_cannot_stream():
+    model = Wired(lambda x, table: x + table.weight[:, -x.shape[2] :], nn.Linear(640, 2))
+    assert not stream(model, (1, 2, 64), layout="NCT")
+
+
+def test_the_series_need_not_be_the_first_input():
+    class Conditioned(nn.Conv1d):
+        def forward(self, speaker, x):
+            return super().forward(x) + speaker[..., None]
+
+    plan = stream(Conditioned(2, 5, 3), [(1, 5), (1, 2, 64)])
+    assert (plan.wrt, plan.latency) == ("x", 3)

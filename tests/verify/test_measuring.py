@@ -56,7 +56,7 @@ def test_a_power_pool_with_an_infinite_norm_is_measured():
     [
         ("InstanceNorm1d(1) conv:k3", (1, 1, 20), "an axis-wide layer hides it"),
         ("reshape:1,1,4 conv:k9,same", (1, 1, 4), "no output was seen to reach it"),
-        ("conv:k1 reshape:1,1,24 conv:k2", (1, 4, 6), "it is a bound"),
+        ("conv:k3,same transpose(1,2) reshape:1,4,12", (1, 4, 12), "it is a bound"),
         ("conv:4096,k3 conv:k4001", (1, 1, 5000), "too large"),
     ],
 )

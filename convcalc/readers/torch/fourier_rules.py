@@ -30,7 +30,8 @@ def note_filter(low: Lowering, call: OpCall, made: Any) -> None:
             found = _filter_of(low, call.named)
     elif name in ("mul", "div", *COPIES) and len(call.tensors) == 1 and made.is_complex():
         scale = getattr(call.named, "other", 1)
-        found = low.filter_in(low.tracker.value(call.tensors[0])) if scale else None
+        if isinstance(scale, int | float) and scale:
+            found = low.filter_in(low.tracker.value(call.tensors[0]))
     if found:
         value = low.tracker.value(made)
         low.filters[value.root] = value.root.version, made.stride(), found

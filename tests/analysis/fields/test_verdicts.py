@@ -314,6 +314,17 @@ def test_a_cache_is_the_past_but_a_series_that_comes_first_is_not():
     assert convcalc.analyze(joined, shapes, layout={"x": "NCT", "y": "NCT"}).causal is False
 
 
+def test_a_series_that_is_joined_in_front_and_read_step_by_step_is_no_cache():
+    model, shapes = Pair(lambda x, y: torch.cat([y, x], 2)[..., 1:17] + x), [(1, 2, 16)] * 2
+    assert first_output_reads(model, shapes, -1) == 1
+    assert convcalc.analyze(model, shapes, layout={"x": "NCT", "y": "NCT"}).causal is False
+
+
+def test_a_vector_that_weighs_the_channels_is_no_series():
+    model = Pair(lambda x, y, conv: torch.einsum("bct,bc->bt", conv(x), y), nn.Conv1d(2, 8, 1))
+    assert convcalc.analyze(model, [(1, 2, 16), (1, 8)]).causal
+
+
 def test_heads_merged_wrongly_behind_a_stride():
     def run(x, conv):
         heads = conv(x).mT.unflatten(2, (2, 2)).transpose(1, 2)

@@ -36,6 +36,8 @@ UNFOLLOWED = {
     "high bins dropped": lambda m, x: irfft((rfft(x) * rfft(m.short, T))[..., :3], T),
     "another length": lambda m, x: irfft(rfft(x) * rfft(m.short, T), T + 1),
     "one gain": lambda m, x: filtered(x, m.spectrum[:, :1], T),
+    "phase turned": lambda m, x: filtered(x, rfft(m.short, T) * 1j, T),
+    "inverted": lambda m, x: filtered(x, torch.div(1, rfft(m.short, T)), T),
     "magnitudes": lambda m, x: filtered(x, rfft(m.short, T).abs(), T),
     "kernel with holes": lambda m, x: filtered(x, rfft(m.long * (torch.arange(T) % 2)), T),
     "kernel from the input": lambda m, x: filtered(x, rfft(x[..., :3], T), T),
