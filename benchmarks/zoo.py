@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 import zoo_checks as checks
+import zoo_memory
 import zoo_several
 import zoo_small
 from zoo_models import Entry, QuickInit, entries
@@ -40,6 +41,7 @@ COLUMNS = {
     "Not reached": ("field", "not reached"),
     "Round trips keep every figure": ("trips", "kept"),
     "Refused by name": ("trips", "refused"),
+    "Bytes measured": ("memory", "measured"),
 }
 
 
@@ -115,6 +117,10 @@ def main() -> int:
     ]
     for name, check in zoo_several.CHECKS.items():
         jobs.append((name, "several inputs or outputs", partial(check_several, check)))
+    for name, case in () if options.analysis_only else zoo_memory.CASES.items():
+        jobs.append(
+            (f"memory.{name}", "memory", partial(check_several, partial(zoo_memory.check, case)))
+        )
     for path in sorted(SPECS.glob("*.yaml")):
         jobs.append((f"specs/{path.name}", "example specs", partial(check_spec, path)))
     jobs = [job for job in jobs if any(fnmatch(job[0], name) for name in options.names)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-KeyKind = Literal["shape", "shapes", "axes", "count", "duration", "flag", "text", "words"]
+KeyKind = Literal["shape", "shapes", "axes", "count", "bytes", "duration", "flag", "text", "words"]
 
 
 class Key(NamedTuple):
@@ -48,11 +48,33 @@ KEYS = {
     "macs": Key("count", "Multiply-accumulates.", "cost", "≥"),
     "macs_exact": Key("flag", "False where the cost of some operation is not known.", "cost"),
     "activations": Key("count", "Output elements.", "cost"),
+    "weight_bytes": Key("bytes", "The parameters in bytes.", "cost"),
+    "peak_bytes": Key(
+        "bytes", "The most activation memory alive at once in inference.", "cost", "≥"
+    ),
+    "peak_exact": Key("flag", "False where some operation may hold more as it runs.", "cost"),
+    "saved_bytes": Key("bytes", "What autograd keeps for backward, weights aside.", "cost", "≥"),
+    "saved_exact": Key("flag", "False where what some operation keeps is not known.", "cost"),
+    "dtype": Key("text", "The dtype of the network's floats, which the bytes are for."),
     "weights": Key("shapes", "The shape of each weight, as in weights.bias."),
     "state": Key("shapes", "Final recurrent states and caches, as in state.h."),
     "inputs": Key("shapes", "The shape of each input, as in inputs.mel."),
     "outputs": Key("shapes", "The shape of each output, as in outputs.1."),
     "warnings": Key("words", "The codes of the warnings."),
+}
+
+
+class Lack(NamedTuple):
+    """What makes a cost only a lower bound."""
+
+    flag: str  # the key that is then false
+    reason: str  # with {} for the layer
+
+
+LACKS = {
+    "macs": Lack("macs_exact", "the cost of {} is not known"),
+    "peak_bytes": Lack("peak_exact", "what {} holds as it runs is not known"),
+    "saved_bytes": Lack("saved_exact", "what {} keeps for backward is not known"),
 }
 
 

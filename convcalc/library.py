@@ -33,14 +33,18 @@ def analyze(
     layers: Sequence[str] = (),
     forward: Mapping[str, Any] | None = None,
     wrt: str | int | None = None,
+    dtype: Any = None,
 ) -> Report:
     """Compute every layer's shape and field.
 
     `source` is a path, a spec as a mapping, a list of layers or a `torch.nn.Module`. The other
     arguments override the spec's own, and `layers` are appended to it. `input` is a shape or an
     example tensor, or a list or mapping of them. `forward` holds a module's other arguments, and
-    `wrt` names the input that field figures are with respect to. With no input, sizes are formulas,
-    and a figure that depends on the input raises SpecError.
+    `wrt` names the input that field figures are with respect to. `dtype` is that of the floats, for
+    the bytes. With no input, sizes are formulas, and a figure that depends on the input raises
+    SpecError.
     """
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
+    overrides = Overrides(
+        input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt, dtype
+    )
     return open_report_of(lower(open_source(source), overrides))

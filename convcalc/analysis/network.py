@@ -12,6 +12,7 @@ from convcalc.analysis import layout
 from convcalc.analysis.fields import Reads
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.routers import Routers
+from convcalc.analysis.memory import LayerMemory, memory_of
 from convcalc.analysis.shapes import Fitted, Rejection, Tensor, walk
 from convcalc.errors import ShapeError, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
@@ -90,6 +91,11 @@ class Network:
     @cached_property
     def reads(self) -> Reads:
         return Reads(self.graph, self.fitted, self._routers)
+
+    @cached_property
+    def memory(self) -> list[LayerMemory]:
+        """By node."""
+        return memory_of(self.graph, self.fitted)
 
     def fields(self, tensor: TensorId) -> tuple[Field, ...]:
         """A tensor's figures along each position axis of the input."""

@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from convcalc import limits
+from convcalc.dtypes import FLOATS
 from convcalc.errors import LimitError, SpecError, unknown
 from convcalc.graph import INPUT_TYPE, Graph, Node, TensorId
 from convcalc.indexing.maps import Border, Prefix, Repeat, Window
@@ -199,7 +200,9 @@ def _dtype_after(
             raise SpecError(
                 f"{node.name} ({layer.name}): got {dtype}, but needs {needed[0]}",
                 node.place,
-                f"give the input the dtype {needed[1]}, or none if your code casts it",
+                f"give the input the dtype {needed[1]}, or none if your code casts it"
+                + f"; or give --dtype {dtype} for the whole network"
+                * (dtype in FLOATS and not layer.looks_up_ids),
             )
     # A function that the arguments name may give any dtype, as `sin` and `gt` do.
     if not known or known != read or fit.function or layer.looks_up_ids:
@@ -219,10 +222,11 @@ def _needed_instead(
     if layer.looks_up_ids:
         return None if dtype in _ID_DTYPES else ("token ids of int64 or int32", "long")
     if is_float:
-        return None
+        differs = layer.strict_dtype and dtype != graph.dtype
+        return (f"{graph.dtype} like its weights", graph.dtype) if graph.dtype and differs else None
     others = () if fit.weights else layer.other_dtypes
     taken = others is None or dtype in others or (others and dtype == _SOME_INTEGER)
-    return None if taken else ("floats", "float")
+    return None if taken else ("floats", graph.dtype or "float")
 
 
 def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:

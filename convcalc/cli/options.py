@@ -165,6 +165,10 @@ def _settings(
         list[str] | None, typer.Option("--set", metavar="VAR=VALUE", help="Set a variable.")
     ] = None,
     train: Annotated[bool, typer.Option("--train", help="Take the layers in train mode.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option("--dtype", metavar="DTYPE", help="Of weights and values, such as bfloat16."),
+    ] = None,
     rate: Annotated[
         list[str] | None,
         typer.Option(
@@ -185,6 +189,7 @@ def _settings(
         layers=lines or (),
         forward={key: placed(text, Place("--forward")) for key, text in arguments.items()},
         wrt=None if wrt is None else placed(wrt, Place("--wrt")),
+        dtype=None if dtype is None else placed(dtype, Place("--dtype")),
     )
     return Settings(open_model(model, model_args, script_words), overrides)
 

@@ -22,6 +22,14 @@ def solve(
         str | None,
         typer.Option("--range", metavar="FIRST..LAST", help="The values that --for or ? tries."),
     ] = None,
+    largest: Annotated[
+        str | None,
+        typer.Option(
+            "--largest",
+            metavar="batch|size|AXIS|VAR",
+            help="Find its largest value whose costs meet --expect.",
+        ),
+    ] = None,
     expect: options.Expect = None,
     layer: options.Layer = None,
     get: Annotated[
@@ -36,6 +44,7 @@ def solve(
       convcalc solve specs/unet_padded.yaml --size 350x525
       convcalc solve specs/unet.yaml --output 388x388 --get min_size
       convcalc solve --size 28 -l 'conv:k5,p?' --expect output=1,1,28
+      convcalc solve resnet50 --largest batch --expect 'peak_bytes<=8GiB'
     """
     from convcalc.output import solution as printing
     from convcalc.output.problems import print_assumptions
@@ -51,6 +60,7 @@ def solve(
         expect=expect,
         layer=layer,
         within=within,
+        largest=largest,
     )
     if form == "json":
         print_json(solution.to_dict())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc.errors import Place
+from convcalc.graph.footprints import Footprint
 from convcalc.layers.declare import Fit, LayerType
 from convcalc.shapes import Shape
 
@@ -52,6 +53,7 @@ class Node(NamedTuple):
     # may be a mask. NaN stands for a value that is learned, and so could be any.
     mask: Callable[[], Any] | None = None
     misfit: bool = True  # false where a model failed by a bug, and not for a size or a dtype
+    footprint: Footprint | None = None
 
 
 class Block(NamedTuple):
@@ -123,6 +125,7 @@ class Graph(NamedTuple):
     forward: Mapping[str, Any] = {}  # the arguments of a model's forward that are no tensors
     name: str | None = None
     train: bool = False
+    dtype: str | None = None  # of its weights and other floats, where something says so
     expectations: Sequence[Expectation] = ()
     silences: Sequence[Silence] = ()
     frozen: bool = False  # its sizes were recorded from code, and hold for these inputs alone

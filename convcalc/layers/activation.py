@@ -9,9 +9,10 @@ from typing import Any
 
 from convcalc.indexing.maps import Whole, Window
 from convcalc.indexing.steps import Along
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.declare import INTEGER_DTYPES, Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Kind, Misfit
+from convcalc.layers.memory import OUTPUT, Run, Use
 from convcalc.shapes import per_sample, with_axis
 
 
@@ -81,9 +82,51 @@ def _channel_dropout(least: int, call: Call, args: Args) -> Fit:
     return Fit(call.shape)
 
 
+def _in_place(run: Run) -> bool:
+    return bool(getattr(run.args, "inplace", False))
+
+
+def _pointwise_memory(keeps: memory.Rule, run: Run) -> Use:
+    use = keeps(run)
+    if use.shares or _in_place(run):
+        return use._replace(shares=True, strides=run.input.strides)
+    return memory.in_input_order(run, use)
+
+
+def _keeps_either(run: Run) -> Use:
+    """The gradient follows from the output too, so in place the input needs no copy."""
+    return Use((OUTPUT if _in_place(run) else 0,))
+
+
+def _keeps_input_and_a_step(run: Run) -> Use:
+    return _keeps_either(run).plus(memory.own(run.input.bytes))
+
+
+def _dropout_memory(run: Run, alike: slice = slice(0)) -> Use:
+    """It multiplies by a mask of floats, which has no axes for those that are dropped `alike`."""
+    if not (run.train and run.args.p):
+        return memory.passed_on(run)
+    return memory.own(run.input.bytes_without(alike) if run.args.p < 1 else 0)
+
+
+def _alpha_dropout_memory(run: Run) -> Use:
+    """It also adds a shift, which it makes from the mask."""
+    use = _dropout_memory(run)
+    return use._replace(passing=2 * use.passing)
+
+
+def _channel_dropout_memory(unbatched: int | None, run: Run) -> Use:
+    return _dropout_memory(run, slice(1 if len(run.input.sizes) == unbatched else 2, None))
+
+
 def _pointwise(
-    name: str, *params: Param, rule: Callable[[Call, Args], Fit] = _same_shape, **traits: Any
+    name: str,
+    *params: Param,
+    rule: Callable[[Call, Args], Fit] = _same_shape,
+    keeps: memory.Rule = memory.KEEPS_INPUT,
+    **traits: Any,
 ) -> LayerType:
+    traits["memory"] = partial(_pointwise_memory, keeps)
     return LayerType(name, "Pointwise.", params, rule, pointwise=True, **traits)
 
 
@@ -98,23 +141,32 @@ _NOT_NEGATIVE = Kind("a finite number ≥ 0", lambda value: _FINITE.accepts(valu
 _SOFTMAX_DIM = (Param("dim", kinds.optional(kinds.INTEGER), None, aliases=("axis",)),)
 
 _TYPES = [
-    _pointwise("Identity", keeps_integers=True, function="copy"),
-    _pointwise("LogSigmoid", rule=_reordered),
-    *(_pointwise(name, function=name.lower()) for name in ("Sigmoid", "Tanh")),
-    *map(_pointwise, ("Softsign", "Tanhshrink")),
+    _pointwise("Identity", keeps_integers=True, function="copy", keeps=memory.passed_on),
+    _pointwise("LogSigmoid", rule=_reordered, keeps=_keeps_input_and_a_step),
     *(
-        _pointwise(name, _INPLACE, keeps_integers=True, function="relu")
-        for name in ("ReLU", "ReLU6")
+        _pointwise(name, function=name.lower(), keeps=memory.KEEPS_OUTPUT)
+        for name in ("Sigmoid", "Tanh")
     ),
-    *(_pointwise(name, _INPLACE) for name in ("SELU", "Mish", "Hardsigmoid", "Hardswish")),
+    _pointwise("Softsign", keeps=_keeps_input_and_a_step),
+    _pointwise("Tanhshrink", keeps=lambda run: memory.own(run.input.bytes)),
+    _pointwise("ReLU", _INPLACE, keeps_integers=True, function="relu", keeps=memory.KEEPS_OUTPUT),
+    _pointwise("ReLU6", _INPLACE, keeps_integers=True, function="relu"),
+    _pointwise("SELU", _INPLACE, keeps=_keeps_either),
+    *(_pointwise(name, _INPLACE) for name in ("Mish", "Hardsigmoid", "Hardswish")),
     _pointwise("SiLU", _INPLACE, aliases=("swish",)),
-    _pointwise("ELU", _number("alpha", 1.0), _INPLACE),
-    _pointwise("CELU", Param("alpha", kinds.NOT_ZERO, 1.0), _INPLACE),
+    _pointwise("ELU", _number("alpha", 1.0), _INPLACE, keeps=_keeps_either),
+    _pointwise("CELU", Param("alpha", kinds.NOT_ZERO, 1.0), _INPLACE, keeps=_keeps_either),
     _pointwise("GELU", Param("approximate", kinds.choice("none", "tanh"), "none")),
     _pointwise("Hardshrink", _number("lambd", 0.5)),
     _pointwise("Softshrink", Param("lambd", _NOT_NEGATIVE, 0.5)),
     _pointwise("Softplus", _number("beta", 1.0), _number("threshold", 20.0)),
-    _pointwise("LeakyReLU", _number("negative_slope", 0.01), _INPLACE, aliases=("lrelu",)),
+    _pointwise(
+        "LeakyReLU",
+        _number("negative_slope", 0.01),
+        _INPLACE,
+        aliases=("lrelu",),
+        keeps=_keeps_either,
+    ),
     _pointwise(
         "Threshold",
         Param("threshold", kinds.NUMBER),
@@ -136,12 +188,14 @@ _TYPES = [
         Param("upper", _FINITE, 1 / 3),
         _INPLACE,
         rule=_ordered("lower", "upper", strictly=False),
+        keeps=_keeps_input_and_a_step,
     ),
     LayerType(
         "PReLU",
         "Pointwise, with a learned slope for all channels or for each.",
         (Param("num_parameters", kinds.COUNT, 1), _number("init", 0.25)),
         _prelu,
+        memory=partial(_pointwise_memory, memory.KEEPS_INPUT),
         pointwise=True,
     ),
     LayerType(
@@ -149,19 +203,42 @@ _TYPES = [
         "Gate one half of an axis with the other.",
         (Param("dim", kinds.INTEGER, -1, aliases=("axis",)),),
         _glu,
+        memory=memory.KEEPS_INPUT,
     ),
     *(
-        LayerType(name, "Normalise along one axis.", _SOFTMAX_DIM, _softmax, function=name.lower())
-        for name in ("Softmax", "Softmin", "LogSoftmax")
+        LayerType(
+            name,
+            "Normalise along one axis.",
+            _SOFTMAX_DIM,
+            _softmax,
+            function=name.lower(),
+            memory=keeps,
+        )
+        for name, keeps in (
+            ("Softmax", memory.KEEPS_OUTPUT),
+            ("Softmin", lambda run: Use((OUTPUT,), passing=run.input.bytes)),
+            ("LogSoftmax", memory.KEEPS_OUTPUT),
+        )
     ),
-    LayerType("Softmax2d", "Softmax over an image's channels.", (), _softmax2d),
-    _pointwise("Dropout", *_DROP, function="copy"),
-    _pointwise("AlphaDropout", *_DROP),
-    _pointwise("Dropout1d", *_DROP, rule=_dropout1d),
+    LayerType(
+        "Softmax2d", "Softmax over an image's channels.", (), _softmax2d, memory=memory.KEEPS_OUTPUT
+    ),
+    _pointwise("Dropout", *_DROP, function="copy", keeps=_dropout_memory),
+    _pointwise("AlphaDropout", *_DROP, keeps=_alpha_dropout_memory),
+    _pointwise("Dropout1d", *_DROP, rule=_dropout1d, keeps=partial(_channel_dropout_memory, 2)),
     *(
-        _pointwise(name, *_DROP, rule=partial(_channel_dropout, least))
+        _pointwise(
+            name,
+            *_DROP,
+            rule=partial(_channel_dropout, least),
+            keeps=partial(_channel_dropout_memory, unbatched),
+        )
         # Dropout3d adds a batch axis of its own.
-        for name, least in (("Dropout2d", 2), ("Dropout3d", 1), ("FeatureAlphaDropout", 2))
+        for name, least, unbatched in (
+            ("Dropout2d", 2, None),
+            ("Dropout3d", 1, 4),
+            ("FeatureAlphaDropout", 2, None),
+        )
     ),
 ]
 # The others need floats.

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from convcalc.indexing import strides
 from convcalc.indexing.maps import Chunks, Dense, IndexMap, Prefix, Repeat, Whole
 from convcalc.indexing.steps import Along
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
+from convcalc.layers.captured import unfused_attention
 from convcalc.layers.causes import REMOVED, Wants
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.dense import linear_weights
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.layers.recurrent import DEPTH, sequence_roles
 from convcalc.shapes import elements, per_sample, shape_text, with_axis
 
@@ -154,6 +157,78 @@ def _transformer_in_torch(backend: Backend, args: Args, source: Any, target: Any
     return backend.module("causal")(source, target, **mask)
 
 
+def _time_first(run: Run) -> list[int]:
+    rank = len(run.input.sizes)
+    return [1, 0, 2] if run.args.batch_first and rank == 3 else list(range(rank))
+
+
+def _attention_use(run: Run, heads: int, source: int = 0) -> Use:
+    """Of the first input attending to input `source`, short of what the projections read."""
+    x, other, args, given = run.input, run.inputs[source], run.args, run.unlisted
+    queries, keys = x.bytes_without(slice(-1, None)) * heads, other.sizes[_time_first(run)[0]]
+    projected, dropout = x.bytes + 2 * other.bytes, bool(run.train and args.dropout)
+    mask = given.get("attn_mask")
+    # A mask of booleans is first made one of floats.
+    masking = memory.own(keys * keys * x.itemsize * (not source and _is_masked(args)))
+    if mask and mask.floats:
+        masking = Use(("attn_mask",))
+    if dropout or given.get("need_weights"):
+        # The queries are scaled in a copy. So are the keys, unless the weights are asked for.
+        scaled = x.bytes + other.bytes * (not given.get("need_weights"))
+        use = unfused_attention(projected, queries * keys, dropout)
+        saved = scaled + x.bytes * (not source)
+        return use.plus(Use(saved=saved, passing=masking.passing - x.bytes))
+    use = Use(saved=projected + x.bytes + queries, passing=2 * projected - x.bytes)
+    return use if given.get("is_causal") else use.plus(masking)
+
+
+def _projected(run: Run, key: int) -> Use:
+    """Attention works with time first, and copies an input that does not lie so."""
+    x = run.inputs[key]
+    return memory.or_its_copy(key, x, not strides.is_dense(x.sizes, x.strides, _time_first(run)))
+
+
+def _attention_memory(run: Run) -> Use:
+    use = _attention_use(run, run.args.num_heads)
+    use = use.plus(_projected(run, 0)._replace(passing=0))
+    return use._replace(strides=strides.dense(run.output.sizes, _time_first(run)))
+
+
+def _transformer_memory(run: Run) -> Use:
+    """One or two attentions and a feed-forward block, each with a dropout and a norm."""
+    x, args, dropout = run.input, run.args, bool(run.train and run.args.dropout)
+    rows = x.bytes_without(slice(-1, None))
+    inner, blocks = rows * args.dim_feedforward, len(run.inputs) + 1
+    attentions = [_attention_use(run, args.nhead, source) for source in range(len(run.inputs))]
+    # Each block keeps what it reads and what its norm reads. One of those is the layer's input.
+    use = Use((0,)) if args.norm_first else _projected(run, 0)
+    use = use.plus(_projected(run, 1)) if run.inputs[1:] else use
+    saved = blocks * ((2 + dropout) * x.bytes + 2 * rows) - x.bytes
+    saved += inner * (1 + (args.activation == "gelu") + dropout * (1 + (args.activation == "relu")))
+    passing = max((2 + dropout) * inner, *(one.passing for one in attentions))
+    passing += x.bytes * args.norm_first
+    return Use(use.kept, use.saved + saved + sum(one.saved for one in attentions), passing)
+
+
+def _stacks_memory(run: Run) -> Use:
+    """Of a whole Transformer. Each of its layers keeps its own input, as do the two last norms."""
+    args, (source, target) = run.args, run.inputs
+    plain = Args(**vars(args) | {"window": None, "chunk": None})
+    unmasked = Args(**vars(plain) | {"causal": False})
+    encoder = _transformer_memory(run._replace(args=unmasked, inputs=[source]))
+    decoder = _transformer_memory(run._replace(args=plain, inputs=[target, source]))
+    stacks = (encoder, source, args.num_encoder_layers), (decoder, target, args.num_decoder_layers)
+    saved = sum(
+        count * (use.saved + x.bytes * (0 in use.kept))
+        + 2 * x.bytes_without(slice(-1, None))
+        + x.bytes * (0 not in use.kept)
+        for use, x, count in stacks
+    )
+    kept = (0,) * (0 in encoder.kept) + (1,) * (0 in decoder.kept)
+    passing = max(encoder.passing, decoder.passing + target.bytes) + source.bytes
+    return Use(kept, saved + source.bytes * (1 in decoder.kept), passing)
+
+
 def _hidden(backend: Backend, args: Args, x: Any) -> Any:
     """Queries by keys, and true where the key is masked."""
     torch, length = backend.torch, x.shape[-2 if args.batch_first else 0]
@@ -223,6 +298,7 @@ TYPES = [
         _attention,
         _attention_in_torch,
         aliases=("attention", "self_attention", "mha"),
+        memory=_attention_memory,
         strict_dtype=True,
     ),
     LayerType(
@@ -232,6 +308,7 @@ TYPES = [
         _encoder_layer,
         _encoder_layer_in_torch,
         aliases=("transformer_layer",),
+        memory=_transformer_memory,
         strict_dtype=True,
     ),
     LayerType(
@@ -240,6 +317,7 @@ TYPES = [
         _TRANSFORMER,
         _decoder_layer,
         _decoder_layer_in_torch,
+        memory=_transformer_memory,
         inputs=(2, 2),
         strict_dtype=True,
     ),
@@ -257,6 +335,7 @@ TYPES = [
         ),
         _transformer,
         _transformer_in_torch,
+        memory=_stacks_memory,
         inputs=(2, 2),
         strict_dtype=True,
     ),

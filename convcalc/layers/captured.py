@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 from convcalc.errors import SpecError
+from convcalc.indexing import strides
 from convcalc.indexing.maps import Dense, Frames, Prefix, Shuffled, Whole, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Permute, Route, Split, Step
-from convcalc.layers import checks, conv, kinds, merge
+from convcalc.layers import checks, conv, kinds, memory, merge
 from convcalc.layers.causes import Wants
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, Function, LayerType, Order, Param
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import OUTPUT, Operand, Run, Use
 from convcalc.layers.reduce import SUM
 from convcalc.shapes import Shape, elements, per_sample, shape_text, with_axis
 
@@ -48,6 +51,41 @@ def _pointwise(call: Call, args: Args) -> Fit:
     return broadcast(call, *call.shapes)._replace(function=function)
 
 
+def _inputs_kept(run: Run) -> Use:
+    return Use(tuple(range(len(run.inputs))))
+
+
+def _power_kept(run: Run) -> Use:
+    return Use((0, 1, OUTPUT) if run.inputs[-1].learns else (0, 1)) if run.inputs[1:] else Use((0,))
+
+
+def _blend_kept(run: Run) -> Use:
+    return Use((0, 1, 2) if run.inputs[-1].learns else (2,)) if run.inputs[2:] else Use()
+
+
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_WHOLE = "abs neg sign floor ceil round square add sub rsub mul pow maximum minimum clamp addcmul"
+# What each keeps for backward. The others keep all their inputs.
+_KEPT: dict[str, memory.Rule] = {
+    **dict.fromkeys(("neg", "sign", "floor", "ceil", "round"), memory.KEEPS_NOTHING),
+    **dict.fromkeys(("add", "sub", "rsub", *_COMPARISONS), memory.KEEPS_NOTHING),
+    **dict.fromkeys(("exp", "expm1", "sqrt", "rsqrt", "reciprocal", "tan"), memory.KEEPS_OUTPUT),
+    "mul": merge.factors_kept,
+    "div": merge.quotient_kept,
+    "pow": _power_kept,
+    "lerp": _blend_kept,
+    "addcmul": lambda run: merge.factors_kept(run, first=1),
+}
+
+
+def function_memory(name: str, run: Run) -> Use:
+    """Of one of `FUNCTIONS`."""
+    use = memory.in_input_order(run, _KEPT.get(name, _inputs_kept)(run))
+    if name in _COMPARISONS:
+        return use._replace(dtype="bool")
+    return use if name.partition("_")[0] in _WHOLE.split() else use._replace(dtype="float32")
+
+
 def _statistic_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     dim = tuple(range(backend.rank)) if args.dim in (None, (), []) else args.dim
     if args.function == "vector_norm":
@@ -80,6 +118,13 @@ def _frames(call: Call, args: Args) -> Fit:
     return Fit(
         shape, (steps,), order=Order((*axes[:place], rank, *axes[place:]), True, call.order.certain)
     )
+
+
+def _frames_memory(run: Run) -> Use:
+    steps, axis = list(run.input.strides), run.args.dim
+    steps.append(steps[axis])
+    steps[axis % len(run.input.sizes)] *= run.args.step
+    return Use(shares=True, strides=tuple(steps))
 
 
 def _matmul(call: Call, args: Args) -> Fit:
@@ -116,6 +161,77 @@ def _matmul(call: Call, args: Args) -> Fit:
         [[*route, *(Split(axis, ()) for axis in dropped)] for route in routes],
         macs=elements(shape) * inner,
     )
+
+
+def _batched(key: int | str, operand: Operand, batch: Sequence[int], needed: bool) -> Use:
+    """A factor of a batched product, whose leading axes are broadcast and then viewed as one."""
+    missing = len(batch) + 2 - len(operand.sizes)
+    sizes, steps = (1,) * missing + operand.sizes, (0,) * missing + operand.strides
+    spread = tuple(step * (size > 1) for size, step in zip(sizes[:-2], steps, strict=False))
+    copied = strides.reshaped(batch, spread, [prod(batch)]) is None
+    return memory.or_its_copy(key, operand, copied, needed)
+
+
+def _matmul_memory(run: Run) -> Use:
+    left, right = run.inputs
+    if len(right.sizes) <= 2:
+        copied = right.learns and not left.merges(slice(-1))
+        return memory.or_its_copy(0, left, copied, right.learns).plus(Use((1,) * left.learns))
+    if len(left.sizes) <= 2:
+        copied = left.learns and prod(right.sizes[:-2]) > 1
+        copied &= not right._replace(
+            sizes=(*right.sizes[:-2], right.sizes[-1]),
+            strides=(*right.strides[:-2], right.strides[-1]),
+        ).merges(slice(None))
+        return memory.or_its_copy(1, right, copied, left.learns).plus(Use((0,) * right.learns))
+    batch = run.output.sizes[:-2]
+    matrices = run.output.elements // prod(run.output.sizes[-2:])
+    left, right = (one._replace(elements=matrices * prod(one.sizes[-2:])) for one in run.inputs)
+    return _batched(0, left, batch, right.learns).plus(_batched(1, right, batch, left.learns))
+
+
+def unfused_attention(operands: int, scores: int, dropout: bool) -> Use:
+    """Attention as two products and a softmax, on copies of the `operands`. All are in bytes."""
+    return Use(
+        saved=operands + scores * (1 + 2 * dropout), passing=operands + scores * (2 + dropout)
+    )
+
+
+def _attend_memory(run: Run) -> Use:
+    """Torch fuses attention where it can, but not for the gradient of a learned mask."""
+    # A recorded call's own operands are not yet repeated for groups of heads, nor is its mask gone.
+    key, value, mask = ("key", "value", "attn_mask") if run.unlisted else (1, 2, 3)
+    operands: Mapping[Any, Any] = {**dict(enumerate(run.inputs)), **run.unlisted}
+    three, hiding = (run.input, operands[key], operands[value]), operands.get(mask)
+    wide, queries = max(run.input.itemsize, 4), run.output.elements // run.output.sizes[-1]
+    unfused = _unfused_memory(run, value, operands[value], queries * wide)
+    if (
+        any(len(one.sizes) != 4 or one.strides[-1] != 1 for one in three)
+        or len({(one.sizes[0], one.sizes[-1]) for one in three}) > 1
+        or run.unlisted.get("dropout_p")
+        or (hiding and len(hiding.sizes) == 3)
+    ):
+        return unfused
+    # It never holds the scores, but only their log-sum-exp for each query.
+    use = Use((0, key, value, OUTPUT)).plus(memory.own(queries * wide))
+    if hiding:  # one of booleans is first made one of floats
+        floats = memory.own(hiding.elements * run.input.itemsize)
+        use = use.plus(Use((mask,)) if hiding.floats else floats)
+    use = unfused._replace(passing=use.passing) if hiding and hiding.learns else use
+    return memory.in_input_order(run._replace(inputs=[run.input]), use)
+
+
+def _unfused_memory(run: Run, name: int | str, values: Operand, each_key: int) -> Use:
+    """It scales copies of the queries and the keys, in float32 at least."""
+    wide, scores = max(run.input.itemsize, 4), each_key * values.sizes[-2]
+    queries, keys, copied = (one.elements * wide for one in run.inputs[:3])
+    use = unfused_attention(queries + keys, scores, bool(run.unlisted.get("dropout_p")))
+    widened = (queries + keys) * (wide > run.input.itemsize)
+    # The scaled keys are gone before the softmax, and the output comes after it.
+    use = use.plus(Use(passing=widened - min(keys + run.output.bytes, scores)))
+    if copied != values.bytes:  # they are widened, or repeated for a group of heads
+        return use.plus(memory.own(copied))
+    return use.plus(_batched(name, values, run.output.sizes[:-2], True))
 
 
 def _attend(call: Call, args: Args) -> Fit:
@@ -218,6 +334,7 @@ CUMSUM = LayerType(
     (DIM,),
     _cumsum,
     lambda backend, args, x: x.cumsum(args.dim),
+    memory=memory.KEEPS_NOTHING,
     keeps_integers=True,
 )
 MATMUL = LayerType(
@@ -227,6 +344,7 @@ MATMUL = LayerType(
     _matmul,
     lambda backend, args, left, right: backend.torch.matmul(left, right),
     function="matmul",
+    memory=_matmul_memory,
     inputs=(2, 2),
 )
 
@@ -244,6 +362,7 @@ TYPES = [
             *inputs, *_numbers(args)
         ),
         inputs=(1, 3),
+        memory=lambda run: function_memory(run.args.function, run),
         keeps_integers=True,
     ),
     LayerType(
@@ -257,6 +376,7 @@ TYPES = [
         ),
         SUM.rule,
         _statistic_in_torch,
+        memory=lambda run: Use((0,) if run.args.function == "var" else (0, OUTPUT)),
         other_dtypes=(),
     ),
     CUMSUM,
@@ -272,6 +392,7 @@ TYPES = [
         lambda backend, args, x: x.unfold(args.dim, args.size, args.step),
         keeps_integers=True,
         view=True,
+        memory=_frames_memory,
     ),
     MATMUL,
     LayerType(
@@ -287,6 +408,7 @@ TYPES = [
         inputs=(3, 4),
         aliases=("sdpa",),
         attends=True,
+        memory=_attend_memory,
     ),
     LayerType(
         "convolve",
@@ -302,6 +424,7 @@ TYPES = [
         _convolve,
         _convolve_in_torch,
         inputs=(2, 3),
+        memory=conv.convolve_memory,
     ),
     LayerType(
         "unused",
@@ -310,6 +433,7 @@ TYPES = [
         _unused,
         lambda backend, args: backend.parameter((args.count,)).sum(),
         inputs=(0, 0),
+        memory=memory.KEEPS_NOTHING,
     ),
     LayerType(
         "precomputed",
@@ -317,5 +441,6 @@ TYPES = [
         (Param("terms", kinds.COUNT),),
         _precomputed,
         _precomputed_in_torch,
+        memory=memory.passed_on,
     ),
 ]

@@ -5,12 +5,13 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-from convcalc.indexing.maps import Blocks, Dense, Spread, Window
+from convcalc.indexing.maps import Blocks, Border, Dense, Spread, Window
 from convcalc.indexing.steps import Along, Route
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.causes import REMOVED
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
+from convcalc.layers.memory import Run, Use
 from convcalc.layers.pad import padding_map
 from convcalc.shapes import Shape, elements, shape_text
 
@@ -199,6 +200,25 @@ def _conv_transpose_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     return backend.F.pad(backend.module("padding", output_padding=extras)(x), crops)
 
 
+def _conv_memory(run: Run) -> Use:
+    """Torch pads a copy of the input, unless it pads with zeros and equally on both sides."""
+    args, x = run.args, run.input
+    mode, size, copied = getattr(args, "padding_mode", "zeros"), x.bytes, False
+    for step in run.routes[0] or ():
+        if type(step) is Along and isinstance(window := step.map, Window | Border):
+            whole = mode != "zeros" or args.padding in ("causal", "tf_same")
+            added = window.right + (window.left if whole else -window.left)
+            size, copied = size // window.size_in * (window.size_in + added), copied or whole
+    use = memory.own(size) if copied or size != x.bytes else Use((0,))
+    mirrors = mode in ("reflect", "replicate") and x.learns
+    return memory.in_input_format(run, use.plus(Use((0,) * mirrors)))
+
+
+def convolve_memory(run: Run) -> Use:
+    """Of a convolution whose weight is its second input."""
+    return _conv_memory(run).plus(Use((1,)))
+
+
 def _with_lazy(name: str, summary: str, *params: Param, **options: Any) -> list[LayerType]:
     options |= {"strict_dtype": True, "bare": ("out_channels", "kernel_size", "stride", "padding")}
     lazy: dict[str, Any] = options | {"aliases": (), "hidden": ("in_channels",), "eager_name": name}
@@ -221,6 +241,7 @@ TYPES = [
         Param("padding_mode", kinds.choice("zeros", "reflect", "replicate", "circular"), "zeros"),
         rule=_conv,
         torch_form=_conv_in_torch,
+        memory=_conv_memory,
     ),
     *_with_lazy(
         "ConvTranspose",
@@ -235,6 +256,7 @@ TYPES = [
         Param("padding_mode", kinds.choice("zeros"), "zeros"),
         rule=_conv_transpose,
         torch_form=_conv_transpose_in_torch,
+        memory=_conv_memory,
         aliases=("convt", "deconv"),
     ),
 ]

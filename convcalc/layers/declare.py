@@ -11,6 +11,7 @@ from convcalc.indexing.steps import Route
 from convcalc.layers.causes import Rank
 from convcalc.layers.free_batch import kept_apart
 from convcalc.layers.kinds import INTEGER, Kind, Misfit
+from convcalc.layers.memory import Rule
 from convcalc.shapes import Dim, Shape, shape_text
 
 Args = SimpleNamespace
@@ -230,6 +231,7 @@ class LayerType(NamedTuple):
     copies: bool = False  # its output is always new memory, which no gradient needs unchanged
     attends: bool = False  # its inputs are a query, a key and a value
     flat: bool = False  # its 1d form also takes a batch with no position axis
+    memory: Rule | None = None  # what it keeps for backward, and holds as it runs; None if unknown
 
     def fit(self, call: Call, args: Args) -> Fit:
         """What the rule gives, once it is sure to keep the samples of a folded batch apart."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from convcalc.indexing.maps import Dense, Repeat
 from convcalc.indexing.steps import Along, Merge, Split, Step
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.declare import INFERRED, REQUIRED, Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import elements, per_sample, shape_text
 
 
@@ -65,6 +66,11 @@ def _bilinear(call: Call, args: Args) -> Fit:
     return Fit(shape, routes, weights, elements(shape) * second * (first + 1), roles="C")
 
 
+def _linear_memory(run: Run) -> Use:
+    """All axes but the last become the rows of one matrix."""
+    return memory.or_its_copy(0, run.input, not run.input.merges(slice(-1)), run.learns)
+
+
 _OUT = (
     Param("out_features", kinds.COUNT, INFERRED, aliases=("out", "features", "units")),
     Param("bias", kinds.TRUTH, True),
@@ -76,6 +82,7 @@ _LINEAR = LayerType(
     _linear,
     bare=("out_features",),
     strict_dtype=True,
+    memory=_linear_memory,
 )
 
 _TABLE = (Param("num_embeddings", kinds.COUNT), Param("embedding_dim", kinds.COUNT))
@@ -100,6 +107,7 @@ TYPES = [
             _OUT[1],
         ),
         _bilinear,
+        memory=memory.keeps(0, 1),
         inputs=(2, 2),
         bare=("out_features",),
         strict_dtype=True,
@@ -109,6 +117,7 @@ TYPES = [
         "Look up a vector for each token id, as a new last axis.",
         (*_TABLE, _PADDING_ID, *_SCALING, _SPARSE),
         _embedding,
+        memory=memory.KEEPS_INPUT,
         looks_up_ids=True,
         strict_dtype=True,
     ),

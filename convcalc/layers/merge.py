@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Repeat, Segment
 from convcalc.indexing.steps import Along, Merge, Step
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.causes import Cause, Wants
 from convcalc.layers.declare import Args, Backend, Call, Fit, Function, LayerType, Param
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, with_axis
 
 
@@ -122,10 +123,34 @@ def _constant_in_torch(backend: Backend, args: Args) -> Any:
     return ones if args.value in (None, 1) else ones * args.value
 
 
-def _operator(name: str, verb: str, apply: Callable[[Any, Any], Any], **options: Any) -> LayerType:
+def factors_kept(run: Run, first: int = 0) -> Use:
+    """Of the product of two inputs, each is kept for the gradient of the other."""
+    pairs = zip((first + 1, first), run.inputs[first:], strict=False)
+    return Use(tuple(other for other, one in pairs if one.learns and other < len(run.inputs)))
+
+
+def quotient_kept(run: Run) -> Use:
+    return Use((0, 1) if run.inputs[-1].learns else (1,)) if run.inputs[1:] else Use()
+
+
+def _operator_memory(keeps: memory.Rule, run: Run) -> Use:
+    """Further inputs join one at a time, each to the result so far."""
+    use = keeps(run._replace(inputs=run.inputs[:2]))
+    for index in range(2, len(run.inputs)):
+        so_far = run.output._replace(learns=any(one.learns for one in run.inputs[:index]))
+        kept = keeps(run._replace(inputs=(so_far, run.inputs[index]))).kept
+        use = use.plus(Use((index,) * (1 in kept), so_far.bytes * (0 in kept)))
+    use = use._replace(passing=run.output.bytes * (len(run.inputs) > 2))
+    return memory.in_input_order(run, use)
+
+
+def _operator(
+    name: str, verb: str, apply: Callable[[Any, Any], Any], keeps: memory.Rule, **options: Any
+) -> LayerType:
     def in_torch(backend: Backend, args: Args, *inputs: Any) -> Any:
         return reduce(apply, inputs)
 
+    options["memory"] = partial(_operator_memory, keeps)
     summary = f"{verb} the inputs, with broadcasting."
     return LayerType(
         name, summary, (), elementwise, in_torch, inputs=(2, None), function=name, **options
@@ -141,14 +166,17 @@ CONSTANT = LayerType(
     ),
     _constant,
     _constant_in_torch,
+    memory=memory.KEEPS_NOTHING,
     inputs=(0, 0),
 )
 
 TYPES = [
-    _operator("add", "Add", operator.add, keeps_integers=True, copies=True),
-    _operator("sub", "Subtract", operator.sub, keeps_integers=True),
-    _operator("mul", "Multiply", operator.mul, keeps_integers=True, aliases=("multiply",)),
-    _operator("div", "Divide", operator.truediv),
+    _operator("add", "Add", operator.add, memory.KEEPS_NOTHING, keeps_integers=True, copies=True),
+    _operator("sub", "Subtract", operator.sub, memory.KEEPS_NOTHING, keeps_integers=True),
+    _operator(
+        "mul", "Multiply", operator.mul, factors_kept, keeps_integers=True, aliases=("multiply",)
+    ),
+    _operator("div", "Divide", operator.truediv, quotient_kept),
     LayerType(
         "cat",
         "Concatenate the inputs along an axis.",
@@ -157,6 +185,7 @@ TYPES = [
         lambda backend, args, *inputs: backend.torch.cat(list(inputs), dim=args.dim),
         inputs=(2, None),
         aliases=("concat", "concatenate"),
+        memory=lambda run: memory.in_input_format(run, Use()),
         function="copy",
         keeps_integers=True,
     ),
@@ -166,6 +195,7 @@ TYPES = [
         (Param("sizes", kinds.SIZES, aliases=("shape",), variadic=True),),
         _expand,
         lambda backend, args, x: x.expand(backend.sizes(args.sizes)),
+        memory=memory.viewed,
         function="copy",
         keeps_integers=True,
     ),
@@ -175,6 +205,7 @@ TYPES = [
         (Param("shape", kinds.INTEGERS, variadic=True),),
         _parameter,
         lambda backend, args: backend.parameter(args.shape),
+        memory=memory.KEEPS_NOTHING,
         inputs=(0, 0),
     ),
     CONSTANT,

@@ -7,7 +7,7 @@ from typing import Any
 
 from convcalc.errors import NeedsBatch
 from convcalc.indexing.steps import Merge, Permute, Split, reshaping
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.free_batch import rearranged
 from convcalc.layers.kinds import Misfit
@@ -95,7 +95,7 @@ RESHAPE = LayerType(
 )
 
 TYPES = [
-    layer._replace(keeps_integers=True, view=True)
+    layer._replace(keeps_integers=True, view=True, memory=layer.memory or memory.reshaped)
     for layer in (
         LayerType(
             "transpose",
@@ -103,6 +103,7 @@ TYPES = [
             (Param("dim0", kinds.INTEGER), Param("dim1", kinds.INTEGER)),
             _transpose,
             lambda backend, args, x: x.transpose(args.dim0, args.dim1),
+            memory=memory.viewed,
         ),
         LayerType(
             "permute",
@@ -110,6 +111,7 @@ TYPES = [
             (Param("dims", kinds.INTEGERS, aliases=("order",), variadic=True),),
             _permute,
             lambda backend, args, x: x.permute(args.dims),
+            memory=memory.viewed,
         ),
         RESHAPE,
         LayerType(

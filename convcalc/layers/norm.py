@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 from convcalc.errors import SpecError
 from convcalc.indexing.maps import Blocks, Whole, Window
 from convcalc.indexing.steps import Along
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.causes import Cause, LargerBatch, MemoryOrder, Rank
 from convcalc.layers.declare import (
     INFERRED,
@@ -23,6 +24,7 @@ from convcalc.layers.declare import (
     in_ranks,
 )
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import N, Shape, elements, per_sample, shape_text, with_axis
 
 
@@ -150,6 +152,54 @@ def _response_norm(call: Call, args: Args, cross_map: bool = False) -> Fit:
     return Fit(call.shape, ([Along(1, window)],), roles=call.channels_first(), scratch=2 * padded)
 
 
+def _measures(run: Run) -> bool:
+    return run.train or not run.args.track_running_stats
+
+
+def _batch_memory(run: Run) -> Use:
+    """A mean and a deviation for each channel, if it takes them from the batch."""
+    statistics = 2 * run.input.sizes[1] * run.input.itemsize * _measures(run)
+    return memory.in_input_format(run, Use((0,), statistics, statistics))
+
+
+def _instance_memory(run: Run) -> Use:
+    """It is a batch norm on a contiguous input, with its weights repeated for each sample."""
+    x, args = run.input, run.args
+    positions = sum(isinstance(step, Along) for step in run.routes[0] or ()) or len(x.sizes) - 2
+    each = 2 * _measures(run) + bool(args.affine) + 2 * bool(args.track_running_stats)
+    statistics = memory.own(each * x.bytes_without(slice(-positions, None)))
+    return memory.or_its_copy(0, x, not x.is_contiguous).plus(statistics)
+
+
+def _group_memory(run: Run) -> Use:
+    x = run.input
+    use = memory.or_its_copy(0, x, not (x.is_contiguous or memory.channels_last(x)))
+    statistics = memory.own(2 * run.args.num_groups * x.bytes_without(slice(1, None)))
+    return memory.in_input_format(run, use.plus(statistics))
+
+
+def _layer_memory(run: Run) -> Use:
+    statistics = 2 * run.input.bytes // prod(run.args.normalized_shape)
+    return Use((0,), statistics, statistics)
+
+
+def _rms_memory(run: Run) -> Use:
+    """It is a chain of pointwise steps, in float32 at least."""
+    x, narrow = run.input, run.input.itemsize < 4
+    wide = x.elements * max(x.itemsize, 4)
+    scales, weighted = wide // prod(run.args.normalized_shape), bool(run.args.elementwise_affine)
+    saved = wide * run.learns + (scales + wide * narrow) * x.learns
+    passing = scales + wide * (weighted + 2 * narrow) - x.bytes * narrow
+    return memory.in_input_order(run, Use((0,) * (x.learns and not narrow), saved, passing))
+
+
+def _response_memory(run: Run) -> Use:
+    """It pools the padded squares, and divides by a power of that."""
+    x, channels = run.input, run.input.sizes[1]
+    padded = x.bytes // channels * (channels + run.args.size - 1)
+    return Use((0,), padded + 2 * x.bytes, 2 * x.bytes)
+
+
 _EPS = Param("eps", kinds.NUMBER, 1e-5)
 _BIAS = Param("bias", kinds.TRUTH, True, keyword_only=True)
 _FEATURES = Param("num_features", kinds.COUNT, INFERRED, aliases=("channels",))
@@ -187,9 +237,23 @@ def _with_lazy(
 _BATCH = "Batch statistics in train mode, fixed ones in eval mode."
 
 TYPES = [
-    *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn", flat=True),
-    LayerType("SyncBatchNorm", _BATCH, (_FEATURES, *_running(True)), _batch_norm, other_dtypes=()),
-    *_with_lazy("InstanceNorm", "Statistics over each channel.", _instance_norm, False, "inorm"),
+    *_with_lazy("BatchNorm", _BATCH, _batch_norm, True, "bn", flat=True, memory=_batch_memory),
+    LayerType(
+        "SyncBatchNorm",
+        _BATCH,
+        (_FEATURES, *_running(True)),
+        _batch_norm,
+        other_dtypes=(),
+        memory=_batch_memory,
+    ),
+    *_with_lazy(
+        "InstanceNorm",
+        "Statistics over each channel.",
+        _instance_norm,
+        False,
+        "inorm",
+        memory=_instance_memory,
+    ),
     LayerType(
         "GroupNorm",
         "Statistics over each group of channels.",
@@ -202,6 +266,7 @@ TYPES = [
         ),
         _group_norm,
         aliases=("gn",),
+        memory=_group_memory,
         other_dtypes=(),
     ),
     LayerType(
@@ -210,6 +275,7 @@ TYPES = [
         (_SHAPE, _EPS, _ELEMENTWISE, _BIAS._replace(keyword_only=False)),
         _layer_norm,
         aliases=("ln",),
+        memory=_layer_memory,
         other_dtypes=(),
     ),
     LayerType(
@@ -217,6 +283,7 @@ TYPES = [
         "Root mean square over the last axes.",
         (_SHAPE, Param("eps", kinds.optional(kinds.NUMBER), None), _ELEMENTWISE),
         _layer_norm,
+        memory=_rms_memory,
         other_dtypes=(),
     ),
     LayerType(
@@ -225,6 +292,7 @@ TYPES = [
         _RESPONSE,
         _response_norm,
         aliases=("lrn",),
+        memory=_response_memory,
         other_dtypes=("int64",),
     ),
     LayerType(
@@ -232,6 +300,7 @@ TYPES = [
         "Normalise over nearby channels.",
         _RESPONSE,
         partial(_response_norm, cross_map=True),
+        memory=lambda run: Use((0, memory.OUTPUT), passing=run.input.bytes),
         other_dtypes=(),
     ),
 ]

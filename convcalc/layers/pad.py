@@ -8,10 +8,11 @@ from typing import Any
 
 from convcalc.indexing.maps import Border, IndexMap, Window
 from convcalc.indexing.steps import Along
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.causes import REMOVED, Wants
 from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param, in_ranks
 from convcalc.layers.kinds import Misfit, Quirk
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import Shape, shape_text, with_axis
 
 
@@ -83,9 +84,20 @@ def _pad_in_torch(backend: Backend, args: Args, x: Any) -> Any:
     return backend.F.pad(x, args.pad, **mode, value=args.value)
 
 
+def _memory(mode: str, run: Run) -> Use:
+    return memory.in_input_format(run, Use((0,) * (mode in ("reflect", "replicate"))))
+
+
 def _modules(name: str, mode: str, summary: str, *extra: Param) -> list[LayerType]:
     params = (Param("padding", kinds.ONE_OR_MORE, letter="p"), *extra)
-    return in_ranks(name, summary, params, partial(_pad_module, mode), keeps_integers=True)
+    return in_ranks(
+        name,
+        summary,
+        params,
+        partial(_pad_module, mode),
+        keeps_integers=True,
+        memory=partial(_memory, mode),
+    )
 
 
 TYPES = [
@@ -104,6 +116,7 @@ TYPES = [
         ),
         _pad,
         _pad_in_torch,
+        memory=lambda run: _memory(run.args.mode, run),
         keeps_integers=True,
     ),
 ]

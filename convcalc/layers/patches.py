@@ -11,6 +11,7 @@ from convcalc.layers.causes import Wants
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
 from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import KEEPS_NOTHING
 from convcalc.shapes import shape_text, with_axis
 
 _Pair = tuple[int, int]
@@ -125,7 +126,7 @@ _WINDOW = tuple(
     for param in (KERNEL, DILATION, PADDING, STRIDE)
 )
 
-TYPES = [
+_TYPES = [
     LayerType(
         "PixelShuffle",
         "Move channels into blocks of positions.",
@@ -163,3 +164,4 @@ TYPES = [
         keeps_integers=True,
     ),
 ]
+TYPES = [layer._replace(memory=KEEPS_NOTHING) for layer in _TYPES]

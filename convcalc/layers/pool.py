@@ -6,9 +6,10 @@ from functools import partial
 from math import floor, inf, isinf
 from typing import Any
 
+from convcalc.dtypes import INDEX_BYTES
 from convcalc.indexing.maps import Dense, IndexMap, Resample, Shuffled, Spread, Window
 from convcalc.indexing.steps import Along
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.causes import REMOVED, LongKernel
 from convcalc.layers.conv import (
     DILATION,
@@ -30,6 +31,7 @@ from convcalc.layers.declare import (
     in_ranks,
 )
 from convcalc.layers.kinds import Kind, Misfit, Quirk
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import shape_text, with_axis
 
 _KERNEL = KERNEL._replace(kind=STRIDE.kind)
@@ -107,6 +109,33 @@ def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
             steps.append(Along(axis, area_map(call.size(axis), size)))
             shape = with_axis(shape, axis, size)
     return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
+
+
+def _max_memory(run: Run) -> Use:
+    """Even in inference torch notes where each maximum lies, except in MaxPool1d."""
+    indices = run.output.elements * INDEX_BYTES
+    plain = len(getattr(run.args, "kernel_size", ())) == 1 and not run.args.return_indices
+    passing = 0 if plain or run.returns_more else indices
+    return memory.in_input_format(run, Use((0,), indices, passing))
+
+
+def _average_memory(run: Run) -> Use:
+    return memory.in_input_format(run, Use((0,)))
+
+
+def _adaptive_average_memory(run: Run) -> Use:
+    """To size one it is a mean, which keeps nothing."""
+    return Use() if set(run.args.output_size) == {1} else _average_memory(run)
+
+
+def _power_memory(run: Run) -> Use:
+    """It is a power, an average, and then a few pointwise steps."""
+    x, output = run.input.bytes, run.output.bytes
+    if isinf(run.args.norm_type):
+        return Use(
+            (0,), x + run.output.elements * INDEX_BYTES, x + run.output.elements * INDEX_BYTES
+        )
+    return Use((0,), x + 4 * output, max(x, 3 * output))
 
 
 def _values_in_torch(backend: Backend, args: Args, x: Any) -> Any:
@@ -195,6 +224,7 @@ TYPES = [
         (_KERNEL, _STRIDE, PADDING_OR_TF_SAME, DILATION, _INDICES, _CEIL),
         _pool,
         torch_form=_values_in_torch,
+        memory=_max_memory,
         other_dtypes=INTEGER_DTYPES,
     ),
     *in_ranks(
@@ -203,6 +233,7 @@ TYPES = [
         (KERNEL, _STRIDE._replace(kind=kinds.optional(KERNEL.kind)), PADDING),
         _unpool,
         torch_form=_unpool_in_torch,
+        memory=lambda run: memory.own(run.input.elements * INDEX_BYTES),
         inputs=(2, 2),
         other_dtypes=(),
     ),
@@ -214,6 +245,7 @@ TYPES = [
             _fractional_pool,
             _values_in_torch,
             rank=rank,
+            memory=_max_memory,
             other_dtypes=(),
         )
         for rank in (2, 3)
@@ -223,6 +255,7 @@ TYPES = [
         "Average pooling. The stride defaults to the kernel.",
         _average_params,
         _average_pool,
+        memory=_average_memory,
         torch_form=_average_in_torch,
         other_dtypes=("int64",),
     ),
@@ -231,6 +264,7 @@ TYPES = [
         "Power-average pooling.",
         (Param("norm_type", kinds.NOT_ZERO), KERNEL, _STRIDE, _CEIL),
         _power_pool,
+        memory=_power_memory,
     ),
     *in_ranks(
         "AdaptiveAvgPool",
@@ -238,6 +272,7 @@ TYPES = [
         (_OUTPUT_SIZE,),
         partial(_adaptive_pool, average=True),
         aliases=("gap", "globalavgpool"),
+        memory=_adaptive_average_memory,
         other_dtypes=(),
     ),
     *in_ranks(
@@ -247,6 +282,7 @@ TYPES = [
         _adaptive_pool,
         torch_form=_values_in_torch,
         aliases=("gmp", "globalmaxpool"),
+        memory=_max_memory,
         other_dtypes=(),
     ),
 ]

@@ -8,12 +8,14 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.errors import LimitError
+from convcalc.indexing import strides
 from convcalc.indexing.maps import Dense, Pick, Prefix, Repeat, Uneven, Whole
 from convcalc.indexing.steps import Along, Merge, Split, Step
-from convcalc.layers import checks, kinds
+from convcalc.layers import checks, kinds, memory
 from convcalc.layers.causes import Wants
 from convcalc.layers.declare import INFERRED, Args, Backend, Call, Fit, LayerType, Param, State
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import OUTPUT, Run, Use
 from convcalc.shapes import elements, per_sample, shape_text, with_axis
 
 
@@ -100,6 +102,49 @@ def _lstm_cell_in_torch(backend: Backend, args: Args, x: Any, *states: Any) -> A
     return backend.module()(x, states)[0] if states else _in_torch(backend, args, x)
 
 
+def _workspace(length: int, batch: int, features: int, hidden: int) -> int:
+    """What oneDNN keeps of an LSTM in float32. Rows fill cache lines, and arrays fill pages."""
+
+    def row(width: int) -> int:
+        lines = -(-width // 16)
+        return 64 * (lines + (lines % 16 == 0))
+
+    steps, states = length * batch, 2 * (length + 1) * batch
+    arrays = [steps * row(4 * hidden), steps * row(hidden)]
+    arrays += [states * row(max(features, hidden))] * 3 + [states * 4 * hidden] * 2
+    return sum(-(-size // 4096) * 4096 for size in arrays)
+
+
+def _memory(gates: int, run: Run) -> Use:
+    """A plain LSTM in float32 runs in one kernel. All others run step by step."""
+    x, args, size = run.input, run.args, run.input.itemsize
+    order = [1, 0, 2] if args.batch_first and len(x.sizes) == 3 else list(range(len(x.sizes)))
+    steps, length = x.elements // x.sizes[-1], x.sizes[order[0]]
+    hidden, directions = args.hidden_size, 1 + args.bidirectional
+    projected, batch = getattr(args, "proj_size", 0), steps // length
+    fused = gates == 4 and size == 4 and not projected
+    use = memory.or_its_copy(0, x, not strides.is_dense(x.sizes, x.strides, order))
+    between, dropped = run.output.bytes, bool(run.train and args.dropout)
+    if fused:
+        widths = [x.sizes[-1], *[run.output.sizes[-1]] * (args.num_layers - 1)]
+        saved = directions * sum(_workspace(length, batch, width, hidden) for width in widths)
+        saved += (args.num_layers - 1) * between * (2 * dropped if directions == 1 else 2 + dropped)
+        saved += between * (args.num_layers - 1 if directions == 1 else 1)
+        saved += 4 * args.num_layers * directions * batch * hidden * size
+        use = use.plus(Use((OUTPUT,) * (directions == 1)))
+        passing = between * (directions - 1 + (args.num_layers > 1) * (1 + dropped))
+    else:
+        # The gates, a few steps between them, and the state.
+        each = hidden * (1 if gates == 1 else 7) + projected
+        saved = args.num_layers * directions * (steps * each + batch * hidden) * size
+        saved += (args.num_layers - 1) * between * (1 + dropped)
+        # A copy of the input is gone by the time that the steps are stacked.
+        waiting = between * (directions + (args.num_layers > 1))
+        passing = steps * gates * hidden * size + max(waiting - use.passing, -between)
+    use = use.plus(Use(saved=saved, passing=passing))
+    return use._replace(strides=strides.dense(run.output.sizes, order))
+
+
 def _is_depth(value: Any) -> bool:
     """The limit comes before any misfit, as --verify would have torch build every layer."""
     if kinds.is_integer(value) and value > limits.RECURRENT_LAYERS:
@@ -136,7 +181,25 @@ def _type(name: str, summary: str, gates: int, *params: Param) -> LayerType:
     states, in_torch = (("h", "c"), _lstm_in_torch) if gates == 4 else (("h",), _in_torch)
     rule = partial(_recurrent, gates)
     return LayerType(
-        name, summary, (*_SIZES, *params), rule, in_torch, states=states, strict_dtype=True
+        name,
+        summary,
+        (*_SIZES, *params),
+        rule,
+        in_torch,
+        states=states,
+        strict_dtype=True,
+        memory=partial(_memory, gates),
+    )
+
+
+def _cell_memory(gates: int, run: Run) -> Use:
+    """It keeps what it reads, with zeros for a state that is not given, and its gates."""
+    state = run.output.bytes
+    use = Use(tuple(range(len(run.inputs)))).plus(memory.own(state * (len(run.inputs) == 1)))
+    if gates == 1:
+        return use.plus(Use((OUTPUT,), passing=2 * state))
+    return use.plus(
+        Use(saved=state * (5 if gates == 4 else 6), passing=(2 * gates - 2 * (gates == 4)) * state)
     )
 
 
@@ -146,6 +209,7 @@ def _cell_type(name: str, gates: int, *params: Param) -> LayerType:
         f"One step of {name}. A second input is the state before it.",
         (*_SIZES[:2], Param("bias", kinds.TRUTH, True), *params),
         partial(_cell, gates),
+        memory=partial(_cell_memory, gates),
         inputs=(1, 2),
         strict_dtype=True,
     )

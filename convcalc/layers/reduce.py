@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+from convcalc.dtypes import INDEX_BYTES
 from convcalc.indexing.maps import Dense
 from convcalc.indexing.steps import Along, Split, Step
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param
+from convcalc.layers.memory import Run, Use
 from convcalc.shapes import per_sample, with_axis
 
 
@@ -22,7 +24,16 @@ def _reduce(call: Call, args: Args) -> Fit:
     return Fit(shape, (steps,))
 
 
-def _reduction(name: str, method: str, summary: str, keeps_integers: bool = True) -> LayerType:
+def _extreme_memory(run: Run) -> Use:
+    """`x.max(dim)` returns the indices and keeps those. `amax` has to find them again."""
+    if run.returns_more:
+        return Use(saved=run.output.elements * INDEX_BYTES)
+    return Use((0, memory.OUTPUT))
+
+
+def _reduction(
+    name: str, method: str, summary: str, keeps: memory.Rule, keeps_integers: bool = True
+) -> LayerType:
     def in_torch(backend: Backend, args: Args, x: Any) -> Any:
         if args.dim is None and args.keepdim is False:
             return getattr(x, method)()
@@ -38,15 +49,16 @@ def _reduction(name: str, method: str, summary: str, keeps_integers: bool = True
         _reduce,
         in_torch,
         keeps_integers=keeps_integers,
+        memory=keeps,
         other_dtypes=None if keeps_integers else (),
     )
 
 
-SUM = _reduction("sum", "sum", "The sum")
+SUM = _reduction("sum", "sum", "The sum", memory.KEEPS_NOTHING)
 
 TYPES = [
-    _reduction("mean", "mean", "The mean", keeps_integers=False),
+    _reduction("mean", "mean", "The mean", memory.KEEPS_NOTHING, keeps_integers=False),
     SUM,
-    _reduction("max", "amax", "The largest value"),
-    _reduction("min", "amin", "The smallest value"),
+    _reduction("max", "amax", "The largest value", _extreme_memory),
+    _reduction("min", "amin", "The smallest value", _extreme_memory),
 ]

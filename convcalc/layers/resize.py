@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from math import floor, isfinite
+from math import floor, isfinite, prod
 from typing import Any
 
 from convcalc.indexing.maps import Antialiased, IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
 from convcalc.indexing.steps import Along
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.causes import REMOVED, Rank
 from convcalc.layers.declare import POSITION_LETTERS, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Kind, Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.layers.pool import area_map
 from convcalc.shapes import shape_text
 
@@ -128,10 +129,22 @@ def _resize_like_in_torch(backend: Backend, args: Args, x: Any, like: Any) -> An
     return backend.F.interpolate(x, size=like.shape[2:], **mode, align_corners=args.align_corners)
 
 
+def _memory(run: Run) -> Use:
+    """Only the mode `area` keeps anything, as the adaptive pool that it is."""
+    pools = getattr(run.args, "mode", "") == "area" and prod(run.output.sizes[2:]) > 1
+    return memory.in_input_format(run, Use((0,) * pools))
+
+
 def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:
     rule = partial(_upsample, **fixed)
     return LayerType(
-        name, summary, (_SIZE, _SCALE_FACTOR), rule, bare=("scale_factor",), other_dtypes=_BYTES
+        name,
+        summary,
+        (_SIZE, _SCALE_FACTOR),
+        rule,
+        bare=("scale_factor",),
+        other_dtypes=_BYTES,
+        memory=_memory,
     )
 
 
@@ -148,6 +161,7 @@ UPSAMPLE = LayerType(
     _upsample,
     aliases=("interpolate", "resize"),
     bare=("scale_factor",),
+    memory=_memory,
     other_dtypes=_BYTES,
 )
 
@@ -167,5 +181,6 @@ TYPES = [
         _resize_like,
         _resize_like_in_torch,
         inputs=(2, 2),
+        memory=_memory,
     ),
 ]

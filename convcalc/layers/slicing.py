@@ -8,7 +8,7 @@ from typing import Any
 from convcalc import limits
 from convcalc.indexing.maps import Excerpt, Pick, Window
 from convcalc.indexing.steps import Along, Split, Step
-from convcalc.layers import kinds
+from convcalc.layers import kinds, memory
 from convcalc.layers.causes import Rank, Wants
 from convcalc.layers.declare import DIM, Args, Backend, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit, Quirk
@@ -128,7 +128,7 @@ def _pad_like_in_torch(backend: Backend, args: Args, x: Any, like: Any) -> Any:
 _END = kinds.optional(kinds.INTEGER)
 
 TYPES = [
-    layer._replace(keeps_integers=True)
+    layer._replace(keeps_integers=True, memory=layer.memory or memory.viewed)
     for layer in (
         LayerType(
             "slice",
@@ -188,6 +188,7 @@ TYPES = [
             (),
             lambda call, args: _centred(call, _sizes_of_second(call), True, None),
             _pad_like_in_torch,
+            memory=memory.KEEPS_NOTHING,
             inputs=(2, 2),
         ),
     )

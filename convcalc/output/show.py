@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from convcalc.errors import ShapeError
-from convcalc.keys import KEYS
+from convcalc.keys import KEYS, LACKS
 from convcalc.output.figures import settings_text
 from convcalc.output.problems import problem_dict
 from convcalc.output.summary import layout_note
@@ -21,6 +21,7 @@ from convcalc.report.values import bare, exact_value, field_value
 from convcalc.verdict import Verdict
 
 _FIELD_KEYS = [name for name, key in KEYS.items() if key.kind == "axes"]
+_BYTE_KEYS = [name for name, key in KEYS.items() if key.kind == "bytes"]
 _TEXT_COLUMNS = ("name", "type", "from", "settings")
 _IN_MARKDOWN = ("name", "type", "settings", "output", "rf", "jump", "lookahead", "params", "macs")
 
@@ -98,6 +99,7 @@ _COLUMNS = (
     "params",
     "macs",
     "activations",
+    *_BYTE_KEYS,
 )
 
 
@@ -128,9 +130,12 @@ def _records(report: Report) -> Iterator[dict[str, str]]:
             if id(fitted) not in settings or report.rows.open:
                 settings[id(fitted)] = with_ascii_signs(settings_text(row))
             record["settings"] = settings[id(fitted)]
-            record |= {key: _cell(row, key) for key in ("params", "activations", "macs")}
-            if record["macs"] and not row.macs_exact:
-                record["macs"] = ">=" + record["macs"]
+            record |= {
+                key: _cell(row, key) for key in ("params", "activations", "macs", *_BYTE_KEYS)
+            }
+            for key, lack in LACKS.items():
+                if record[key] and not getattr(row, lack.flag):
+                    record[key] = ">=" + record[key]
         if network.readings and network.rests_on_a_guess(row.tensor):
             record |= dict.fromkeys(_guessed_keys(row), "")
             blanked = True

@@ -34,18 +34,29 @@ def print_values(solution: Solution, keys: Sequence[str]) -> None:
 
 
 def print_solution(solution: Solution) -> None:
-    if solution.report and solution.range:
+    if solution.report and solution.variable:
         from convcalc.output.table import print_report
 
-        first, last = solution.range
-        tried = f"; every value from {first} to {last} was tried" if first < last else ""
-        smallest = "the smallest that works" if tried else "the first value tried"
-        text.say(f"{solution.variable} = {solution.value} is {smallest}{tried}")
+        text.say(_largest(solution) if solution.largest else _smallest(solution))
         text.say()
         print_report(solution.report, layer=solution.layer)
         return
     parts = (_other_inputs, _sizes, _given, _formulas, _rounding, _tiles, _caveats)
     text.say_labelled((line for part in parts for line in part(solution)), _LABEL_WIDTH)
+
+
+def _smallest(solution: Solution) -> str:
+    assert solution.range
+    first, last = solution.range
+    tried = f"; every value from {first} to {last} was tried" if first < last else ""
+    smallest = "the smallest that works" if tried else "the first value tried"
+    return f"{solution.variable} = {solution.value} is {smallest}{tried}"
+
+
+def _largest(solution: Solution) -> str:
+    value = shape_text(solution.size) if solution.variable == "size" else solution.value
+    why = f"within the limit; {solution.past}" if solution.past else "that the network takes"
+    return f"{solution.variable} = {value} is the largest {why}"
 
 
 def _by_axis(solution: Solution, label: str, lines: Sequence[str | None]) -> Lines:

@@ -12,7 +12,7 @@ from convcalc.output.outline import LISTED_STATES
 from convcalc.report.report import Row
 from convcalc.report.values import field_value
 from convcalc.shapes import N, shape_text
-from convcalc.words import counted, in_words
+from convcalc.words import bytes_text, counted, in_words
 
 _LISTED_LEAKS = 3
 _OPEN_VERDICT = "depends on the input's size"
@@ -67,6 +67,14 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
     each = " a sample" if any(N in (one.shape or ()) for one in row.inputs) else ""
     macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
     yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
+    yield "Memory", _memory(row, each)
+
+
+def _memory(row: Row, each: str) -> str:
+    peak = ("" if row.peak_exact else "≥") + bytes_text(row.peak_bytes)
+    saved = ("" if row.saved_exact else "≥") + bytes_text(row.saved_bytes)
+    weights = f"{bytes_text(row.weight_bytes)} of {row.dtype} weights"
+    return f"{weights}, {peak} peak in inference, {saved} saved for backward{each}"
 
 
 def _open_input(row: Row) -> Iterator[tuple[str, str]]:

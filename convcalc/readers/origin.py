@@ -51,6 +51,7 @@ class Overrides(NamedTuple):
     layers: Sequence[str] = ()  # one-line layers to append
     forward: Mapping[str, Any] = {}  # the arguments of a model's forward that are no tensors
     wrt: Any = None  # the name or position of the input that fields are with respect to
+    dtype: Any = None  # of the weights and of all other floats
     contract: Mapping[str, Any] = {}  # for a model, the keys of the spec that these override
     real_values: bool = False  # a model runs on real tensors, so that torch confirms each shape
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import Condition, Expectation, Graph
-from convcalc.keys import KEYS
+from convcalc.keys import KEYS, LACKS
 from convcalc.layers import BY_NAME, find, folded
+from convcalc.readers.spec.dtypes import dtype_of
 from convcalc.readers.spec.expectations import ANY, ANY_AXES
 from convcalc.report.open_input import Formula, depends_on_input
 from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
 from convcalc.shapes import at_batch, holds_batch
-from convcalc.words import counted
+from convcalc.words import bytes_text, counted
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -104,8 +105,10 @@ def _outcome(row: Figures, expectation: Expectation) -> Outcome:
         )
     else:
         truth = _all([_holds(row, condition, value) for value in values])
-    if truth is None and key == "macs":
-        shown += ", which does not prove it: the cost of some operation is not known"
+    if kind == "bytes" and values[0].value >= 1024:
+        shown += f" ({values[0].bound}{bytes_text(values[0].value)})"
+    if truth is None and key in LACKS:
+        shown += f", which does not prove it: {LACKS[key].reason.format('some operation')}"
     elif truth is None and (doubt := row.doubt_about(key)) and any(value.bound for value in values):
         layer = row.network.graph.nodes[doubt.node].name
         shown += f", which does not prove it: at {layer}, {doubt.reason}"
@@ -153,6 +156,8 @@ def _need_known(row: Figures, key: str, words: Iterable[str]) -> None:
 def _is_named(row: Figures, key: str, actual: str | None, wanted: str | None) -> bool:
     if key == "type":
         return _is_of_type(row, wanted)
+    if key == "dtype":
+        return actual == dtype_of(wanted)
     if key == "global_from" and wanted is not None:
         _need_known(row, key, [wanted])
         return f"{actual}.".startswith(f"{wanted}.")

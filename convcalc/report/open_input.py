@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from convcalc.analysis.lint import Finding
 
 # These differ from one input to the next in nearly every network.
-ALWAYS_OPEN = ("macs", "activations", "warnings", "rejected")
+ALWAYS_OPEN = ("macs", "activations", "peak_bytes", "saved_bytes", "warnings", "rejected")
 GIVE_ONE = "give the input with -i or --size, or as `input:` in the spec"
 
 

@@ -130,6 +130,7 @@ class Report(Row):
             "layout_choices": self.layout_choices,
             **own,
             **({} if self.rows.open else findings),
+            "dtype": self.dtype,
             "wrt": self.network.graph.input.name,
             "inputs": [
                 {"name": one.name, "shape": list(one.shape or ()), "layout": one.layout}

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.strands import Jump
 from convcalc.analysis.fields.tracks import Doubt
+from convcalc.analysis.memory import float_dtype
 from convcalc.analysis.network import Network
-from convcalc.analysis.shapes import Fitted
 from convcalc.errors import Place, SpecError, unknown
 from convcalc.graph import Input, Output, TensorId
 from convcalc.keys import keys_about
@@ -56,8 +56,11 @@ class _PerAxis:
 class _Total:
     """A row's attribute that sums a count over its layers."""
 
-    def __init__(self, count: Callable[[Fitted], int], once_if_shared: bool = False) -> None:
-        self.count, self.once_if_shared = count, once_if_shared
+    def __init__(
+        self, count: Callable[[Any], int], once_if_shared: bool = False, of_memory: bool = False
+    ) -> None:
+        """`count` takes a layer's `Fitted`, or else its `LayerMemory`."""
+        self.count, self.once_if_shared, self.of_memory = count, once_if_shared, of_memory
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -66,10 +69,11 @@ class _Total:
         row.need_known(self.name)
         running = row.rows.running_totals.get(self)
         if running is None:
-            pairs = zip(row.network.graph.nodes, row.network.fitted, strict=False)
+            layers = row.network.memory if self.of_memory else row.network.fitted
+            pairs = zip(row.network.graph.nodes, layers, strict=False)
             counts = (
-                0 if self.once_if_shared and node.shares is not None else self.count(fitted)
-                for node, fitted in pairs
+                0 if self.once_if_shared and node.shares is not None else self.count(layer)
+                for node, layer in pairs
             )
             running = row.rows.running_totals[self] = list(accumulate(counts, initial=0))
         if isinstance(nodes := row.nodes, range):
@@ -89,6 +93,10 @@ class Figures:
     macs = _Total(lambda fitted: fitted.fit.macs)
     activations = _Total(lambda fitted: fitted.activations)
     _uncounted = _Total(lambda fitted: not fitted.fit.macs_exact)
+    weight_bytes = _Total(lambda layer: layer.weight_bytes, once_if_shared=True, of_memory=True)
+    saved_bytes = _Total(lambda layer: layer.saved_bytes, of_memory=True)
+    _may_hold_more = _Total(lambda layer: not layer.peak_exact, of_memory=True)
+    _may_save_more = _Total(lambda layer: not layer.saved_exact, of_memory=True)
 
     def __init__(
         self,
@@ -114,7 +122,7 @@ class Figures:
         """Whether the figure depends on an input shape that was not given."""
         if (known := self.rows.open) is None:
             return False
-        if key == "params":
+        if key in ("params", "weight_bytes"):
             weights = (shape for index in self.nodes for shape in known.weights[index].values())
             return any(map(has_formula, weights))
         whole = key in ("causal", "exact", "listed")
@@ -233,6 +241,24 @@ class Figures:
     @property
     def macs_exact(self) -> bool:
         return not self._uncounted
+
+    @property
+    def peak_bytes(self) -> int:
+        self.need_known("peak_bytes")
+        layers = self.network.memory
+        return max((layers[index].peak_bytes for index in self.nodes), default=0)
+
+    @property
+    def peak_exact(self) -> bool:
+        return not self._may_hold_more
+
+    @property
+    def saved_exact(self) -> bool:
+        return not self._may_save_more
+
+    @property
+    def dtype(self) -> str:
+        return float_dtype(self.network.graph)
 
     @property
     def weights(self) -> dict[str, Values]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from convcalc.analysis.fields.figures import Field
 from convcalc.errors import SpecError, quoted, unknown
-from convcalc.keys import KEYS
+from convcalc.keys import KEYS, LACKS
 from convcalc.layers import folded
 from convcalc.report.open_input import depends_on_input, has_formula
 from convcalc.report.rows import Figures, plain
@@ -91,8 +91,8 @@ def _whole(row: Figures, key: str) -> Value | list[Value] | Mapping[str, Any]:
         return _figure(row, key)
     if key == "global_from":
         return Value(row.global_from, UNPROVEN if any(f.doubt for f in row.fields) else "")
-    if key == "macs":
-        return Value(row.macs, "" if row.macs_exact else KEYS[key].bound)
+    if key in LACKS:
+        return Value(getattr(row, key), "" if getattr(row, LACKS[key].flag) else KEYS[key].bound)
     if key == "from":
         return _each(map(row.network.graph.name_of, row.sources))
     if key == "warnings":
@@ -148,15 +148,21 @@ def in_milliseconds(row: Figures, positions: Value) -> Value:
     )
 
 
+def first_lacking(row: Figures, key: str) -> Figures:
+    """The first of a row's layers that makes a cost only a bound."""
+    layers: Iterable[Figures] = map(row.rows.layer, row.nodes)
+    return next(layer for layer in layers if not getattr(layer, LACKS[key].flag))
+
+
 def exact_value(row: Figures, path: str) -> Any:
     """The value for a script, which must never take a bound for the figure."""
     found = value_at(row, path)
-    if isinstance(found, Value) and found.bound and folded(path) == "macs":
-        nodes, fitted = row.network.graph.nodes, row.network.fitted
-        node = next(nodes[index] for index in row.nodes if not fitted[index].fit.macs_exact)
+    key = _BY_SPELLING.get(folded(path.strip()))
+    if isinstance(found, Value) and found.bound and key in LACKS:
+        layer = first_lacking(row, key)
         raise SpecError(
-            f"macs is not known exactly ({found}): the cost of {node.name} is not known",
-            node.place,
+            f"{key} is not known exactly ({found}): {LACKS[key].reason.format(layer.name)}",
+            layer.place,
             "ask about another layer with --layer, or read the bound from --format json",
         )
     values = found if isinstance(found, list) else [found]

@@ -26,7 +26,7 @@ _PROBED_LAYERS = 30_000  # fitted in all, to try every remainder of the size
 _FIELD_KEYS = keys_about("field")
 _FLAGS = {"exact", "listed"}
 _OF_A_GLOBAL_FIELD = {*_FLAGS, "rf", "rf_min", "global_from"}
-_OF_ONE_SIZE = ("dropped-tail", "short-input")
+_OF_ONE_SIZE = ("dropped-tail", "short-input", "wasted-taps")
 
 
 def report_for_any_input(graph: Graph) -> Report:

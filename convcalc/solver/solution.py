@@ -80,6 +80,8 @@ class Solution(Displayed):
     variable: str | None = None
     value: int | None = None
     range: Values | None = None
+    largest: bool = False
+    past: str | None = None
     conflict: Values = _NONE
     assumptions: Values = _NONE
     report: Report | None = field(default=None, repr=False)  # at a size, or the value, that works
@@ -110,7 +112,8 @@ class Solution(Displayed):
     def get(self, path: str) -> Any:
         """The value that `--get` prints. One that is not known is refused, and never null."""
         key, _, index = path.strip().partition(".")
-        keys = self._keys() | ({self.variable: self.value} if self.variable else {})
+        keys, named = self._keys(), {self.variable: self.value} if self.variable else {}
+        keys = named | keys if self.largest else keys | named
         if self.variable and self.report and key in KEYS:
             return exact_value(self.report.row(self.layer), path)
         if key not in keys:
@@ -130,6 +133,9 @@ class Solution(Displayed):
 
     def _why_unknown(self, key: str, value: Any, axes: Sequence[int]) -> str | None:
         """Why a value is not known. If it is known, a null in it means that there is none."""
+        if self.largest:
+            has_none = value is None or value == []
+            return "only the largest was searched for" if has_none and key != "past" else None
         if key in _PER_AXIS and not self.axes:
             return "the network's sizes could not be solved for"
         missing = [axis for axis in axes if value[axis] is None]

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from convcalc import limits
@@ -19,8 +20,9 @@ from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import UNKNOWN
 from convcalc.readers.spec.settings import shape_of
 from convcalc.report.rows import Values
-from convcalc.shapes import Shape
+from convcalc.shapes import N, Shape
 from convcalc.solver import Undecided
+from convcalc.solver import largest as growing
 from convcalc.solver.conditions import Entangled
 from convcalc.solver.proving import Proof
 from convcalc.solver.question import Question, Unsolvable
@@ -44,37 +46,65 @@ def solve(
     layers: Sequence[str] = (),
     forward: Mapping[str, Any] | None = None,
     wrt: str | int | None = None,
+    dtype: Any = None,
     output: Any = None,
     variable: str | None = None,
     expect: Any = None,
     layer: str | None = None,
     within: str | range | None = None,
+    largest: str | None = None,
 ) -> Solution:
     """Which input sizes work, the output's formula, and how to tile.
 
     The network is given as to `analyze`. `output` narrows the sizes to those that give it. With a
     `variable`, or a `?` in a layer, this finds its smallest value `within` a range that meets
-    `expect`. `layer` is the layer or block that all these speak of. Where there is no answer,
+    `expect`. With `largest`, it finds the largest "batch", "size", axis or variable whose costs
+    meet `expect`. `layer` is the layer or block that all these speak of. Where there is no answer,
     the result is falsy and its `error` says why.
     """
     origin = open_source(source)
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
+    overrides = Overrides(
+        input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt, dtype
+    )
     wanted = None if output is None else shape_of(output, {}, "output")
     expectations = expectations_of(expect, {}, layer, Place("--expect"))
+    if largest is not None:
+        if (variable, output, within) != (None, None, None):
+            raise SpecError("--largest takes none of --for, --output and --range")
+        return _largest(origin, overrides, largest, expectations)
     if variable is None:
         try:
             graph, given = lowered(origin, overrides)
         except Unsolved:
             pass
         else:
+            capped = expectations and all(map(growing.is_limit, expectations))
+            if capped and given and N in (graph.input.shape or ()) and not (within or output):
+                return _largest(origin, overrides, growing.BATCH, expectations)
             if expectations or within is not None:
                 fix = "name a variable with --for, or write ? for a value in a layer"
+                fix = "give --largest batch or --largest size, or " * bool(capped) + fix
                 raise SpecError("there is nothing to search for", fix=fix)
             return _sizes(origin, overrides, graph, given, wanted, layer)
     if wanted is not None:
         line = "output=" + ",".join(map(str, ("...", *wanted)))
         expectations += expectations_of(line, {}, layer, Place("--output"))
     return _value(origin, overrides, variable or UNKNOWN, expectations, _range(within), layer)
+
+
+def _largest(
+    origin: Origin, overrides: Overrides, name: str, caps: Sequence[Expectation]
+) -> Solution:
+    growing.need_limits(caps)
+    graph, given = lowered(origin, overrides)
+    scale = growing.Scale(origin, overrides, graph, name)
+    if not (given or scale.sets_the_size):
+        raise NoInput(
+            f"the largest {scale.name} depends on the input's size", fix="give -i or --size"
+        )
+    return growing.largest(
+        scale, caps, partial(_sizes, origin, overrides, graph, False, None, None)
+    )
 
 
 def lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.analysis.lint.leak_fixes import advice_for
+from convcalc.analysis.memory import float_dtype
 from convcalc.analysis.network import Network
 from convcalc.api import report_of
+from convcalc.dtypes import ITEMSIZES
 from convcalc.errors import LimitError, SpecError
 from convcalc.graph import Graph, TensorId, only_output
 from convcalc.readers.opening import open_source
@@ -27,7 +29,6 @@ from convcalc.streaming.schedule import Schedule, Wait, is_attention
 from convcalc.streaming.steady import CannotStream, Steady, TooShort, need_same_stream, steady_state
 
 _LONGER = (1, 4)  # times the length that should be enough
-_ELEMENT_BYTES = 4
 
 
 def stream(
@@ -42,6 +43,7 @@ def stream(
     layers: Sequence[str] = (),
     forward: Mapping[str, Any] | None = None,
     wrt: str | int | None = None,
+    dtype: Any = None,
     layer: str | None = None,
 ) -> Stream:
     """What each layer must keep between chunks, the size of a chunk, and the latency.
@@ -50,7 +52,9 @@ def stream(
     Where the network cannot stream, the result is falsy and its `error` names the layer.
     """
     origin = open_source(source)
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
+    overrides = Overrides(
+        input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt, dtype
+    )
     return stream_of(report_of(lowered(origin, overrides)[0]), origin, overrides, layer)
 
 
@@ -191,7 +195,7 @@ def _layers(schedule: Schedule, steady: Steady) -> Iterator[Kept]:
             max(steady.firsts.get((index, source), 0) for source in kept),
             {graph.name_of(source): kept[source] for source in held if kept[source]},
             state,
-            inf if values == inf else round(values * _ELEMENT_BYTES),
+            inf if values == inf else round(values * ITEMSIZES[float_dtype(graph)]),
             product,
         )
 

@@ -7,16 +7,18 @@ from collections.abc import Mapping
 from math import ceil
 from typing import TypeVar
 
+from convcalc.analysis.memory import memory_of
 from convcalc.analysis.network import Network
+from convcalc.dtypes import DEFAULT, ITEMSIZES
 from convcalc.errors import SpecError, quoted
 from convcalc.graph import TensorId
-from convcalc.shapes import N, Shape, at_batch, batch_axes, elements
+from convcalc.shapes import N, batch_axes, elements
 
 BATCH = 2  # what a free N runs as: the smallest size that neither broadcasts nor squeezes
 VARIABLE = "CONVCALC_VERIFY_GIB"
 _DEFAULT_GIB = 4
 _GIB = 2**30
-FLOAT_BYTES = 4
+FLOAT_BYTES = ITEMSIZES[DEFAULT]
 T = TypeVar("T")
 
 
@@ -37,28 +39,19 @@ def still_needed(
 
 def peak(network: Network) -> tuple[int, str, int]:
     """The most bytes held at once, the layer where that is, and how many of them are weights."""
-    nodes, last_uses = network.graph.nodes, network.graph.last_uses()
-    owners = {node.shares for node in nodes}
-    live: dict[TensorId, int] = {}
-    kept = 0
-    most = (0, "input", 0)
-    for index, (node, fitted) in enumerate(zip(nodes, network.fitted, strict=False)):
-        named = {"": fitted.output, **fitted.states}
-        made = {TensorId(index, state): _values(one.shape) for state, one in named.items()}
-        read = sum(_values(tensor.shape) for tensor in fitted.inputs)
-        scratch = fitted.fit.scratch * (BATCH if batch_axes(fitted.output.shape) else 1)
+    # It runs the layers one by one in float32, whatever their source does.
+    nodes = [node._replace(footprint=None) for node in network.graph.nodes]
+    layers = memory_of(network.graph._replace(nodes=nodes, dtype=DEFAULT), network.fitted)
+    batch = BATCH if any(batch_axes(one.shape or ()) for one in network.graph.inputs) else 1
+    owners, kept, most = {node.shares for node in nodes}, 0, (0, "input", 0)
+    for index, (node, fitted, layer) in enumerate(zip(nodes, network.fitted, layers, strict=False)):
         # Kernels copy their inputs, outputs and weights into layouts of their own.
-        weights = kept + 2 * fitted.params
-        copies = 3 if index in network.graph.layers else 1
-        held = sum(live.values()) + read + copies * sum(made.values()) + scratch + weights
-        most = max(most, (held, node.name, weights))
-        kept += fitted.params * (index in owners)
-        live = still_needed(live | made, last_uses, index)
-    return most[0] * FLOAT_BYTES, most[1], most[2] * FLOAT_BYTES
-
-
-def _values(shape: Shape) -> int:
-    return elements(at_batch(shape, BATCH))
+        read = sum(elements(tensor.shape) for tensor in fitted.inputs)
+        copies = FLOAT_BYTES * (read + 2 * fitted.activations + fitted.fit.scratch)
+        weights = kept + 2 * layer.weight_bytes
+        most = max(most, (batch * (layer.peak_bytes + copies) + weights, node.name, weights))
+        kept += layer.weight_bytes * (index in owners)
+    return most
 
 
 def check(network: Network) -> None:

@@ -26,6 +26,7 @@ def convert(
     layers: Sequence[str] = (),
     forward: Mapping[str, Any] | None = None,
     wrt: str | int | None = None,
+    dtype: Any = None,
     expect: bool = False,
 ) -> str:
     """The text of a spec (`to="yaml"` or `"json"`) or of a `torch.nn.Module` (`to="torch"`).
@@ -38,7 +39,9 @@ def convert(
     if expect and to == "torch":
         raise SpecError("only a spec holds expectations", fix="convert to yaml, or leave them out")
     origin = open_source(source)
-    overrides = Overrides(input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt)
+    overrides = Overrides(
+        input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt, dtype
+    )
     graph = lower(origin, overrides)
     if to == "torch":
         from convcalc.writers.torch_code import torch_code

@@ -15,6 +15,7 @@ from typing import Any
 
 from convcalc import limits
 from convcalc.api import lower, report_of
+from convcalc.dtypes import DEFAULT, FLOATS
 from convcalc.errors import LimitError, ShapeError, SpecError
 from convcalc.graph import Condition, Expectation, Graph, TensorId, only_output
 from convcalc.graph.builder import Builder, Names, numbered, stem_of
@@ -75,7 +76,7 @@ def spec_text(origin: Origin, overrides: Overrides, graph: Graph, expect: bool) 
 
     entries, settings = Entries(graph, report), _settings(graph)
     opening = {"name": graph.name, "description": description, **settings, "frozen": frozen}
-    defaults = {"wrt": graph.inputs[0].name, "train": False, "frozen": False}
+    defaults = {"wrt": graph.inputs[0].name, "train": False, "dtype": DEFAULT, "frozen": False}
     ending = {
         "outputs": entries.outputs,
         "expect": _expect(expected, entries),
@@ -126,7 +127,12 @@ def _why_frozen(graph: Graph, report: Report | None) -> list[str]:
 def _graph_of(case: Case, origin: Origin, overrides: Overrides) -> Graph:
     own = case.overrides
     train = overrides.train if own.train is None else own.train
-    return lower(origin, own._replace(train=train, rate=own.rate or overrides.rate))
+    return lower(
+        origin,
+        own._replace(
+            train=train, rate=own.rate or overrides.rate, dtype=own.dtype or overrides.dtype
+        ),
+    )
 
 
 def _settings(graph: Graph) -> dict[str, Any]:
@@ -140,7 +146,13 @@ def _settings(graph: Graph) -> dict[str, Any]:
         fields = _differing(fields, {})
         inputs[one.name] = one.shape if list(fields) == ["shape"] else fields
     given = _differing(inputs, {"input": {}}) if list(inputs) == ["input"] else {"inputs": inputs}
-    return {**given, **beside, "wrt": graph.input.name, "train": graph.train}
+    return {
+        **given,
+        **beside,
+        "wrt": graph.input.name,
+        "train": graph.train,
+        "dtype": graph.dtype if graph.dtype in FLOATS else None,
+    }
 
 
 def _differing(fields: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:

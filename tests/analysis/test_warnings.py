@@ -81,7 +81,7 @@ def test_the_finding_names_its_layer_and_figures(shape, layers, code, layer, wor
         ("1,1,64", "conv:k3,d1/2/5/1/2/5,same"),
         ("1,1,32,32", [{"residual": ["conv:k3,s2,p1"], "shortcut": ["conv:k1,s2"]}]),
         ("1,1,15", "conv:k3,d1/2/4,causal"),
-        ("N,8,49", "conv:k129,same transpose(1,2) mha:heads=2,batch_first=true"),
+        ("N,8,49", "conv:k97,same transpose(1,2) mha:heads=2,batch_first=true"),
         ("1,1,8,2", "conv:k1,s1x3,p0x1,padding_mode=circular"),
         ("1,1,8,8", "conv:k3,d1/2/4,same"),
         ("N,4,50", "transpose(1,2) lstm:8,batch_first=true select(1)"),

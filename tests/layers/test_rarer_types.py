@@ -84,6 +84,16 @@ def test_an_integer_input_is_refused_where_torch_rejects_it(dtype):
         assert accepts(lambda: convcalc.analyze([call], x), convcalc.SpecError) == real, call  # noqa: B023
 
 
+@pytest.mark.parametrize("between", ["Identity()", "GELU()", "MaxPool2d(2)"])
+@pytest.mark.parametrize("weights", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_an_input_must_have_the_dtype_of_the_weights(dtype, weights, between):
+    x, calls = torch.ones(1, 2, 6, 6, dtype=dtype), [between, f"Conv2d(2, 2, 1, dtype={weights})"]
+    model = nn.Sequential(*(eval(call, {**vars(nn), "torch": torch}) for call in calls))
+    real = accepts(lambda: model(x), RuntimeError)
+    assert accepts(lambda: convcalc.analyze(calls, x), convcalc.SpecError) == real
+
+
 def test_samples_that_meet_each_other_need_a_batch_size():
     with pytest.raises(convcalc.SpecError, match="needs the batch size"):
         convcalc.analyze(["transpose(0, 1) matmul:from=input+-1"], ("N", 64))

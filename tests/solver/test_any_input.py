@@ -72,9 +72,16 @@ def test_what_is_known_stands_beside_what_is_not(cli):
         with pytest.raises(NoInput):
             work()
     content = json.loads(cli("-l", LAZY, "--format", "json").stdout)
-    assert content["needs_input"] == ["params", "macs", "activations"]
+    assert content["needs_input"] == [
+        "params",
+        "macs",
+        "activations",
+        "weight_bytes",
+        "peak_bytes",
+        "saved_bytes",
+    ]
     assert content["layers"][0]["output"] == ["N", 6, "H - 4", "W - 4"]
-    assert cli("-l", LAZY, "--format", "csv").stdout.endswith(",true,,,\n")
+    assert cli("-l", LAZY, "--format", "csv").stdout.endswith(",true,,,,,,\n")
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,10 @@ def reread(text):
 def figures(report):
     """All of the JSON, but for what groups are called a type of."""
     whole = report.to_dict()
+    if report.network.graph.frozen:  # a spec cannot say how long a model's code holds a tensor
+        for row in (whole, *whole["layers"], *whole["blocks"], *whole["outputs"]):
+            for inner in (row, *row.get("outputs", ())):
+                inner |= {"peak_bytes": None, "saved_bytes": None}
     return whole | {"blocks": [block | {"type": None} for block in whole["blocks"]]}
 
 

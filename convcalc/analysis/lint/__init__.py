@@ -10,6 +10,7 @@ from convcalc.analysis.lint.batch import changed_batch
 from convcalc.analysis.lint.finding import CODES, Finding
 from convcalc.analysis.lint.series import series_findings, unequal_rates
 from convcalc.analysis.lint.skipping import skipped_inputs
+from convcalc.analysis.lint.taps import wasted_taps
 from convcalc.analysis.network import Network
 from convcalc.errors import unknown
 from convcalc.graph import Graph
@@ -24,6 +25,7 @@ def findings(network: Network) -> list[Finding]:
     found = [one for each in network.judged for one in misused_axes(each)]
     # The field of half a network says little: later layers may fill what it skips.
     if not network.rejection:
+        found += wasted_taps(network)
         for output in dict.fromkeys(one.tensor for one in network.outputs):
             found += changed_batch(network.by_input[0], output)
             found += unequal_rates(network, output)

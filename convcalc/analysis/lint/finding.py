@@ -17,6 +17,7 @@ NOTES = {
     "dropped-tail": "The last inputs, less than one jump or a deliberate delay, are never read.",
     "train-leak": "A causal network would read the future in train mode.",
     "shifted": "An unpadded stack's outputs are shifted against its inputs.",
+    "wasted-taps": "A kernel's outer taps can only ever read padding.",
     "unchecked": "The check for holes and skipped inputs gave up.",
 }
 CODES = WARNINGS | NOTES

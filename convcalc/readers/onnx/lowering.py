@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import onnx
@@ -12,6 +13,7 @@ import onnx
 from convcalc.graph import TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.readers.onnx import masks
+from convcalc.readers.onnx.footprints import Footprints
 from convcalc.readers.onnx.values import Op, Value
 from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.log import LayerLog
@@ -19,9 +21,15 @@ from convcalc.shapes import per_sample
 
 
 class Lowering:
-    def __init__(self, log: LayerLog, readers: Mapping[str, Sequence[onnx.NodeProto | None]]):
+    def __init__(
+        self,
+        log: LayerLog,
+        readers: Mapping[str, Sequence[onnx.NodeProto | None]],
+        floats: str | None,
+    ):
         """`readers` has the nodes that read each tensor, and None if it is an output."""
         self.log, self.readers = log, readers
+        self.footprints = Footprints(log, floats)
         self.values: dict[str, Value] = {}
         self.absorbed: dict[str, TensorId] = {}  # results that an earlier node's layer gave too
         self._rows: dict[str, TensorId] = {}  # of fixed tensors
@@ -45,7 +53,9 @@ class Lowering:
         if values is not None and not learned and args.get("value") is None:
             checksum = zlib.crc32(values.tobytes())
             entry = entry._replace(checksum=checksum, mask=partial(masks.floats, value))
-        return self.log.keep(entry, fit)
+        source = self.log.keep(entry, fit)
+        self.footprints.owns(source.node, value.size * learned, [value])
+        return source
 
     def add(
         self, layer: LayerType | str, args: Mapping[str, Any], *values: Value, stem: str = ""
@@ -65,6 +75,8 @@ class Lowering:
         key = (layer, *fit.weights.values(), *(weight.name for weight in weights if weight))
         source = self.log.keep(entry._replace(shares=self._owners.get(key), mask=mask), fit)
         if fit.weights:
+            count = sum(map(prod, fit.weights.values()))
+            self.footprints.owns(source.node, count, [weight for weight in weights if weight])
             self._owners.setdefault(key, source.node)
             self._widths.add(per_sample(fit.shape)[1 if fit.roles.startswith("NC") else -1])
         return source

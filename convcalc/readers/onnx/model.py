@@ -12,6 +12,7 @@ from convcalc.errors import Place, SpecError
 from convcalc.graph import Exported, Graph, Input, Output, TensorId, only_output
 from convcalc.readers.onnx import inputs as declaring
 from convcalc.readers.onnx.file import load
+from convcalc.readers.onnx.footprints import first_floats
 from convcalc.readers.onnx.naming import Naming, scopes_of, word
 from convcalc.readers.onnx.values import Value
 from convcalc.readers.onnx.walking import SHAPE_READERS, OpenShape, Walk, described, names_read
@@ -85,7 +86,14 @@ class OnnxModel:
             for own, shape in pairs
             if not own.takes(shape)
         ]
-        walk = Walk(self.file, self.place, values, {} if notes else self._stated(inputs), counts)
+        walk = Walk(
+            self.file,
+            self.place,
+            values,
+            {} if notes else self._stated(inputs),
+            counts,
+            settings.dtype,
+        )
         log, whole = walk.log, True
         try:
             walk.through(self.file.model.graph)
@@ -115,7 +123,10 @@ class OnnxModel:
             walk.tensors,
             {part for scope in scopes for part in scope},
         )
-        settings = settings._replace(inputs=inputs, assumptions=notes, exported=exported)
+        dtype = settings.dtype or first_floats([*values, *self.file.initializers.values()])
+        settings = settings._replace(
+            inputs=inputs, assumptions=notes, exported=exported, dtype=dtype
+        )
         shapes = [shape for tensor, shape in log.shapes.items() if not tensor.state]
         return Recording(Naming(log, scopes, settings).graph(outputs), shapes, False, (), whole)
 

@@ -123,7 +123,9 @@ class Naming:
     def _node(self, index: int, name: str) -> None:
         entry, nodes = self.log.entries[index], self.builder.nodes
         self.builder.add(name, entry.layer, entry.args, entry.sources, entry.place, entry.shares)
-        nodes[-1] = nodes[-1]._replace(checksum=entry.checksum, mask=entry.mask)
+        nodes[-1] = nodes[-1]._replace(
+            checksum=entry.checksum, mask=entry.mask, footprint=entry.footprint
+        )
 
     def _unique(self, name: str) -> str:
         """A scope that is entered again is NAME_2."""

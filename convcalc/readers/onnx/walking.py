@@ -59,6 +59,7 @@ class Walk:
         inputs: Sequence[Value],
         declared: Mapping[str, tuple[int, tuple[int, ...]]],
         counts: Mapping[str, int],
+        floats: str | None = None,
     ) -> None:
         """`declared` has the dtypes and shapes that the file states, if they hold for `inputs`.
 
@@ -72,7 +73,9 @@ class Walk:
                 readers[name].append(node)
         for output in file.model.graph.output:
             readers[output.name].append(None)
-        self.low = Lowering(self.log, readers)
+        self.low = Lowering(self.log, readers, floats)
+        for value in inputs:
+            self.low.footprints.typed(value)
         self.values = self.low.values
         self.values |= file.initializers | {value.name: value for value in inputs}
         self.makers: list[onnx.NodeProto | None] = [None] * len(inputs)  # by entry of the log
@@ -111,9 +114,11 @@ class Walk:
         domain = domain_of(node.domain)
         inputs = [self.values[name] if name else None for name in node.input]
         op = Op(node, inputs, self.file.opsets.get(domain, 1))
+        first = len(self.log.entries)
         results = None if domain else self._without_layers(op) or self._by_rule(op)
         for name, value in zip(node.output, results or self._by_inference(op), strict=False):
             self.values[name] = value._replace(name=name)
+            self.low.footprints.note(op, self.values[name], first)
             if value.source is not None and name and not self.counted:
                 self.tensors.setdefault(value.source, name)
 

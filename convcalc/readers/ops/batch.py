@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from convcalc import layers
 from convcalc.errors import Error, NeedsBatch, SpecError
 from convcalc.graph import Graph, Input, Node, Output, TensorId
+from convcalc.graph.footprints import for_one_sample
 from convcalc.layers import kinds
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.ops.log import fitted
@@ -84,7 +85,7 @@ def _freed(first: Node | None, second: Node | None) -> Node:
             args[param.name] = tuple(_freed_size(*pair) for pair in pairs)
     if first.layer is _CONSTANT and args.get("value") != second.args.get("value"):
         args.pop("value", None)
-    return first._replace(args=args)
+    return first._replace(args=args, footprint=for_one_sample(first.footprint, second.footprint))
 
 
 def _freed_size(first: int, second: int | None) -> Dim:

@@ -10,19 +10,29 @@ from typing import NoReturn
 from convcalc import layers
 from convcalc.indexing.maps import Dense, Masked, Repeat, Shuffled, Spread, Take, Window
 from convcalc.indexing.steps import Along, Merge, Opaque, Split, Step
-from convcalc.layers import checks, kinds
-from convcalc.layers.captured import MATMUL, broadcast
+from convcalc.layers import checks, kinds, memory
+from convcalc.layers.captured import FUNCTIONS, MATMUL, broadcast, function_memory
 from convcalc.layers.declare import Args, Call, Fit, Function, LayerType, Param, cannot_rebuild
 from convcalc.layers.kinds import Misfit
+from convcalc.layers.memory import Run, Use
 from convcalc.layers.pad import padding_map
 from convcalc.layers.resize import UPSAMPLE, antialiased
 from convcalc.shapes import elements, per_sample, with_axis
 
 
-def recorded(name: str, rule: Callable[[Call, Args], Fit], *params: Param) -> LayerType:
+def recorded(
+    name: str, rule: Callable[[Call, Args], Fit], *params: Param, keeps: memory.Rule | None = None
+) -> LayerType:
     summary = "Recorded from a model."
     return LayerType(
-        name, summary, params, rule, cannot_rebuild, inputs=(0, None), keeps_integers=True
+        name,
+        summary,
+        params,
+        rule,
+        cannot_rebuild,
+        inputs=(0, None),
+        keeps_integers=True,
+        memory=keeps,
     )
 
 
@@ -54,7 +64,7 @@ def also_reading(name: str) -> LayerType:
         others = [[Opaque(per_sample(shape), per_sample(call.shape))] for shape in call.shapes[1:]]
         return Fit(call.shape, [(), *others])
 
-    return recorded(name, rule)
+    return recorded(name, rule, keeps=memory.passed_on)
 
 
 @cache
@@ -64,7 +74,17 @@ def elementwise(name: str, function: Function | None = None) -> LayerType:
     def rule(call: Call, args: Args) -> Fit:
         return broadcast(call, *call.shapes)._replace(function=function or Function(f"some {name}"))
 
-    return recorded(name, rule)
+    if function and function.name in _CONDITIONS:
+        return recorded(name, rule, keeps=partial(_selection_memory, function))
+    return recorded(name, rule, keeps=partial(function_memory, name) if name in FUNCTIONS else None)
+
+
+_CONDITIONS = {"where": 0, "masked_fill": 1}  # which operand chooses
+
+
+def _selection_memory(function: Function, run: Run) -> Use:
+    condition = function.operands[: _CONDITIONS[function.name]].count(None)
+    return memory.in_input_order(run, Use((condition,)))
 
 
 @cache
@@ -86,7 +106,7 @@ def taken(name: str, axis: int, indices: tuple[int, ...]) -> LayerType:
         step = Along(axis, Take(call.size(axis), indices))
         return Fit(with_axis(call.shape, axis, len(indices)), ([step],))
 
-    return recorded(name, rule)._replace(function="copy")
+    return recorded(name, rule, keeps=memory.KEEPS_NOTHING)._replace(function="copy")
 
 
 def reduction(name: str) -> LayerType:
@@ -130,13 +150,16 @@ def _bordered(call: Call, args: Args) -> Fit:
     return Fit(shape, (steps,))
 
 
-BORDERED = recorded("border_pad", _bordered, *layers.find("pad").params)
+BORDERED = recorded(
+    "border_pad", _bordered, *layers.find("pad").params, keeps=layers.find("pad").memory
+)
 DISTANCES = recorded("distances", _distances)
-ANTIALIASED = recorded("antialiased_resize", antialiased, *UPSAMPLE.params)
+ANTIALIASED = recorded("antialiased_resize", antialiased, *UPSAMPLE.params, keeps=UPSAMPLE.memory)
 UNPOOLED = recorded(
     "max_unpool",
     _unpooled,
     *(Param(name, kinds.INTEGERS) for name in ("size", "kernel", "stride", "padding")),
+    keeps=memory.keeps(1),
 )
 
 
@@ -146,7 +169,11 @@ def _masked(call: Call, args: Args) -> Fit:
 
 
 MASKED = recorded(
-    "mask", _masked, Param("dims", kinds.INTEGERS), Param("known", kinds.FLAG, True)
+    "mask",
+    _masked,
+    Param("dims", kinds.INTEGERS),
+    Param("known", kinds.FLAG, True),
+    keeps=memory.passed_on,
 )._replace(function="copy", marks_mask=True)
 
 
@@ -159,6 +186,12 @@ def _stft(call: Call, args: Args) -> Fit:
     steps: list[Step] = [Along(axis, window), Merge(axis, ()), Along(axis, Repeat(bins))]
     shape = (*call.shape[:axis], bins, window.size_out)
     return Fit(shape, (steps,), roles="NP"[-axis - 1 :], macs_exact=False)
+
+
+def _stft_memory(run: Run) -> Use:
+    """It transforms a copy of the frames, which the window has weighted."""
+    frames = run.input.bytes_without(slice(-1, None)) * run.output.sizes[-1] * run.args.n_fft
+    return memory.own(frames)._replace(dtype="complex64")
 
 
 def _istft(call: Call, args: Args) -> Fit:
@@ -179,7 +212,7 @@ _FRAMES = (
     Param("hop_length", kinds.COUNT),
     Param("zeros", kinds.INTEGERS, (0, 0)),  # at the two ends of the window
 )
-STFT = recorded("stft", _stft, *_FRAMES, Param("onesided", kinds.FLAG, True))
+STFT = recorded("stft", _stft, *_FRAMES, Param("onesided", kinds.FLAG, True), keeps=_stft_memory)
 ISTFT = recorded(
     "istft",
     _istft,

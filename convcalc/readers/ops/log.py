@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from convcalc import layers, limits
 from convcalc.errors import LimitError, Place
 from convcalc.graph import INPUT_TYPE, Output, TensorId
+from convcalc.graph.footprints import Footprint
 from convcalc.layers.declare import Call, Fit, LayerType
 from convcalc.layers.kinds import NUMBER, TRUTH, Misfit, Quirk
 from convcalc.readers.ops import fallbacks
@@ -34,6 +35,7 @@ class LoggedLayer(NamedTuple):
     checksum: int | None = None
     mask: Callable[[], Any] | None = None
     misfit: bool = True
+    footprint: Footprint | None = None
 
 
 @dataclass

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from convcalc import layers, limits
+from convcalc.dtypes import DEFAULT
 from convcalc.errors import Place, SpecError, nearest, quoted
 from convcalc.graph import Graph, Node
 from convcalc.graph.builder import Builder
@@ -14,7 +15,7 @@ from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.origin import NeedsRunning
 from convcalc.readers.spec.document import too_deep
-from convcalc.readers.spec.dtypes import DEFAULT, OneDtype
+from convcalc.readers.spec.dtypes import OneDtype
 from convcalc.readers.spec.expression import Scope
 from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
 from convcalc.readers.spec.settings import at
@@ -87,7 +88,7 @@ def lowered(top: Sequential, settings: Graph) -> Graph:
 
     with at(top.place):
         add(top)
-    return builder.finished()
+    return dtype.given_to(builder.finished())
 
 
 def _as_called(layer: LayerType, before: Node) -> LayerType:

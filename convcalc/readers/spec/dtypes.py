@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+from convcalc.dtypes import DEFAULT, FLOATS, ITEMSIZES
 from convcalc.errors import Place, SpecError, quoted, unknown
+from convcalc.graph import Graph
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec.document import place_of
 
-DEFAULT = "float32"
 _ALIASES = {
     "None": DEFAULT,
     "float": DEFAULT,
     "double": "float64",
     "half": "float16",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": DEFAULT,
     "long": "int64",
     "int": "int32",
     "short": "int16",
     "cfloat": "complex64",
     "cdouble": "complex128",
 }
-DTYPES = (
-    *("float32", "float64", "float16", "bfloat16", "complex64", "complex128"),
-    *("int64", "int32", "int16", "int8", "uint8", "bool"),
-)
+DTYPES = tuple(ITEMSIZES)
 
 
 def dtype_named(text: str) -> str:
@@ -34,6 +35,16 @@ def dtype_of(value: object) -> str:
     name = dtype_named(str(value).strip().lower())
     if name not in DTYPES:
         raise unknown("dtype", value, ("long", "float", *DTYPES), place_of(value))
+    return name
+
+
+def floats_of(value: object) -> str:
+    """torch's own name for the dtype of a whole network."""
+    name = dtype_named(str(value).strip().lower())
+    if name not in FLOATS:
+        problem = f"a network's dtype is one of {', '.join(FLOATS)}, not {quoted(value)}"
+        fix = f"an input takes its own, as in -i 1,128:{name}" if name in DTYPES else None
+        raise SpecError(problem, place_of(value), fix)
     return name
 
 
@@ -54,3 +65,8 @@ class OneDtype:
                 place,
                 "give all layers one dtype, or none",
             )
+
+    def given_to(self, graph: Graph) -> Graph:
+        """The graph with its layers' dtype, unless the request has one. A printout hides it."""
+        shown = self.first in ITEMSIZES and not (graph.pasted and self.first == DEFAULT)
+        return graph._replace(dtype=graph.dtype or (self.first if shown else None))

@@ -81,7 +81,7 @@ class Expander(Builder):
         self._repetitions = limits.Budget(2 * limits.LAYERS, too_many)
         merges = f"past the limit of {limits.LAYER_INPUTS:,} inputs of merges"
         self._links = limits.Budget(limits.LAYER_INPUTS, lambda: LimitError(merges))
-        self._dtype = OneDtype()
+        self.dtype = OneDtype()
 
     def sequence(self, items: Any, scope: Scope, place: Place | None) -> None:
         listed, before = document.listed(items), len(self.blocks)
@@ -231,7 +231,7 @@ class Expander(Builder):
         if template is None:
             template = Template(line, entry.arguments, self.definitions, scope)
             self._templates[key] = template
-            self._dtype.add(template.layer, line.dtype, self.place)
+            self.dtype.add(template.layer, line.dtype, self.place)
         if (line.name and name) or (line.sources and references):
             raise SpecError("name or from is given twice")
         name = name or (name_of(line.name) if line.name else self.names.automatic(template.stem))

@@ -9,6 +9,7 @@ from math import inf
 from typing import Any
 
 from convcalc import limits
+from convcalc.dtypes import BYTE_UNITS
 from convcalc.errors import Place, SpecError, quoted, unknown
 from convcalc.graph import Condition, Expectation
 from convcalc.keys import KEYS, Key
@@ -139,7 +140,7 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
         return Condition(operator, int(rest))
     # The number in outputs.1 names an output, where that in output.1 is an index.
     indexed = bool(re.search(r"\.-?\d+$", name)) and not name.startswith(("inputs.", "outputs."))
-    single = key.kind in ("count", "duration") or indexed
+    single = key.kind in ("count", "bytes", "duration") or indexed
     if isinstance(rest, str) and _GROUPED.fullmatch(rest):
         rest = _ungrouped(name, key, rest, single)
     if not single and (listed := entries(rest)) is not None:
@@ -187,6 +188,14 @@ def _list_condition(
     return Condition("!=" if operator == "!=" else "=", tuple(conditions))
 
 
+def _bytes_in(unit: str) -> int:
+    for name, size in BYTE_UNITS.items():
+        if name.lower() == unit.lower():
+            return size
+    fix = f"write one of {', '.join(BYTE_UNITS)}; a GB is 1000³ bytes, and a GiB 1024³"
+    raise SpecError(f"{quoted(unit)} is no unit of bytes", fix=fix)
+
+
 def _number(name: str, key: Key, operator: str, value: Any, scope: Scope) -> Condition:
     if key.kind in ("shape", "shapes") and is_free_batch(value, scope):
         return _equality(f"N in {name}", operator, N)
@@ -196,6 +205,10 @@ def _number(name: str, key: Key, operator: str, value: Any, scope: Scope) -> Con
         return Condition(operator, inf)
     if can_be_global and document.is_empty(value) and operator in ("=", "!="):
         return Condition(operator, inf)  # as the JSON report writes it
+    if key.kind == "bytes" and (
+        sized := re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?)\s*([a-zA-Z]+)", text)
+    ):
+        return Condition(operator, Fraction(sized[1]) * _bytes_in(sized[2]))
     if scaled := re.fullmatch(r"(-?\d{1,20}(?:\.\d{1,20})?)\s*(ms|s|[kKMGBT])", text):
         timed = scaled[2] in ("ms", "s")
         if timed and not (key.timed or key.kind == "duration"):
@@ -203,7 +216,7 @@ def _number(name: str, key: Key, operator: str, value: Any, scope: Scope) -> Con
         scale = {"ms": 1, "s": 1000, **_SCALES}[scaled[2]]
         return Condition(operator, Fraction(scaled[1]) * scale, timed and key.timed)
     number = value if text.lower() in ("global", "unbounded") else value_of(value, scope)
-    if isinstance(number, tuple) and key.kind != "count":
+    if isinstance(number, tuple) and key.kind not in ("count", "bytes"):
         return _list_condition(name, key, operator, list(number), scope)
     if key.kind in ("shape", "shapes") and holds_batch(number):
         return _equality(f"N in {name}", operator, number)

@@ -8,11 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc import limits
+from convcalc.dtypes import DEFAULT
 from convcalc.errors import LimitError, SpecError, quoted, unknown
 from convcalc.layers import BY_NAME, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.readers.spec.document import keyed, place_of
-from convcalc.readers.spec.dtypes import DEFAULT, dtype_named
+from convcalc.readers.spec.dtypes import dtype_named
 from convcalc.readers.spec.expression import (
     Expression,
     Scope,

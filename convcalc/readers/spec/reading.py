@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc import layers, limits
+from convcalc.dtypes import FLOATS
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec import document, settings
 from convcalc.readers.spec.document import Text, place_of, placed
+from convcalc.readers.spec.dtypes import floats_of
 from convcalc.readers.spec.entries import (
     definitions_of,
     identifier,
@@ -26,7 +28,7 @@ from convcalc.readers.spec.inputs import declared, inputs_of
 from convcalc.shapes import per_sample
 
 VERSION = 1
-SETTINGS = ("input", "inputs", "layout", "rate", "train", "vars", "forward", "wrt")
+SETTINGS = ("input", "inputs", "layout", "rate", "train", "dtype", "vars", "forward", "wrt")
 SPEC_KEYS = (
     *("version", "$schema", "name", "description", "frozen"),
     *SETTINGS,
@@ -116,7 +118,7 @@ class Spec:
         outputs = _outputs(self.fields.get("outputs"), expander)
         expander.names.last = outputs[0].tensor
         expander.sequence(_appended(overrides), scope, None)
-        graph = expander.finished(outputs)
+        graph = expander.dtype.given_to(expander.finished(outputs))
         if not graph.layers:
             self.need_layers()
             raise SpecError("there are no layers: `if` and `repeat` leave none", self.place)
@@ -154,7 +156,12 @@ class Spec:
                 raise SpecError(problem, place_of(forward[one.name]))
         train = given.get("train", False) if overrides.train is None else overrides.train
         train, forward = settings.flag_of(train, scope, "train"), settings.forward_of(forward)
-        return self.annotated(Graph(inputs, wrt=wrt, forward=forward, train=train), scope)
+        dtype = given.get("dtype") if overrides.dtype is None else overrides.dtype
+        if dtype is not None:
+            dtype = floats_of(dtype)
+            inputs = [one._replace(dtype=dtype) if one.dtype in FLOATS else one for one in inputs]
+        graph = Graph(inputs, wrt=wrt, forward=forward, train=train, dtype=dtype)
+        return self.annotated(graph, scope)
 
     def annotated(self, graph: Graph, scope: Scope) -> Graph:
         """The graph with the spec's name, and its top-level `expect` and `ignore`."""

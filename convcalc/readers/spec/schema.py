@@ -42,7 +42,7 @@ _DESCRIPTIONS = {
     "args": "The block's arguments, such as [width, stride=1].",
     "inputs": "Several inputs: a spec maps each name to a shape, and a block lists the names.",
     "shape": "The input's shape, such as [N, 3, 224, 224].",
-    "dtype": "The input's dtype, such as long or bool. Default: floats.",
+    "dtype": "Of the network's floats, such as bfloat16; or of one input, such as long or bool.",
     "outputs": "The layers that the network returns, by name or in a list. Default: the last.",
     "forward": "In a contract, the arguments of the model's forward that are no tensors.",
     "wrt": "The input that field figures are with respect to. Default: the first.",

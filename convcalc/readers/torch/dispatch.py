@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from convcalc.readers.ops.log import LayerLog, Rejected
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.arithmetic_rules import PRODUCT_RULES, pointwise, reduction
 from convcalc.readers.torch.dry_runs import enlarged, order_is_certain
-from convcalc.readers.torch.executor import Executor, reads_only_shapes, run_constant, view_constant
+from convcalc.readers.torch.executor import Executor, run_constant, view_constant
 from convcalc.readers.torch.fourier_rules import note_filter
 from convcalc.readers.torch.layer_rules import (
     DROPOUTS,
@@ -37,6 +38,7 @@ from convcalc.readers.torch.operators import (
     call_of_function,
     is_pointwise,
     macs_each,
+    reads_only_shapes,
     sums_of,
 )
 from convcalc.readers.torch.sequence_rules import (
@@ -87,7 +89,7 @@ class OperatorWatcher(internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with internals.without_function_modes():
-            return self._record(call_of(op, args, kwargs or {}))
+            return self.low.ledger.following(call_of(op, args, kwargs or {}), self._record)
 
     def _record(self, call: OpCall) -> Any:
         sig = call.sig
@@ -138,7 +140,7 @@ class OperatorWatcher(internals.DispatchMode):
         with internals.unrecorded():
             if self.low.is_live(call.named.self):
                 call = self._bounded_if_ambiguous(call)
-                made = self._function(call)
+                made = self.low.ledger.following(call, self._function)
         return function(*call.args) if made is None else made
 
     def _function(self, call: OpCall) -> Any:
@@ -262,6 +264,7 @@ class OperatorWatcher(internals.DispatchMode):
                 problem = f"{call.sig.name} resizes its out= tensor, which cannot be recorded"
                 raise self.executor.refuse(problem, "use the value that it returns")
             self.tracker.write(value, source)
+            self.low.ledger.gives(source, target)
         returned = call.targets[: call.sig.results]
         return returned[0] if len(returned) == 1 else tuple(returned) or None
 
@@ -392,7 +395,7 @@ _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, 
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _WATCHED = {*_GRADIENTS, *_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__repr__}
-_WATCHED |= WHOLE_FUNCTIONS
+_WATCHED |= {*WHOLE_FUNCTIONS, internals.set_grad_enabled}
 
 
 class FunctionWatcher(TorchFunctionMode):
@@ -411,6 +414,9 @@ class FunctionWatcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in WHOLE_FUNCTIONS:
             return self.watcher.record_function(func, args, kwargs)
+        if func is internals.set_grad_enabled:
+            executor.low.ledger.switches_gradients(sys._getframe(1))
+            return func(*args, **kwargs)
         if func in _GRADIENTS:
             raise executor.refuse("a forward that takes gradients cannot be recorded")
         if func == _SET_DATA:

@@ -22,7 +22,7 @@ from convcalc.readers.ops.composites import SAME, View
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.dry_runs import DryRuns
 from convcalc.readers.torch.lowering import Lowering
-from convcalc.readers.torch.operators import COPIES, OpCall, Signature
+from convcalc.readers.torch.operators import COPIES, LIKE, NEW, OpCall, reads_only_shapes
 from convcalc.readers.torch.tensors import (
     StandIn,
     Tracked,
@@ -230,7 +230,9 @@ class Executor:
 
     def passed_on(self, layer: str, args: dict[str, Any], x: Tensor) -> Tensor:
         """A layer that returns its input itself, so that a later write to either changes both."""
-        return self.alias(layer, self.low.add(layer, args, x), self.backing(x), x, SAME)
+        same = self.alias(layer, self.low.add(layer, args, x), self.backing(x), x, SAME)
+        self.low.ledger.renames(same, x)
+        return same
 
     def _checked(self, name: str, source: TensorId, backing: Tensor) -> Tensor:
         shape = self.low.log.shapes[source]
@@ -240,7 +242,9 @@ class Executor:
                 f" {shape_text(backing.shape)}",
                 "please report this as a fault of convcalc",
             )
-        return self.stand_in(backing)
+        stand_in = self.stand_in(backing)
+        self.low.ledger.gives(source, stand_in)
+        return stand_in
 
     def unknown(
         self,
@@ -260,7 +264,7 @@ class Executor:
             row = partial(self.low.log.opaque, name, stand_in.shape, *read, macs_each=cost)
             self.tracker.made(stand_in, cache(row))
             if index < shown:
-                self.low.source(stand_in)
+                self.low.ledger.gives(self.low.source(stand_in), stand_in)
             else:
                 self.tracker.value(stand_in).optional = True
         return stand_ins
@@ -281,19 +285,12 @@ class Executor:
             self.tracker.bind(tensor, value)
 
 
-_LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
-_NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
 _SIZED = ("empty", "zeros", "ones", "full", "rand", "randn", "empty_strided")
-_ABOUT_TYPES = ("result_type", "is_same_size", "is_pinned", "_has_compatible_shallow_copy_type")
 # What these make of a parameter can hold any values too.
 _REARRANGING = (*COPIES, "_weight_norm", "repeat", "cat", "stack", "upsample_")
 _LOOKUPS = ("embedding", "index", "index_select")
 _FILLS = {"empty": 0, "zeros": 0, "ones": 1, "full": None}
 _RANDOM = torch.Tag.nondeterministic_seeded
-
-
-def reads_only_shapes(sig: Signature) -> bool:
-    return sig.name in _LIKE or sig.name in _NEW or sig.name in _ABOUT_TYPES
 
 
 def run_constant(executor: Executor, call: OpCall) -> Any:
@@ -380,9 +377,9 @@ def _same_shape(tensor: Tensor) -> Tensor:
 def _large_shape(call: OpCall) -> tuple[int, ...]:
     """The result's shape, where it may be much larger than what the operation is given."""
     name, tensors = call.sig.name, call.tensors
-    if name in _SIZED or name in _NEW:
+    if name in _SIZED or name in NEW:
         return tuple(call.named.self if name in _SIZED else call.named.size)
-    if name in _LIKE:
+    if name in LIKE:
         return tuple(call.named.self.shape)
     if name == "repeat":
         return (tensors[0].numel(), *call.named.repeats)

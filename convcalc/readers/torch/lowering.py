@@ -18,6 +18,7 @@ from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.composites import viewed
 from convcalc.readers.ops.log import LayerLog
 from convcalc.readers.torch import internals
+from convcalc.readers.torch.ledger import Ledger
 from convcalc.readers.torch.tensors import Tracked, Tracker, has_values, tensors_in
 
 # Added or subtracted before a softmax, a value this large hides entries as infinity does.
@@ -38,6 +39,7 @@ class Lowering:
     def __init__(self, log: LayerLog, model: nn.Module) -> None:
         self.log = log
         self.tracker = Tracker(log, model, self._constant)
+        self.ledger = Ledger(log, self.tracker)
         self.read_by: str | None = None  # how values of the input, or random ones, first left torch
         self.hidden_work = False  # whether the model may have computed with them out of sight
         self.counted: set[int] = set()  # parameters, each on one layer
@@ -53,12 +55,14 @@ class Lowering:
     def source(self, tensor: Tensor) -> TensorId:
         """The log's tensor for it. Once values have left torch, it may read all of any input."""
         source = self.tracker.content(self.tracker.value(tensor))()
-        if self.read_by is None or source in self.log.unknown:
-            return source
+        if self.read_by is not None and source not in self.log.unknown:
+            source = self._unfollowed(self.read_by, source, tensor.shape)
+        self.ledger.reads(source, tensor)
+        return source
+
+    def _unfollowed(self, how: str, source: TensorId, shape: Sequence[int]) -> TensorId:
         if source not in self._after_read:
-            self._after_read[source] = self.log.opaque(
-                self.read_by, tensor.shape, source, *self.log.inputs
-            )
+            self._after_read[source] = self.log.opaque(how, shape, source, *self.log.inputs)
             self.log.unknown.add(self._after_read[source])
         return self._after_read[source]
 
@@ -99,6 +103,7 @@ class Lowering:
         if before:
             entry = entry._replace(sources=(before(entry.sources[0]),))
         source = self.log.keep(entry._replace(mask=mask), fit)
+        self.ledger.owns(source.node, list(tensors_in(weights)))
         if owners:
             self._users.setdefault(key, source.node)
         return source
@@ -125,6 +130,7 @@ class Lowering:
                 with internals.unrecorded():
                     mask = self.mask_of(self.tracker.value(parameter), parameter)
                 self._parameters[key] = self.log.keep(entry._replace(name=name, mask=mask), fit)
+                self.ledger.owns(self._parameters[key].node, [parameter])
 
     def filter_in(self, value: Tracked) -> Filter | None:
         """The kernel whose spectrum a constant holds, if that is known."""

@@ -83,7 +83,7 @@ class Model:
 
     def _record(self, settings: Graph, compute: bool, inputs: Sequence[Input]) -> Recording:
         from convcalc.readers.torch import forward
-        from convcalc.readers.torch.runs import record
+        from convcalc.readers.torch.runs import own_dtypes, record
 
         inputs = [
             one if getattr(one.example, "shape", None) == one.shape else one._replace(example=None)
@@ -95,7 +95,7 @@ class Model:
             recording.graph.outputs if recording.whole else (),
             partial(self._for_inputs, settings),
             partial(forward.call, settings),
-            recording.dtypes,
+            own_dtypes(self.module, recording.dtypes) if settings.dtype else recording.dtypes,
         )
         return recording._replace(graph=recording.graph._replace(captured=captured))
 

@@ -12,11 +12,12 @@ from typing import Any
 from torch import nn
 
 from convcalc import layers
-from convcalc.graph import Graph, Output, TensorId
+from convcalc.graph import Graph, Output, TensorId, footprints
 from convcalc.graph.builder import Builder
 from convcalc.layers.declare import LayerType
 from convcalc.readers.ops.log import LayerLog, LoggedLayer, ModuleCall, plainest
 from convcalc.readers.torch import keras_models
+from convcalc.readers.torch.ledger import with_weights
 
 
 class Naming:
@@ -42,23 +43,26 @@ class Naming:
         self.node_of = {one.node: one.node for one in log.inputs}  # by index in the log
         self.counts: Counter[str] = Counter()
 
-    def add_unused(self, sizes: Mapping[str, int]) -> None:
+    def add_unused(self, parameters: Mapping[str, nn.Parameter]) -> None:
         """Parameters by name, each put first in the innermost module around it that ran."""
-        if not sizes:
+        if not parameters:
             return
         calls = {id(call.module): call for call in reversed(self.calls)}
         ran = {path for path, module in self.modules.items() if id(module) in calls} | {""}
         around = {prefix for path in ran for prefix in _prefixes(path)}
-        groups: Counter[tuple[str, str]] = Counter()
-        for name, size in sizes.items():
+        groups: dict[tuple[str, str], list[nn.Parameter]] = {}
+        for name, parameter in parameters.items():
             owner = [prefix for prefix in _prefixes(name) if prefix in ran][-1]
             idle = next(prefix for prefix in _prefixes(name) if prefix not in around)
-            groups[owner, idle.removeprefix(f"{owner}.")] += size
-        for (owner, name), size in reversed(groups.items()):
+            groups.setdefault((owner, idle.removeprefix(f"{owner}.")), []).append(parameter)
+        for (owner, name), group in reversed(groups.items()):
             call = calls.get(id(self.modules[owner]), self.log.stack[0])
             self.log.stack.append(ModuleCall(None))
-            entry, fit = self.log.draft("unused", {"count": size})
-            source = self.log.keep(entry._replace(name=name, place=call.place), fit)
+            entry, fit = self.log.draft("unused", {"count": sum(one.numel() for one in group)})
+            footprint = with_weights(footprints.Footprint(), group)
+            source = self.log.keep(
+                entry._replace(name=name, place=call.place, footprint=footprint), fit
+            )
             call.items.insert(0, source.node)
 
     def graph(self, outputs: Sequence[Output]) -> Graph:
@@ -146,7 +150,7 @@ class Naming:
         sources = tuple(map(self._moved, entry.sources))
         self.builder.add(self._unique(name), entry.layer, entry.args, sources, entry.place, owner)
         nodes[-1] = nodes[-1]._replace(
-            checksum=entry.checksum, mask=entry.mask, misfit=entry.misfit
+            checksum=entry.checksum, mask=entry.mask, misfit=entry.misfit, footprint=entry.footprint
         )
         if TensorId(index) in self.log.shapes:
             self.shapes.append(self.log.shapes[TensorId(index)])
@@ -248,7 +252,12 @@ def join_rows(log: LayerLog, calls: Sequence[ModuleCall], outputs: Sequence[Outp
             continue
         if joined := _as_one_layer(layer, entries):
             args = plainest(joined.layer, joined.args)
-            log.entries[last] = joined._replace(args=args, sources=entries[0].sources)
+            footprint = footprints.joined(
+                entries[0].footprint, joined.footprint, entries[-1].footprint
+            )
+            log.entries[last] = joined._replace(
+                args=args, sources=entries[0].sources, footprint=footprint
+            )
             call.items = [item for item in call.items if item not in inner]
             moved |= dict.fromkeys(inner, last)
     for index, entry in enumerate(log.entries if moved else ()):

@@ -128,6 +128,15 @@ REDUCING = frozenset(
 ) | {"prod", "argmax", "argmin", "any", "all", "median", "nansum", "nanmean", "aminmax"}
 
 
+LIKE = ("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like")
+NEW = ("new_empty", "new_zeros", "new_ones", "new_full", "new_empty_strided")
+_ABOUT_TYPES = ("result_type", "is_same_size", "is_pinned", "_has_compatible_shallow_copy_type")
+
+
+def reads_only_shapes(sig: Signature) -> bool:
+    return sig.name in LIKE or sig.name in NEW or sig.name in _ABOUT_TYPES
+
+
 def is_pointwise(sig: Signature) -> bool:
     """By torch's own tag, or by name. An operation made of others is judged by its parts."""
     if sig.name == "where" and len(sig.arguments) == 1:

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from convcalc.dtypes import FLOATS
 from convcalc.errors import Place, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.readers.ops import fallbacks
@@ -29,7 +31,7 @@ from convcalc.readers.torch.dry_runs import cast_to
 from convcalc.readers.torch.executor import RANDOM, SELECTION, Executor, Needs, Retry
 from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.naming import Naming, layer_of
-from convcalc.readers.torch.state import Generators, preserved, seed_generators
+from convcalc.readers.torch.state import Generators, cast_weights, preserved, seed_generators
 from convcalc.readers.torch.tensors import Unrecorded, meta_tensor, tensors_in
 from convcalc.shapes import Shape, per_sample, shape_text
 
@@ -73,6 +75,16 @@ def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
     if run.low.hidden_work or not same_work:
         return _with_unknown_cost(recording, read_by)
     return recording
+
+
+def own_dtypes(model: nn.Module, dtypes: Sequence[torch.dtype]) -> list[torch.dtype]:
+    """What the model takes as it is, for inputs that were recorded with its weights cast."""
+    return [_first_floats(model, None).dtype if one.is_floating_point else one for one in dtypes]
+
+
+def _first_floats(model: nn.Module, default: str | None) -> Tensor:
+    floats = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
+    return next(floats, torch.empty(0, dtype=getattr(torch, default) if default else None))
 
 
 def _before_selection(model: nn.Module, settings: Graph, run: Run) -> Recording | None:
@@ -126,6 +138,8 @@ def _complete_run(model: nn.Module, settings: Graph, needs: Needs) -> tuple[Reco
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
+            if settings.dtype:
+                cast_weights(running, getattr(torch, settings.dtype), undo)
             run = Run(running, settings, undo, needs)
             if recording := run.recording():
                 return recording, run
@@ -141,8 +155,7 @@ class Run:
         shapes = [per_sample(one.shape or ()) for one in settings.inputs]
         self.log = LayerLog(shapes, settings.train, self._place)
         self.low = Lowering(self.log, model)
-        own = chain(model.parameters(), model.buffers())
-        first = next((t for t in own if t.is_floating_point()), torch.empty(0))
+        first = _first_floats(model, settings.dtype)
         self.floats = needs.floats or first.dtype
         self.dtypes = [self._dtype(index) for index in range(len(settings.inputs))]
         self.executor = Executor(self.low, undo, first.device, needs)
@@ -188,14 +201,15 @@ class Run:
         else:
             named = self.model.named_parameters()
             left = [(n, p) for n, p in named if id(p) not in self.low.counted]
-            sizes = {n: p.numel() for n, p in left if not nn.parameter.is_lazy(p) and p.numel()}
-            naming.add_unused(sizes)
-        graph = naming.graph(outputs)
+            naming.add_unused({n: p for n, p in left if not nn.parameter.is_lazy(p) and p.numel()})
+        floats = str(self.floats).removeprefix("torch.")
+        graph = naming.graph(outputs)._replace(dtype=floats if floats in FLOATS else None)
         return Recording(graph, naming.shapes, executor.compute, self.dtypes)
 
     def _forward(self) -> list[Output]:
         seed_generators(int(self.needs.other_values))
         inputs = [self.executor.live("input", one, self._input(one)) for one in self.log.inputs]
+        self.low.ledger.take_inputs(inputs)
         with (
             Generators(self.model) as generators,
             register_module_forward_pre_hook(self._enter),
@@ -211,7 +225,9 @@ class Run:
                 raise self.executor.retry()
             if generators.were_drawn_from() and not self.needs.random:
                 raise self.executor.retry(random=True)
-            return self._outputs(returned)
+            outputs = self._outputs(returned)
+            self.low.ledger.close()
+            return outputs
 
     def _dtype(self, index: int) -> torch.dtype:
         given = self.settings.inputs[index].dtype

@@ -40,6 +40,14 @@ def preserved(model: nn.Module) -> Iterator[tuple[nn.Module, ExitStack]]:
         yield _with_scripts_copied(model), undo
 
 
+def cast_weights(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
+    """As `model.half()` and its like do, until the run is undone."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point() and tensor.dtype != dtype:
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = tensor.data.to(dtype)
+
+
 def _with_scripts_copied(module: nn.Module) -> nn.Module:
     """TorchScript keeps a module's state out of Python's reach, so a copy runs instead."""
     if isinstance(module, torch.jit.ScriptModule):
