@@ -10,11 +10,13 @@ from convcalc.report.display import Displayed, Form
 
 if TYPE_CHECKING:
     from convcalc.checking import check
+    from convcalc.diffing.comparing import diff
     from convcalc.examples import example
     from convcalc.library import analyze
     from convcalc.output.plot import plot
     from convcalc.report.report import Report, Row
     from convcalc.solver.solving import solve
+    from convcalc.streaming.planning import stream
     from convcalc.writers import convert
 
 __version__ = "0.2.0"
@@ -27,9 +29,11 @@ __all__ = [
     "analyze",
     "check",
     "convert",
+    "diff",
     "example",
     "plot",
     "solve",
+    "stream",
 ]
 
 # Loaded on first use, so that a command pays only for what it runs.
@@ -39,9 +43,11 @@ _HOMES = {
     "analyze": "convcalc.library",
     "check": "convcalc.checking",
     "convert": "convcalc.writers",
+    "diff": "convcalc.diffing.comparing",
     "example": "convcalc.examples",
     "plot": "convcalc.output.plot",
     "solve": "convcalc.solver.solving",
+    "stream": "convcalc.streaming.planning",
 }
 
 

@@ -24,6 +24,7 @@ COMMANDS = (
     "trace",
     "solve",
     "stream",
+    "diff",
     "plot",
     "convert",
     "layers",

@@ -9,7 +9,9 @@ from contextlib import redirect_stdout
 from html import escape
 from typing import Any
 
+from convcalc.diffing.comparing import Diff
 from convcalc.output import table, text
+from convcalc.output.difference import print_diff
 from convcalc.output.grid import Column
 from convcalc.output.outline import Outline
 from convcalc.output.problems import print_problem
@@ -47,6 +49,9 @@ def _print(result: Any) -> None:
         from convcalc.output.trace import print_trace
 
         print_trace(result, result.name)
+    elif isinstance(result, Diff):
+        print_diff(result)
+        _print_assumptions(result.assumptions)
     elif result.error:
         print_problem(problem_of(result.error), sys.stdout)
     else:

@@ -177,7 +177,7 @@ def _print_csv(report: Report) -> None:
         writer.writerow({key: printable(cell) for key, cell in record.items()})
 
 
-def _markdown_text(cell: str) -> str:
+def markdown_text(cell: str) -> str:
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(cell))
 
 
@@ -188,4 +188,4 @@ def _print_markdown(report: Report) -> None:
         + "".join("---|" if key in (*_TEXT_COLUMNS, "output") else "--:|" for key in _IN_MARKDOWN)
     )
     for record in _records(report):
-        print(f"| {' | '.join(_markdown_text(record[key]) for key in _IN_MARKDOWN)} |")
+        print(f"| {' | '.join(markdown_text(record[key]) for key in _IN_MARKDOWN)} |")

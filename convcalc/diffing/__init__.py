@@ -1,0 +1,1 @@
+"""`diff`: the layers and the figures in which two networks differ."""
