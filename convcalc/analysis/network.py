@@ -129,11 +129,11 @@ class Network:
     def series_axis(self) -> int | None:
         """Which position axis is time, unless the input is a plain image, a volume or a state."""
         timed = len(self.position_axes) == 1 or "T" in self.layout or self.rate
-        return self.time if timed and not self._is_state() else None
+        return self.time if timed and not self.is_state else None
 
     def _in_step_with(self, series: Network) -> Network | None:
         """This input with a T on the axis that ends up on the time axis of `series`, as a video."""
-        for output in self.outputs if self.position_axes[1:] and not self._is_state() else ():
+        for output in self.outputs if self.position_axes[1:] and not self.is_state else ():
             last = series.reads.last_with_axis(output.tensor, series.time or 0)
             if not (last and self.reads.depends(last)):
                 continue
@@ -153,7 +153,8 @@ class Network:
         """The axis of a tensor that holds this input's time."""
         return None if self.time is None else self.reads.places(tensor).axes[self.time]
 
-    def _is_state(self) -> bool:
+    @cached_property
+    def is_state(self) -> bool:
         """Whether the input only starts a recurrence, or is put before a series as its past."""
         views, uses = {self.input_id}, []
         for index in self.graph.layers if self.graph.inputs[1:] and not self.rejection else ():

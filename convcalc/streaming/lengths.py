@@ -15,7 +15,8 @@ from convcalc.indexing.steps import Along
 from convcalc.shapes import with_axis
 from convcalc.solver.tiling import has_same_numbers
 from convcalc.solver.trials import Trials, wiring
-from convcalc.streaming.steady import CannotStream
+from convcalc.streaming.schedule import rates_of
+from convcalc.streaming.steady import CannotStream, TooShort
 
 
 class Lengths:
@@ -24,8 +25,9 @@ class Lengths:
     def __init__(self, network: Network, targets: Sequence[TensorId], trials: Trials) -> None:
         self.network, self.trials, self.given = network, trials, _length(network)
         self.period, reach, self.listed = 1, Fraction(0), False
-        for each in network.series:
-            scale = Fraction(self.given, _length(each))
+        self.rates = rates_of(network, targets)
+        for each, rate in self.rates.items():
+            scale = 1 / rate
             self.period = lcm(self.period, (each.reads.period(each.time or 0) * scale).numerator)
             for field in (each.fields(target)[each.time or 0] for target in targets):
                 figures = field.local_rf, field.start, field.lookahead, field.jump
@@ -33,7 +35,8 @@ class Lengths:
                 self.listed |= field.listed
             reach = max(reach, _extent_of_layers(each, summed=self.listed) * scale)
         # Masks may differ further on, so listed reads are never taken from a shorter input.
-        self.least = max(ceil(4 * reach) + 12 * self.period + 24, self.given * self.listed)
+        self.needed = ceil(3 * reach) + 6 * self.period
+        self.least = max(self.needed * 4 // 3 + 24, self.given * self.listed)
 
     def pair(self, least: int) -> tuple[Network, Network] | None:
         """The network on two lengths that fit, the shorter first. They are long, if they can be."""
@@ -41,30 +44,44 @@ class Lengths:
             size = least + (self.given - least) % step
             if (short := self._at(size)) and (long := self._at(size + step)):
                 return short, long
-        # A table of positions may allow nothing longer.
-        if least == self.least and 2 * self.given >= least:
-            for step in (self.period, self.given // 4):
-                if step and (short := self._at(self.given - step)):
-                    return short, self.network
+        # A table of positions may allow nothing longer, and need no slice at its full length.
+        for step in (self.period, self.given // 4) if least == self.least else ():
+            size = self.given - 2 * step
+            if (
+                size >= self.needed
+                and (short := self._at(size))
+                and (long := self._at(size + step))
+            ):
+                return (short, long) if step else None
         return None
 
     def why_none_fits(self) -> CannotStream:
         graph, axis = self.network.graph, self.network.position_axes[self.network.time or 0]
-        longer = graph.with_input(
-            shape=with_axis(self.network.input, axis, self.given + self.least)
-        )
-        rejection = shapes_of(longer).rejection
-        if rejection is None or graph.frozen:
-            return CannotStream(None, "the network does not take inputs of other lengths")
+        longer = with_axis(self.network.input, axis, self.given + self.least)
+        rejection = shapes_of(graph.with_input(shape=longer)).rejection
+        if rejection is None or graph.frozen or len(self.rates) > 1:
+            return TooShort(None, f"the network does not take {self.least:,} steps or so")
         return CannotStream(rejection.index, "it does not take longer inputs")
+
+    def by_remainder(self, network: Network, nodes: Collection[int]) -> Iterator[str]:
+        """An assumption for padding that follows the length, as TensorFlow's does."""
+        other = self._at(_length(network) + 1) if self.period > 1 else None
+        if other and wiring(other.graph) == wiring(network.graph):
+            for index in sorted(nodes):
+                if _placement(network, index) != _placement(other, index):
+                    yield (
+                        f"{network.graph.nodes[index].name} pads by the input's length, which is"
+                        f" taken to be {self.given % self.period} past a multiple of {self.period}"
+                    )
+                    return
 
     def _at(self, size: int) -> Network | None:
         shapes = [list(one.shape or ()) for one in self.network.graph.inputs]
-        for each in self.network.series:
-            length, rest = divmod(size * _length(each), self.given)
-            if rest or length < 1:
+        for each, rate in self.rates.items():
+            length = _length(each) + (size - self.given) * rate
+            if length.denominator > 1 or length < 1:
                 return None
-            shapes[each.graph.wrt][each.position_axes[each.time or 0]] = length
+            shapes[each.graph.wrt][each.position_axes[each.time or 0]] = int(length)
         return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from math import inf
 from typing import Any, NamedTuple
 
@@ -60,35 +61,64 @@ def stream(
 
 def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str | None) -> Stream:
     """`report` is that of `origin` under `overrides`."""
-    targets = [row.tensor for row in (report.outputs if layer is None else [report[layer]])]
     network = report.network
     if layer is not None:  # the layers behind it may take only one length
-        origin, graph = _UpTo(origin, targets[0]), _up_to(network.graph, targets[0])
+        tensor = report[layer].tensor
+        _leading(network, [tensor])  # it refuses a guessed layout, which is stated below
+        origin, graph = _UpTo(origin, tensor), _up_to(network.graph, tensor)
         layouts = zip(graph.inputs, network.layouts, strict=True)
         inputs = [one._replace(layout=one.layout or letters) for one, letters in layouts]
-        _leading(network, targets)  # it refuses a guessed layout, which the next line states
         network = Network(graph._replace(inputs=inputs))
-    network = _leading(network, targets)
-    targets = [t for t in targets if any(each.reads.depends(t) for each in network.series)]
+    network = _leading(network, [output.tensor for output in network.outputs])
     plan = Stream(report.name, network.graph.input.name, layer, network.rate)
     overrides = overrides._replace(wrt=network.graph.wrt)
     trials = Trials(origin, overrides, network.graph, OpenInput(network.input, network.layout))
-    try:
-        return _planned(plan, lengths.Lengths(network, targets, trials), targets)
-    except limits.Exhausted:
-        raise LimitError("the field is too long to plan a stream for") from None
-    except CannotStream as why:
-        if why.node is None:
-            return replace(plan, error=Unsolvable(f"cannot stream: {why.reason}", fix=why.fix))
-        node, kind = network.graph.nodes[why.node], network.fitted[why.node].layer.name
-        problem = f"cannot stream {node.name} ({kind}): {why.reason}"
-        error = Unsolvable(problem, node.place, "; or ".join(_fixes(network, why.node)) or None)
-        return replace(plan, blocked_by=node.name, error=error)
+    sizes = lengths.Lengths(network, _streamed(network), trials)
+    refusal: CannotStream | None = None
+    for times in _LONGER:
+        if (pair := sizes.pair(times * sizes.least)) is None:
+            break
+        try:
+            if layer is not None:  # it was cut off by its number
+                lengths.need_same_layers(sizes.network, pair[0])
+            return _planned(plan, sizes, *pair)
+        except limits.Exhausted:
+            raise LimitError("the field is too long to plan a stream for") from None
+        except CannotStream as why:
+            refusal, network = why, pair[1]
+            if not isinstance(why, TooShort):
+                break
+    return _refused(plan, network, refusal or sizes.why_none_fits())
+
+
+def _streamed(network: Network) -> list[TensorId]:
+    """The outputs that read a series, less those that are the next value of a state."""
+    series = {each.graph.wrt for each in network.series}
+    states = [each.input for each in network.by_input if each.is_state]
+    first, *others = (output.tensor for output in network.outputs)
+    tensors = [first, *(t for t in others if network.tensor(t).shape not in states)]
+    return [t for t in tensors if any(network.by_input[i].reads.depends(t) for i in series)]
+
+
+def _refused(plan: Stream, network: Network, why: CannotStream) -> Stream:
+    if why.node is None and isinstance(why, TooShort):
+        problem = f"cannot tell whether it streams: {why.reason}"
+        raise SpecError(problem, fix="give a longer input, if it takes one")
+    if why.node is None:
+        return replace(plan, error=Unsolvable(f"cannot stream: {why.reason}", fix=why.fix))
+    node, kind = network.graph.nodes[why.node], network.fitted[why.node].layer.name
+    problem = f"cannot stream {node.name} ({kind}): {why.reason}"
+    error = Unsolvable(problem, node.place, "; or ".join(_fixes(network, why.node)) or None)
+    return replace(plan, blocked_by=node.name, error=error)
 
 
 def _fixes(network: Network, index: int) -> Iterator[str]:
     graph, time, made = network.graph, network.time or 0, TensorId(index)
     sources = list(filter(network.reads.depends, graph.nodes[index].sources))
+    for other in network.series if not sources else ():
+        if other.reads.depends(made):
+            name, letters = other.graph.input.name, re.sub("[^N]", "C", other.layout)
+            yield f"if {name} is given whole at the start, say so with --layout {name}={letters}"
     if sources and network.fields(made)[time].lookahead is None:
         yield from filter(None, advice_for(network, made, inf)[1:])
     last = network.reads.last_with_axis(sources[0], time) if sources else None
@@ -127,46 +157,35 @@ def _leading(network: Network, targets: Sequence[TensorId]) -> Network:
     return network if network in series else series[0]
 
 
-def _planned(plan: Stream, sizes: lengths.Lengths, targets: Sequence[TensorId]) -> Stream:
-    refusal: CannotStream | None = None
-    for times in _LONGER:
-        if (pair := sizes.pair(times * sizes.least)) is None:
-            break
-        lengths.need_same_layers(sizes.network, pair[0])
-        lengths.need_same_layers(*pair)
-        short, long = (Schedule(network, targets) for network in pair)
-        try:
-            steady, other = (steady_state(one, targets, sizes.period) for one in (long, short))
-        except TooShort as error:
-            if error.node is None:
-                list(lengths.assumptions(*pair, long.nodes))  # it may know the layer at fault
-            refusal = error
-            continue
-        assumed = list(lengths.assumptions(*pair, long.nodes))
-        need_same_stream(short, long, other, steady)
-        layers = list(_layers(long, steady))
-        return replace(
-            plan,
-            chunk=steady.chunk,
-            lookahead=steady.lookahead,
-            latency=steady.chunk + steady.lookahead,
-            first_chunk=steady.first_chunk,
-            start_lookahead=steady.first_chunk - steady.chunk,
-            chunks={
-                one.name: steady.steps[TensorId(index)]
-                for index, one in enumerate(long.network.graph.inputs)
-                if TensorId(index) in steady.steps
-            },
-            state_bytes=sum(layer.state_bytes for layer in layers),
-            listed_at=long.length if sizes.listed else None,
-            assumptions=[*long.network.graph.assumptions, *assumed],
-            layers=layers,
-        )
-    if refusal and refusal.node is None:
-        raise SpecError(
-            f"cannot tell whether it streams: {refusal.reason}", fix="give a longer input"
-        )
-    raise refusal or sizes.why_none_fits()
+def _planned(plan: Stream, sizes: lengths.Lengths, *pair: Network) -> Stream:
+    """From the network on a shorter and a longer input. Raises CannotStream."""
+    lengths.need_same_layers(*pair)
+    short, long = (Schedule(network, _streamed(network)) for network in pair)
+    assumed = chain(
+        lengths.assumptions(pair[0], pair[1], long.nodes), sizes.by_remainder(pair[0], long.nodes)
+    )
+    try:
+        steady, other = (steady_state(one, sizes.period) for one in (long, short))
+    except TooShort as why:
+        if why.node is None:
+            list(assumed)  # they raise if they know the layer at fault
+        raise
+    assumptions = [*long.network.graph.assumptions, *assumed]
+    need_same_stream(short, long, other, steady)
+    layers, inputs = list(_layers(long, steady)), enumerate(long.network.graph.inputs)
+    return replace(
+        plan,
+        chunk=steady.chunk,
+        lookahead=steady.lookahead,
+        latency=steady.chunk + steady.lookahead,
+        first_chunk=steady.first_chunk,
+        start_lookahead=steady.first_chunk - steady.chunk,
+        chunks={one.name: n for index, one in inputs if (n := steady.steps.get(TensorId(index)))},
+        state_bytes=sum(layer.state_bytes for layer in layers),
+        listed_at=long.length if sizes.listed else None,
+        assumptions=assumptions,
+        layers=layers,
+    )
 
 
 def _layers(schedule: Schedule, steady: Steady) -> Iterator[Kept]:

@@ -8,6 +8,7 @@ an output still to come will read.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -51,11 +52,12 @@ class Schedule:
         self.waits: list[Wait] = []
         self.carrying: dict[int, int] = {}  # the layers that carry a state, each with its time axis
         self._labels: dict[TensorId, Array] = {}  # the step of each element
-        self._series = [each for each in network.series if any(map(each.reads.depends, targets))]
+        rates = rates_of(network, targets)
+        self._series, self.targets = list(rates), targets
         self._matters = self._elements_behind(targets)
-        for each in self._series:
-            size = each.input_sizes[each.time or 0]
-            arrivals = -(np.arange(1, size + 1) * self.length // -size)
+        for each, rate in rates.items():
+            counts = np.arange(1, each.input_sizes[each.time or 0] + 1)
+            arrivals = -(counts * rate.denominator // -rate.numerator)
             axis = each.position_axes[each.time or 0]
             self._note(each.input_id, laid_along(arrivals, axis + 1, len(each.input) + 1))
         for made, links in self.run.links.items():
@@ -136,6 +138,19 @@ class Schedule:
             return list(route)
         self.carrying[made.node] = running[0].axis
         return [step for step in route if step is not running[0]]
+
+
+def rates_of(network: Network, targets: Sequence[TensorId]) -> dict[Network, Fraction]:
+    """Each series that the targets read, with its steps for each step of the leading one."""
+    rates, time = {}, network.time or 0
+    for each in (each for each in network.series if any(map(each.reads.depends, targets))):
+        # Their lengths may be a frame off, so the jumps tell more where there are any.
+        pairs = [
+            (each.fields(t)[each.time or 0].jump, network.fields(t)[time].jump) for t in targets
+        ]
+        lengths = Fraction(each.input_sizes[each.time or 0], network.input_sizes[time])
+        rates[each] = next((Fraction(a, b) for a, b in pairs if a and b), lengths)
+    return rates
 
 
 def is_attention(fitted: Fitted) -> bool:

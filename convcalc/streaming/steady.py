@@ -38,8 +38,9 @@ class Steady(NamedTuple):
     firsts: dict[tuple[int, TensorId], int]  # how many of those are the first steps, not the latest
 
 
-def steady_state(schedule: Schedule, targets: Sequence[TensorId], period: int) -> Steady:
+def steady_state(schedule: Schedule, period: int) -> Steady:
     """`period` is a shift of the input that moves all strided layers by whole steps."""
+    targets = schedule.targets
     middle = np.arange(schedule.length // 3, 2 * schedule.length // 3)
     _need_progress(schedule, targets, middle[[0, -1]])
     chunk = next((n for n in _chunks(period, len(middle) // 2) if _repeats(schedule, middle, n)), 0)

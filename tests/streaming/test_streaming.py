@@ -274,3 +274,31 @@ def test_the_series_need_not_be_the_first_input():
 
     plan = stream(Conditioned(2, 5, 3), [(1, 5), (1, 2, 64)])
     assert (plan.wrt, plan.latency) == ("x", 3)
+
+
+class Two(Wired):
+    def forward(self, x, y):
+        return self.run(x, y, *self.parts)
+
+
+def test_a_second_series_may_have_a_frame_more():
+    model = Two(lambda x, y, conv: conv(x) + y, nn.Conv1d(1, 2, 8, 4, 4))
+    assert stream(model, [(1, 1, 64), (1, 2, 17)]).chunks == {"x": 4, "y": 1}
+
+
+def test_a_cache_that_is_passed_in_and_returned_is_no_stream():
+    def run(x, cache, conv):
+        return conv(joined := torch.cat([cache, x], 2)), joined[..., -2:]
+
+    plan = stream(Two(run, nn.Conv1d(2, 2, 3)), [(1, 2, 32), (1, 2, 2)])
+    assert (plan.latency, plan.layers[-1].cache) == (1, 2)
+
+
+def test_padding_by_the_length_is_an_assumption():
+    assert "1 past a multiple of 2" in stream(["conv:k5,s2,tf_same"], (1, 1, 49)).assumptions[0]
+    assert stream(["conv:k5,s2,p2"], (1, 1, 49)).assumptions == []
+
+
+def test_a_table_of_positions_may_be_as_long_as_the_input():
+    model = Wired(lambda x, table: x + table.weight[:, : x.shape[2]], nn.Linear(48, 2))
+    assert stream(model, (1, 2, 48), layout="NCT").latency == 1

@@ -137,6 +137,9 @@ def split(joiner: Joiner, flow: Flow, step: Split) -> Flow:
         # As when `view` stands in for `transpose`: what looks like time now runs over others too.
         doubt = joiner.doubt(MIXED)
         flow = flow.changed(positions_in(role), lambda track: track.lost(doubt))
+    elif cuts and isinstance(role, Packed) and sizes == tuple(n for n, _ in role.factors[::-1]):
+        # It has the shape of a transpose, so these may be frames only by accident.
+        flow = flow.changed(positions_in(role), lambda track: track.doubted(joiner.doubt(MIXED)))
     for new in range(axis, axis + len(sizes)):
         if finer(flow.roles[new]) and flow.has_features(outside=range(new, new + 1)):
             flow = fused(joiner, flow, new)

@@ -74,7 +74,7 @@ _SHUFFLES = (*_FOURIER, "flip", "index_select", "sort", "topk")
 _COMPLEX_VIEWS: dict[str, Callable[[LayerLog, TensorId], TensorId]] = {
     "view_as_real": as_pairs,
     "view_as_complex": lambda log, x: log.add("sum", {"dim": -1}, x, stem="as_complex"),
-    "conj": lambda log, x: x,
+    "conj": lambda log, x: log.add(fallbacks.elementwise("conj"), {}, x),
 }
 
 

@@ -325,6 +325,16 @@ def test_a_vector_that_weighs_the_channels_is_no_series():
     assert convcalc.analyze(model, [(1, 2, 16), (1, 8)]).causal
 
 
+@pytest.mark.parametrize("after", ["", "conv:k1", "conv:k2,g4,causal", "upsample:2"])
+def test_a_reshape_in_place_of_the_transpose_back_behind_a_stride(after):
+    x = torch.rand(1, 2, 32, requires_grad=True)
+    nn.Conv1d(2, 4, 2, 2)(x).mT.reshape(1, 4, 16)[..., 0].sum().backward()
+    layers = [f"conv:4,k2,s2 transpose(1,2) linear:4 reshape(1,4,16) {after}"]
+    report = convcalc.analyze(layers, (1, 2, 32), layout="NCT")
+    assert report.causal is (False if after else None)
+    assert not after or report.reads([0])[0] == x.grad.any(1)[0].nonzero().flatten().tolist()
+
+
 def test_heads_merged_wrongly_behind_a_stride():
     def run(x, conv):
         heads = conv(x).mT.unflatten(2, (2, 2)).transpose(1, 2)

@@ -33,7 +33,7 @@ class Spot(NamedTuple):
     last: tuple[int, Fraction]  # the size and the jump of the last axis that it had to itself
     age: int = 0  # how many layers ago it last had a place
     regrown: bool = False  # an axis of the input's length was made while it had no place
-    torn: bool = False  # a reshape has spread it over a second axis, of the input's length
+    torn: bool = False  # a reshape has spread it over a second axis, of a length that it had
     rebuilt: bool = False  # it has moved to an axis that stood in for it
     adrift: bool = False  # that axis had no length that it ever had, so the jump is not known
     stand_in: Anchors | None = None
@@ -141,12 +141,10 @@ class Placer:
         long = [axis for axis in free if sizes[axis] == length]
         spot = self._stood_in(spot, position, long, ends, len(sizes))
         size, jump = spot.last
-        if spot.shown.kind in ("mixed", "lost") and len(spots) == 1 and not long:
-            # As when `view` stands in for `transpose` behind a stride.
-            alike = [axis for axis in free if sizes[axis] == size]
-            if len(alike) == 1:
-                stand_in = anchoring.along_axis(alike[0], size, len(sizes), jump)
-                return spot._replace(stand_in=stand_in)
+        # Behind a stride, `view` in place of `transpose` makes an axis of the position's last size.
+        alike = [axis for axis in free if sizes[axis] == size and len(spots) == 1]
+        if spot.shown.kind in ("mixed", "lost") and len(alike) == 1 and not long:
+            return spot._replace(stand_in=anchoring.along_axis(alike[0], size, len(sizes), jump))
         if not spot.shown.placed:
             return spot
         labels = spot.shown.labels()
@@ -155,9 +153,14 @@ class Placer:
         # Behind a mask, the axis along which the reads move is the one that holds the queries.
         if masked and own and others and own.isdisjoint(moving):
             return spot._replace(disputed=True)
-        if labels.max() + 1 != length and long and (spot.torn or others.intersection(long)):
-            rival = anchoring.along_axis(long[0], length, len(sizes), ONE)
-            return spot._replace(disputed=True, stand_in=None if long[1:] else rival)
+        for rivals, count, step in (long, length, ONE), (alike if spot.torn else [], size, jump):
+            if (
+                labels.max() + 1 not in (length, count)
+                and rivals
+                and (spot.torn or others & {*rivals})
+            ):
+                rival = anchoring.along_axis(rivals[0], count, len(sizes), step)
+                return spot._replace(disputed=True, stand_in=None if rivals[1:] else rival)
         return spot
 
     def _stood_in(self, spot: Spot, position: int, long: list[int], ends: Array, rank: int) -> Spot:
@@ -229,7 +232,8 @@ def _regrown(
 def _noted(spot: Spot, length: int, sizes: Sequence[int], reshaped: bool, was_cut: bool) -> Spot:
     """With what later layers need to know of this one. It `was_cut` if it lay on several axes."""
     axes, placed = spot.anchors.axes, spot.anchors.placed
-    torn = reshaped and any(sizes[axis] == length for axis in set(axes) - set(spot.own_axes))
+    beside = {sizes[axis] for axis in set(axes) - set(spot.own_axes)}
+    torn = reshaped and (length in beside or (spot.last[0] in beside and len(sizes) == 3))
     alone = spot.anchors.kind == "axis" and len(axes) == 1 and not spot.adrift
     last = (sizes[axes[0]], spot.anchors.jump) if alone else spot.last
     mended = alone and reshaped and was_cut and last == spot.last  # as when windows are put back
