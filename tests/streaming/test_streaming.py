@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convcalc
-from convcalc.streaming.planning import stream
+from convcalc import stream
 from tests.listed_models import Wired, attention, band, chunks
 from tests.streaming.streamer import Streamer
 
