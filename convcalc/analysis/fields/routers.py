@@ -12,6 +12,7 @@ from convcalc.analysis.layout import position_axes
 from convcalc.analysis.shapes import Fitted
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, TensorId
+from convcalc.shapes import per_sample
 
 
 class Routers:
@@ -35,17 +36,25 @@ class Routers:
     def _reach(self, tensors: Sequence[TensorId]) -> bool:
         return len(self.layouts) > 1 and any(tensor.node in self._reached for tensor in tensors)
 
-    def _axes_of_others(self, wrt: int, tensor: TensorId) -> list[int]:
-        axes = set()
+    def _axes_of_others(self, wrt: int, tensor: TensorId) -> list[int] | None:
+        axes, unsure = set(), False
+        sizes = per_sample(self.fitted[tensor.node].fit.shape)
         for other, layout in enumerate(self.layouts):
-            if other != wrt and position_axes(layout):
-                if other not in self._alone:
-                    self._alone[other] = self._routed(other, lambda tensor: [])
-                roles = self._alone[other].flows[tensor].roles
-                axes |= {axis for axis, role in enumerate(roles) if runs_over_positions(role)}
-        return sorted(axes)
+            if other == wrt or tensor.state or not position_axes(layout):
+                continue
+            if other not in self._alone:
+                self._alone[other] = self._routed(other, lambda tensor: [])
+            router = self._alone[other]
+            roles = router.flows[tensor].roles
+            held = {axis for axis, role in enumerate(roles) if runs_over_positions(role)}
+            # A position that was lost may be on another axis. Only its length then vouches for it.
+            if held and any(track.local is None for track in router.tracks[tensor]):
+                held = {axis for axis in held if sizes[axis] in router.lengths}
+                unsure |= not held
+            axes |= held
+        return None if unsure and not axes else sorted(axes)
 
-    def _routed(self, wrt: int, foreign: Callable[[TensorId], list[int]]) -> Router:
+    def _routed(self, wrt: int, foreign: Callable[[TensorId], list[int] | None]) -> Router:
         """Follow every fitted layer. Channels are told apart only if a first pass needs that."""
         shape, others = self.fitted[wrt].output.shape, OtherInputs(self._reach, foreign)
         for most_parts in (1, limits.CHANNEL_PARTS):

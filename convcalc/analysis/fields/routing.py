@@ -53,7 +53,8 @@ class OtherInputs(NamedTuple):
     """What a router may ask about the inputs that it does not follow."""
 
     reach: Callable[[Sequence[TensorId]], bool]  # whether any of the tensors depends on an input
-    axes: Callable[[TensorId], list[int]]  # those of a tensor that run over their positions
+    # Those of a tensor that run over their positions. None if there are some, but not known which.
+    axes: Callable[[TensorId], list[int] | None]
 
 
 class Router(Joiner):
@@ -69,7 +70,7 @@ class Router(Joiner):
     ) -> None:
         super().__init__(most_parts)
         self.others = others
-        self._meets_others = False  # this layer also reads what only another input gives
+        self.meetings: set[int] = set()  # the layers that also read what only another input gives
         axes, sizes = position_axes(layout), per_sample(shape)
         roots = [self.strands.root(sizes[axis]) for axis in axes]
         roles = [
@@ -103,7 +104,8 @@ class Router(Joiner):
         pairs = zip(sources, fit.routes, strict=True)
         links = [(s, route) for s, route in pairs if route is not None and self.flows[s].parts]
         apart = [source for source in sources if not self.flows[source].parts]
-        self._meets_others = bool(links and apart) and self.others.reach(apart)
+        if links and apart and self.others.reach(apart):
+            self.meetings.add(index)
         self._make(output, fit.shape, links, fitted)
         if masks and links:
             doubt = self.doubt(str(Masked.doubt))
@@ -129,7 +131,7 @@ class Router(Joiner):
         else:
             alone = len(read) == 1
             flow = self.merged([self._follow(flow, route, alone, fitted) for flow, route in read])
-        if self._meets_others:
+        if made.node in self.meetings:
             flow = self._spread_over_others(made, per_sample(shape), flow)
         self.flows[made] = flow
         for source, _ in links:
@@ -144,6 +146,8 @@ class Router(Joiner):
         """A summary that is merged into another input's steps has positions again: those steps."""
         gone = [p for p in self._by_time if not flow.holds(p)]
         foreign = self.others.axes(made) if gone else []
+        if foreign is None:
+            return self._lost(flow, MIXED, gone)
         axes = [axis for axis in foreign if sizes[axis] > 1 and not positions_in(flow.roles[axis])]
         if not axes:
             return flow
@@ -328,7 +332,9 @@ class Router(Joiner):
             flow = flow.changed([position], lambda t: t.collapsed().slid(index_map, strands))
         elif isinstance(index_map, Repeat):
             flow = flow.changed([position], lambda t: t.collapsed().rebuilt(strands.node))
-        elif isinstance(index_map, Dense) and (size == 1 or flow.flattened or self._meets_others):
+        elif isinstance(index_map, Dense) and (
+            size == 1 or flow.flattened or strands.node in self.meetings
+        ):
             flow = flow.changed([position], lambda t: t.collapsed().read_whole(1, strands))
         else:
             return flow.changed(

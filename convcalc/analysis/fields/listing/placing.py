@@ -89,20 +89,24 @@ class Placer:
                 anchors = anchoring.put(anchors, *place, sizes)
             spot = spot._replace(anchors=anchors)
             if not anchors.placed:
-                taken = _taken(spots, position)
-                free = [
-                    axis for axis in self._offered(made, fitted, routes[0]) if axis not in taken
-                ]
-                spot = _regrown(spot, length, free, routes, sizes)
+                offered, taken = self._offered(made, fitted, routes[0]), _taken(spots, position)
+                free = [axis for axis in offered or () if axis not in taken]
+                spot = _regrown(
+                    _unplaced(spot) if offered is None else spot, length, free, routes, sizes
+                )
             was_cut = all(old.anchors.axes[1:] for old in before[position])
             spots[position] = _noted(spot, length, sizes, fitted.layer.view, was_cut)
         return spots
 
-    def _offered(self, made: TensorId, fitted: Fitted, route: Route) -> list[int]:
-        """The axes along which the layer slides, or that run over another input's positions."""
+    def _offered(self, made: TensorId, fitted: Fitted, route: Route) -> list[int] | None:
+        """The axes along which the layer slides, or that run over another input's positions.
+
+        None if the latter are not known.
+        """
         same_axes = len(fitted.inputs[0].shape) == len(fitted.fit.shape) and not made.state
-        slid = list(slid_axes(fitted, route)) if same_axes else []
-        return slid + (self.router.others.axes(made) if fitted.inputs[1:] else [])
+        if same_axes and (slid := list(slid_axes(fitted, route))):
+            return slid
+        return self.router.others.axes(made) if made.node in self.router.meetings else []
 
     def _carried(self, spots: Sequence[Spot], routes: Sequence[Route], weighted: bool) -> Spot:
         """The spot of a layer's inputs together, moved as their elements move."""
