@@ -18,12 +18,14 @@ from pathlib import Path
 
 import torch
 import zoo_small
+from huggingface_hub import hf_hub_download
 from zoo_models import Entry, entries
 
 import convcalc
 
 FIGURES = ("output", "macs", "rf", "local_rf", "jump", "lookahead", "exact")
 EXPORTERS = {"script": False, "dynamo": True}
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 def compare(entry: Entry, folder: Path) -> dict[str, str]:
@@ -51,6 +53,13 @@ def compare(entry: Entry, folder: Path) -> dict[str, str]:
     return outcomes
 
 
+def piper_voice() -> str:
+    """A deployed file with sizes that depend on values. onnxruntime judges the rows before them."""
+    path = hf_hub_download("rhasspy/piper-voices", VOICE)
+    report = convcalc.analyze(path, size=50, vars={"nonzero": 50, "range": 300})
+    return "equal" if report.verify().agrees else "DIFFERS: see --verify"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -69,6 +78,9 @@ def main() -> int:
                 outcomes = compare(entry, options.keep or Path(scratch))
             print(f"{entry.name:30}", *(f"{k}: {v}" for k, v in outcomes.items()), flush=True)
             counts.update((name, text.partition(":")[0]) for name, text in outcomes.items())
+    if any(fnmatch("piper", name) for name in options.names):
+        print(f"{'piper':30}", outcome := piper_voice())
+        counts["piper", outcome.partition(":")[0]] += 1
     if not counts:
         parser.error("no model has such a name")
     print("", *(f"{name}: {n} {what}" for (name, what), n in sorted(counts.items())), sep="\n")

@@ -27,10 +27,11 @@ def open_source(source: Any) -> Origin:
         from convcalc.readers.torch import Model
 
         return Model(source)
-    if hasattr(source, "graph"):
+    if callable(getattr(source, "graph", None)):
         origin: Origin = source
         return origin
-    raise SpecError(f"cannot read a network from a {type(source).__name__}")
+    fix = "give the path of its .onnx file" if type(source).__module__.startswith("onnx") else None
+    raise SpecError(f"cannot read a network from a {type(source).__name__}", fix=fix)
 
 
 def is_onnx(path: str) -> bool:

@@ -79,11 +79,23 @@ def _is_mask(name: str, value: Value) -> bool:
 
 def _is_nan(low: Lowering, op: Op) -> TensorId:
     """An exported attention replaces the NaN of a row with no weights. That changes no read."""
-    after, made_by = low.only_reader(op, "Where"), low.log.entries[low.source(op[0]).node]
-    if after and after.input[2] == op[0].name and made_by.layer.function == "softmax":
-        low.absorbed[after.output[0]] = low.source(op[0])
+    after = low.only_reader(op, "Where")
+    if after and after.input[2] == op[0].name and _is_softmax(low, op[0]):
         return low.source(op[0])
     return pointwise("isnan", low, op)
+
+
+def _where(low: Lowering, op: Op) -> TensorId:
+    """It has no row if it only puts a constant in place of a softmax's NaN."""
+    condition, fill, kept = op[0], op[1], op[2]
+    is_fixed = not fill.live and np.broadcast_shapes(fill.shape, kept.shape) == kept.shape
+    if is_fixed and kept.live and condition.source == kept.source and _is_softmax(low, kept):
+        return low.source(kept)
+    return pointwise("where", low, op)
+
+
+def _is_softmax(low: Lowering, value: Value) -> bool:
+    return low.log.entries[low.source(value).node].layer.function == "softmax"
 
 
 def _clip(low: Lowering, op: Op) -> TensorId:
@@ -244,6 +256,7 @@ ARITHMETIC_RULES: dict[str, Rule] = {
     **{operator: partial(pointwise, name) for operator, name in POINTWISE.items()},
     **dict.fromkeys((*_REDUCTIONS, *_STATISTICS, *_OTHER_REDUCTIONS), _reduce),
     "IsNaN": _is_nan,
+    "Where": _where,
     "Clip": _clip,
     "Trilu": _triangle,
     "CumSum": _cumulative,

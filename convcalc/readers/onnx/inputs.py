@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from convcalc.readers.onnx.inference import sizes_of
 from convcalc.readers.onnx.naming import word
 from convcalc.shapes import Dim, Shape, shape_text
 
+# What a first axis is called if it is the batch, or if an exporter made its name up.
+_PLAIN = re.compile(r"(axis_)?(n|b|bs|none|\d*)|s\d+|unk_+\d+|.*dynamic.*", re.IGNORECASE)
+
 
 class Declared(NamedTuple):
     """An input as the file has it."""
@@ -24,11 +28,10 @@ class Declared(NamedTuple):
     sizes: Sequence[int | str] | None  # as `sizes_of` gives them, with names that `--set` takes
 
     def is_batch(self, axis: int) -> bool:
-        name = str((self.sizes or ())[axis]).lower()
-        lone = len(self.sizes or ()) == 1
-        return "batch" in name or (
-            axis == 0 and not lone and "seq" not in name and "time" not in name
-        )
+        names = [str(size).lower() for size in self.sizes or ()]
+        if any("batch" in name for name in names):
+            return "batch" in names[axis]
+        return axis == 0 and len(names) > 1 and bool(_PLAIN.fullmatch(names[0]))
 
     def open_axes(self) -> list[int]:
         """Those without a size, but for the batch."""
@@ -85,7 +88,28 @@ def named_sizes(declared: Sequence[Declared], inputs: Sequence[Input]) -> dict[s
     }
 
 
-def completed(
+def all_completed(
+    declared: Sequence[Declared],
+    inputs: Sequence[Input],
+    variables: Mapping[str, Dim],
+    sizes: Mapping[int, Shape],
+    place: Place,
+) -> list[Input]:
+    """`sizes` has those of some inputs, by index. The others follow the axes that they share."""
+    inputs, named = list(inputs), {**variables, **named_sizes(declared, inputs)}
+    for index, size in sizes.items():
+        inputs[index] = _completed(declared[index], inputs[index], named, size, place)
+    named |= named_sizes(declared, inputs)
+    if any(one.sized for one in inputs):
+        for index in sizes:
+            if not declared[index].open_axes():
+                problem = f"the input {declared[index].key} has no open axis for a size"
+                raise SpecError(problem, place, "give whole shapes with -i")
+    pairs = zip(declared, inputs, strict=True)
+    return [_completed(own, one, named, None, place) for own, one in pairs]
+
+
+def _completed(
     one: Declared, given: Input, named: Mapping[str, Dim], size: Shape | None, place: Place
 ) -> Input:
     """With `size` along the open axes that have none by name, and a batch of one."""
@@ -97,14 +121,16 @@ def completed(
         )
     shape = [named.get(dim, 1) if isinstance(dim, str) else dim for dim in one.sizes]
     axes = [axis for axis in one.open_axes() if one.sizes[axis] not in named]
-    if axes and (size is None or len(size) not in (1, len(axes))):
+    least = len(axes) if 0 in axes else 1  # a first axis may be a batch by another name
+    if axes and (size is None or len(size) not in (least, len(axes))):
         names = [one.sizes[axis] for axis in axes]
         example = ",".join("256" if axis in axes else str(n) for axis, n in enumerate(shape))
         by_name = "".join(f" --set {name}=256" for name in dict.fromkeys(names))
+        by_size = "--size 256 or " * (least == 1)
         raise NoInput(
             f"the input {one.key} is {one.text()}, which leaves its size open",
             place,
-            f"give one, as in --size 256 or -i {one.key}={example}" + f" or{by_name}" * all(names),
+            f"give one, as in {by_size}-i {one.key}={example}" + f" or{by_name}" * all(names),
         )
     for index, axis in enumerate(axes):
         shape[axis] = (size or ())[index % len(size or ())]

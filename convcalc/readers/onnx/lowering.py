@@ -34,6 +34,7 @@ class Lowering:
         self.absorbed: dict[str, TensorId] = {}  # results that an earlier node's layer gave too
         self._rows: dict[str, TensorId] = {}  # of fixed tensors
         self._widths: set[int] = set()  # the numbers of channels that layers have given
+        self._weights_in_nodes = False  # some exporters write Constant nodes, not initializers
         self._owners: dict[tuple[Any, ...], int] = {}
 
     def source(self, value: Value) -> TensorId:
@@ -46,7 +47,8 @@ class Lowering:
 
     def fixed(self, value: Value) -> TensorId:
         values, args = value.values, dict[str, Any](shape=value.shape)
-        learned = value.stored and value.is_float and not masks.is_mask(value)
+        is_weight = value.stored or (self._weights_in_nodes and self._per_channel(value))
+        learned = is_weight and value.is_float and not masks.is_mask(value)
         if values is not None and not learned and (values == values.flat[0]).all():
             args["value"] = value._replace(shape=(), values=values.reshape(-1)[:1]).number()
         entry, fit = self.log.draft("Parameter" if learned else "constant", args)
@@ -78,6 +80,7 @@ class Lowering:
             count = sum(map(prod, fit.weights.values()))
             self.footprints.owns(source.node, count, [weight for weight in weights if weight])
             self._owners.setdefault(key, source.node)
+            self._weights_in_nodes = not any(weight and weight.stored for weight in weights)
             self._widths.add(per_sample(fit.shape)[1 if fit.roles.startswith("NC") else -1])
         return source
 
@@ -88,8 +91,10 @@ class Lowering:
 
     def judged(self, value: Value) -> Value:
         """An unread weight with one entry for each channel is a scale or a bias, and no mask."""
-        per_channel = value.size in value.shape and value.size in self._widths
-        return value._replace(free=True) if value.stored and per_channel else value
+        return value._replace(free=True) if value.stored and self._per_channel(value) else value
+
+    def _per_channel(self, value: Value) -> bool:
+        return value.size in value.shape and value.size in self._widths
 
     def also_reading(self, name: str, source: TensorId, others: Sequence[Value | None]) -> TensorId:
         """`source`, marked as reading all of those `others` that are live."""

@@ -56,10 +56,12 @@ def kernel_zeros(weight: Value) -> Array | None:
     if weight.values is None:
         return None
     flat = weight.values.reshape(-1)
-    if flat[:_SAMPLE].all() and flat[-_SAMPLE:].all():
+    # A band or a triangle over positions empties a corner of a matrix, however little it hides.
+    cornered = weight.rank == 2 and not weight.values[np.ix_([0, -1], [0, -1])].all()
+    if not cornered and flat[:_SAMPLE].all() and flat[-_SAMPLE:].all():
         return None
     zeros: Array = weight.values == 0
-    by_design = zeros.mean() >= 1 / 4 or has_empty_tap(zeros)
+    by_design = cornered or zeros.mean() >= 1 / 4 or has_empty_tap(zeros)
     return zeros if by_design and not zeros.all() else None
 
 

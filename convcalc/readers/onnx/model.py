@@ -19,9 +19,10 @@ from convcalc.readers.onnx.walking import SHAPE_READERS, OpenShape, Walk, descri
 from convcalc.readers.ops.batch import Recording, with_free_batch
 from convcalc.readers.ops.log import Rejected
 from convcalc.readers.origin import Overrides
+from convcalc.readers.spec.inputs import index_of
 from convcalc.readers.spec.reading import Spec, extended
 from convcalc.readers.spec.settings import shape_of
-from convcalc.shapes import N, per_sample
+from convcalc.shapes import N, Shape, per_sample
 
 # Operators whose result has as many entries as the values of an input say.
 _COUNTING = ("NonZero", "NonMaxSuppression", "Compress", "Range", "Unique", "TopK")
@@ -52,14 +53,14 @@ class OnnxModel:
         }
         name = os.path.splitext(os.path.basename(self.place.file))[0]
         settings = settings._replace(name=name, frozen=True)
-        size = overrides.size
-        size = next(iter(size.values())) if isinstance(size, Mapping) else size
-        size = None if size is None else shape_of(size, scope, "size")
-        named = given | declaring.named_sizes(self.declared, settings.inputs)
-        inputs = [
-            declaring.completed(own, one, named, size, self.place)
-            for own, one in zip(self.declared, settings.inputs, strict=True)
-        ]
+        sizes: dict[int, Shape] = {}
+        if isinstance(overrides.size, Mapping):
+            for key, size in overrides.size.items():
+                sizes[index_of(key, settings.inputs)] = shape_of(size, scope, "size")
+        elif overrides.size is not None:
+            size = shape_of(overrides.size, scope, "size")
+            sizes = {i: size for i, own in enumerate(self.declared) if own.open_axes()}
+        inputs = declaring.all_completed(self.declared, settings.inputs, given, sizes, self.place)
         counts = {key: count for key, count in given.items() if isinstance(count, int)}
         graph = self._for_inputs(settings, counts, inputs)
         return extended(graph, overrides, scope) if overrides.layers else graph

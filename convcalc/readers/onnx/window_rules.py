@@ -9,6 +9,8 @@ from typing import Any
 
 from convcalc.graph import TensorId
 from convcalc.indexing.maps import Window
+from convcalc.layers.conv import spans, tf_same
+from convcalc.layers.declare import Args
 from convcalc.readers.onnx import masks
 from convcalc.readers.onnx.lowering import Lowering, Rule
 from convcalc.readers.onnx.values import NoRule, Op, Value
@@ -42,14 +44,12 @@ class _Sliding:
         self.sizes, self.kernel = op[0].shape[-rank:], kernel
         self.stride = op.get("strides", [1] * rank)
         self.dilation = op.get("dilations", [1] * rank)
-        self.spans = [d * (k - 1) + 1 for d, k in zip(self.dilation, kernel, strict=True)]
+        self.spans = spans(Args(**self.args()))
         self.auto_pad = op.get("auto_pad", "NOTSET")
         self.pads = _pairs(op.get("pads", [0] * 2 * rank))
         if self.auto_pad.startswith("SAME"):
-            self.pads = [
-                _halved(max(span - 1 - (size - 1) % stride, 0), self.auto_pad == "SAME_UPPER")
-                for size, span, stride in zip(self.sizes, self.spans, self.stride, strict=True)
-            ]
+            pads = map(tf_same, self.sizes, self.spans, self.stride)
+            self.pads = [(a, b) if self.auto_pad == "SAME_UPPER" else (b, a) for a, b in pads]
 
     def args(self) -> dict[str, Any]:
         return {"kernel_size": self.kernel, "stride": self.stride, "dilation": self.dilation}

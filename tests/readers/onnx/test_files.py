@@ -7,13 +7,15 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
+from onnx.numpy_helper import from_array
 from torch import nn
 
 import convcalc
 from tests.conftest import ROOT
-from tests.readers.onnx.building import export, node, save
+from tests.readers.onnx.building import FLOAT, export, node, save
 
 RANDOM = np.random.default_rng(0)
 
@@ -212,3 +214,95 @@ def test_no_damage_gives_a_traceback(tmp_path):
         except convcalc.Error:
             refused += 1
     assert 0 < refused < 400
+
+
+def run(path, **shapes):
+    feeds = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    return onnxruntime.InferenceSession(path).run(None, feeds)[0]
+
+
+def joined(path, second_length):
+    """A file that joins two inputs along their last axes."""
+    model = onnx.load(save(path, [node("Concat", "x,b", axis=2)], [1, 3, "length"]))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("b", FLOAT, [1, 3, second_length]))
+    onnx.save(model, path)
+    return path
+
+
+def test_a_size_goes_to_the_input_that_it_names(tmp_path):
+    path = joined(tmp_path / "a.onnx", "other")
+    real = run(path, x=(1, 3, 10), b=(1, 3, 50)).shape
+    assert convcalc.analyze(path, size={"b": 50, "x": 10}).output == real
+    for size, problem in [({"nosuch": 50}, "nosuch"), ({"x": 10}, "b is 1×3×other")]:
+        with pytest.raises(convcalc.Error, match=problem):
+            convcalc.analyze(path, size=size)
+    with pytest.raises(convcalc.Error, match="b has no open axis"):
+        convcalc.analyze(joined(tmp_path / "fixed.onnx", 7), size={"x": 10, "b": 50})
+    path = joined(tmp_path / "shared.onnx", "length")
+    assert convcalc.analyze(path, size={"b": 9}).output == run(path, x=(1, 3, 9), b=(1, 3, 9)).shape
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape"),
+    [(["T", "batch", 3], (100, 1, 3)), (["N", "batch", 3], (100, 1, 3)), (["frames", 3], (100, 3))],
+)
+def test_a_first_axis_is_not_always_the_batch(axes, shape, tmp_path):
+    path = save(tmp_path / "a.onnx", [node("MatMul", "x,w")], axes, w=weights(3, 4))
+    with pytest.raises(convcalc.Error, match="leaves its size open"):
+        convcalc.analyze(path)
+    assert convcalc.analyze(path, size=100).output == run(path, x=shape).shape
+
+
+@pytest.mark.parametrize(("length", "ahead"), [(16, 9), (16, 14), (1100, 1080)])
+def test_a_matrix_with_few_zeros_hides_reads(length, ahead, tmp_path):
+    matrix = np.triu(weights(length, length), -ahead)
+    path = save(tmp_path / "a.onnx", [node("MatMul", "x,w")], ["N", 1, length], w=matrix)
+    pulses = np.eye(length, dtype=np.float32)[:, None]
+    read = onnxruntime.InferenceSession(path).run(None, {"x": pulses})[0][:, 0, 0]
+    report = convcalc.analyze(path, layout="NCT")
+    assert not report.exact or report.reads([0]) == [np.flatnonzero(read).tolist()]
+
+
+def test_what_replaces_the_nan_of_a_softmax_is_read(tmp_path):
+    nodes = [
+        node("Softmax", "x", "shares", axis=1),
+        node("IsNaN", "shares", "nan"),
+        node("Conv", "x,w", "c", pads=[4, 4]),
+        node("Where", "nan,c,shares"),
+    ]
+    path = save(tmp_path / "a.onnx", nodes, [1, 3, 20], w=weights(3, 3, 9))
+    spoiled = np.ones((1, 3, 20), np.float32)
+    spoiled[0, 0, 10] = np.inf
+    session = onnxruntime.InferenceSession(path)
+    spoiled_twice = spoiled.copy()
+    spoiled_twice[0, 0, 14] = -np.inf
+    once, twice = (session.run(None, {"x": x})[0][0, 0, 10] for x in (spoiled, spoiled_twice))
+    assert np.isinf(once) and np.isnan(twice)
+    assert 14 in convcalc.analyze(path).reads([10])[0]
+
+
+def test_weights_in_constant_nodes_are_parameters(tmp_path):
+    conv = nn.Conv1d(3, 4, 3)
+    tensors = {"w": conv.weight, "b": conv.bias.view(1, 4, 1)}
+    nodes = [
+        onnx.helper.make_node("Constant", [], [name], value=from_array(one.detach().numpy()))
+        for name, one in tensors.items()
+    ]
+    path = save(
+        tmp_path / "a.onnx", [*nodes, node("Conv", "x,w", "c"), node("Add", "c,b")], [1, 3, 9]
+    )
+    assert convcalc.analyze(path).params == sum(one.numel() for one in conv.parameters())
+
+
+def test_a_loaded_model_is_asked_for_as_a_file(dynamic):
+    with pytest.raises(convcalc.Error, match="from a ModelProto") as caught:
+        convcalc.analyze(onnx.load(dynamic))
+    assert ".onnx file" in caught.value.fix
+
+
+def test_a_keras_export_has_the_names_of_its_layers():
+    """Keras 3.16 wrote it through tf2onnx: a U-Net of one level with three ways of upsampling."""
+    report = convcalc.analyze(ROOT / "tests/readers/onnx/keras_unet.onnx", size=32)
+    assert (report.layout, report.output) == ("NHWC", (1, 32, 32, 1))
+    assert report.row("separable_conv2d").rf == (8, 8)
+    assert report.verify().complete
