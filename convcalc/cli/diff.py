@@ -173,4 +173,6 @@ def diff(
     else:
         (difference.print_diff if form == "table" else difference.print_markdown)(result, labels)
     print_assumptions(result.assumptions)
+    if exit_code and keys and not result.differs and (result.undecided or result.undecided_layers):
+        raise SpecError("not all that --only names could be compared, so the check proves nothing")
     raise typer.Exit(int(bool(result.misfits) or (exit_code and result.differs)))

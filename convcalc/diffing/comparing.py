@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from convcalc.diffing.figures import Compared, figure_of
-from convcalc.diffing.layers import Pairing, changed_settings, settings_of
+from convcalc.diffing.figures import Compared, Figure, figure_of, why_none
+from convcalc.diffing.layers import Pairing, changed_settings, has_unknown_settings, settings_of
 from convcalc.errors import Error, ShapeError, SpecError, unknown
 from convcalc.keys import KEYS, keys_about
 from convcalc.library import analyze
@@ -28,7 +28,7 @@ class LayerChange(NamedTuple):
     change: Literal["added", "removed", "changed", "affected"]
     old: Row | None
     new: Row | None
-    settings: Sequence[str]  # the arguments that differ, and `type` and `from` if they do
+    settings: Sequence[str]  # the arguments that differ, and `type`, `values` and `from` if they do
     figures: Sequence[Compared]  # those that differ
 
     def to_dict(self) -> dict[str, Any]:
@@ -55,11 +55,18 @@ class Diff(Displayed):
         errors = zip(SIDES, (old.network.error(), new.network.error()), strict=True)
         self.misfits = {side: error for side, error in errors if error}
         self.layers: list[LayerChange] = []
+        self.undecided_layers: list[str] = []  # they seem alike, but have settings that are unknown
         compared: list[Compared] = []
         if not self.misfits:
             self._pairing = Pairing(old, new)
             if LAYERS in only or not only:
                 self.layers = list(self._layers(affected))
+                changed = {one.new.name for one in self.layers if one.new and one.settings}
+                self.undecided_layers = [
+                    str(row.name)
+                    for before, row in self._pairing.pairs
+                    if before and row and row.name not in changed and has_unknown_settings(row)
+                ]
             compared = list(self._figures(only))
         self.figures = [one for one in compared if one.differs]
         # The same bound on both sides, or no figure on either, does not make them equal.
@@ -96,13 +103,15 @@ class Diff(Displayed):
         keys = [key for key in _KEYS if key in only or not only]
         for key in keys:
             one = self._compared(old, new, key)
+            if only and (why := why_none(old, key)) and not one.differs:
+                one = Compared(key, Figure(unknown=why), Figure(unknown=why))
             repeats = key in ("inputs", "outputs") and key[:-1] in keys
             if not (repeats and len(one.old.entries) == len(one.new.entries) == 1):
                 yield one
-        for before, after in zip(old.outputs[1:], new.outputs[1:], strict=False):
+        for before, after in zip_longest(old.outputs[1:], new.outputs[1:]):
             for key in keys:
                 if key in _OUTPUT_KEYS:
-                    yield self._compared(before, after, key, str(after.name))
+                    yield self._compared(before, after, key, str((after or before).name))
 
     def _layers(self, affected: bool) -> Iterator[LayerChange]:
         for old, new in self._pairing.pairs:
@@ -141,6 +150,7 @@ class Diff(Displayed):
             "layers": [one.to_dict() for one in self.layers],
             "figures": [one.to_dict() for one in self.figures],
             "undecided": [one.to_dict() for one in self.undecided],
+            "undecided_layers": self.undecided_layers,
             "assumptions": self.assumptions,
         }
 

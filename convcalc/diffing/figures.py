@@ -12,13 +12,14 @@ from convcalc.report.report import Row
 from convcalc.report.values import Value, bare, value_at
 
 GUESSED, OPEN = "needs a layout", "needs an input"
+NO_RATE, NO_POSITIONS = "needs a rate", "has no position axis"
 
 
 class Figure(NamedTuple):
     """One side's figure. It has no entries where there is none, as for `rf_ms` with no rate."""
 
     entries: tuple[Value, ...] = ()  # for each axis or shape, or else a single one
-    unknown: str = ""  # why there is no figure to compare: GUESSED or OPEN
+    unknown: str = ""  # why there is no figure to compare
 
     @property
     def exact(self) -> bool:
@@ -58,11 +59,17 @@ class Compared(NamedTuple):
         return {"key": self.name, "old": old, "new": new, "exact": self.exact}
 
 
+def why_none(row: Row, key: str) -> str:
+    """Why the network has no such figure at all, if it has none."""
+    if KEYS[key].kind == "duration" and not row.network.rate:
+        return NO_RATE
+    timeless = row.network.time is None and not (key == "causal" and row.timed)
+    return NO_POSITIONS if KEYS[key].topic == "field" and timeless else ""
+
+
 def figure_of(row: Row | None, key: str) -> Figure:
     kind, topic = KEYS[key].kind, KEYS[key].topic
-    if row is None or (kind == "duration" and not row.network.rate):
-        return Figure()
-    if topic == "field" and row.network.time is None and not (key == "causal" and row.timed):
+    if row is None or why_none(row, key):
         return Figure()
     if row.lacks(key):
         return Figure(unknown=OPEN)

@@ -9,8 +9,8 @@ from typing import Any
 
 from convcalc.diffing.matching import Traits, matched
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Window
-from convcalc.indexing.steps import Along
+from convcalc.indexing.maps import IndexMap, Shuffled, Take, Window
+from convcalc.indexing.steps import Along, Opaque, Step
 from convcalc.report.report import Report, Row
 from convcalc.report.values import bare
 
@@ -30,10 +30,35 @@ def _inferred(row: Row) -> set[str]:
     return set(row.network.fitted[row.tensor.node].inferred)
 
 
-def _windows(row: Row) -> list[object]:
+def _steps(row: Row) -> list[Step]:
     routes = row.network.fitted[row.tensor.node].fit.routes
-    maps = [step.map for route in routes for step in route or () if isinstance(step, Along)]
-    return [one.key for one in maps if isinstance(one, Window)]
+    return [step for route in routes for step in route or ()]
+
+
+def _maps(row: Row, kind: type[IndexMap]) -> list[object]:
+    alongs = [step for step in _steps(row) if isinstance(step, Along)]
+    return [(step.axis, step.map.key) for step in alongs if isinstance(step.map, kind)]
+
+
+def has_unknown_settings(row: Row) -> bool:
+    """Whether it is an operation with no rule, whose arguments a reader does not keep."""
+    if row.kind != "layer" or row.network.fitted[row.tensor.node].layer.memory:
+        return False
+    return any(isinstance(step, Opaque) for step in _steps(row)) or bool(_maps(row, Shuffled))
+
+
+def _values_differ(old: Row, new: Row) -> bool:
+    """In what no argument holds: the indices taken, a fixed mask, or an operation's numbers."""
+    graphs = [row.network.graph for row in (old, new)]
+    before, after = graphs[0].nodes[old.tensor.node], graphs[1].nodes[new.tensor.node]
+    shapes = [
+        [row.network.fitted[one.node].output.shape for one in row.sources] or row.output
+        for row in (old, new)
+    ]
+    if old.kind != "layer" or shapes[0] != shapes[1] or graphs[0].exported != graphs[1].exported:
+        return False  # indices and masks follow the size, and each reader has its own checksums
+    fixed = all(one.checksum is not None and (one.sources or one.mask) for one in (before, after))
+    return _maps(old, Take) != _maps(new, Take) or (fixed and before.checksum != after.checksum)
 
 
 def changed_settings(old: Row, new: Row) -> list[str]:
@@ -42,14 +67,17 @@ def changed_settings(old: Row, new: Row) -> list[str]:
     ignored = _inferred(old) & _inferred(new)
     if old.network.graph.exported or new.network.graph.exported:
         ignored.add("inplace")  # ONNX has no such thing
-    if (windows := _windows(old)) and windows == _windows(new):
+    if has_unknown_settings(old):
+        ignored.add("shape")  # it is the output's, as torch gave it
+    if (windows := _maps(old, Window)) and windows == _maps(new, Window):
         # Such as padding="same" and padding=1, which are two spellings of one window.
         ignored |= {"padding", "stride"}
-    return [
+    changed = [
         name
         for name in before | after
         if before.get(name) != after.get(name) and name not in ignored
     ]
+    return changed or ["values"] * _values_differ(old, new)
 
 
 def _units(report: Report, other: Report) -> list[Row]:

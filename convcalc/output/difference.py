@@ -78,6 +78,7 @@ def _layer_text(row: Row | None, change: LayerChange) -> str:
         if other and other.kind == "layer" and settings_text(other) == words[-1]:
             values = settings_of(row)
             words += [f"{name}={values[name]}" for name in change.settings if name in values]
+        words += ["with other values"] * ("values" in change.settings and row is change.new)
     if "from" in change.settings or row.kind == "output":
         words.append("← " + ", ".join(map(row.network.graph.name_of, row.sources)))
     return " ".join(filter(None, words))
@@ -125,10 +126,13 @@ def _closing_lines(diff: Diff) -> Iterator[str]:
 
     for why, alike in groupby(sorted(diff.undecided, key=reason), key=reason):
         yield f"Not compared, as each side {why}: {in_words(map(named, alike))}."
+    if diff.undecided_layers:
+        yield f"Not compared, as their settings are not known: {in_words(diff.undecided_layers)}."
     if diff.misfits:
         yield "Nothing was compared."
     elif not diff.differs:
-        yield "No differences in the rest." if diff.undecided else "No differences."
+        partly = diff.undecided or diff.undecided_layers
+        yield "No differences in the rest." if partly else "No differences."
 
 
 def print_diff(diff: Diff, labels: Sequence[str] = ()) -> None:

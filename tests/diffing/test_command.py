@@ -38,6 +38,7 @@ def of_lines(old, new, input=(1, 2, 32), **keywords):
         ("conv:k3,same maxpool:2", "conv:k3,p1,name=renamed maxpool:2,s2", []),
         ("conv:k3,same", "conv:k3,causal", [("changed", "conv1", "padding")]),
         ("conv:k3", "Conv1d(2, 2, 3)", []),
+        ("ZeroPad2d((1,1,0,0))", "ZeroPad2d((0,0,1,1))", [("changed", "zeropad1", "padding")]),
         ("relu tanh add:from=input", "relu tanh add:from=relu1", [("changed", "add1", "from")]),
         ("relu tanh sigmoid", "relu tanh add:from=input sigmoid", [("added", "add1")]),
     ],
@@ -111,6 +112,50 @@ def test_exit_code(cli, tmp_path):
 
     other = SPEC.replace("relu", "gelu")
     assert [status(SPEC), status(other), status(other, "--only", "rf")] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("options", ["-i 1,2,32 --only rf_ms", "--only macs"])
+def test_a_named_key_that_cannot_be_compared_fails_the_check(cli, options):
+    sides = ["--old-layers", "conv:8,k3", "--new-layers", "conv:800,k9"]
+    result = cli("diff", *sides, *options.split(), "--exit-code")
+    assert result.returncode == 2
+    assert "Not compared, as each side needs" in result.stdout
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+UNLIKE = {
+    "a mask": (torch.tril, torch.triu),
+    "indices": (lambda x: x[:, [0, 1, 1]], lambda x: x[:, [1, 0, 0]]),
+    "an axis": (lambda x: x.flip(0), lambda x: x.flip(1)),
+    "a fill": (lambda x: x.masked_fill(x > 0, 0), lambda x: x.masked_fill(x > 0, 1)),
+    "no rule": (lambda x: x.sort(1)[0], lambda x: x.sort(1, descending=True)[0]),
+}
+
+
+@pytest.mark.parametrize("name", UNLIKE)
+def test_layers_with_other_results_never_pass_as_equal(name):
+    (old, new), x = map(Applying, UNLIKE[name]), torch.arange(256.0).view(2, 2, 8, 8)
+    assert not torch.equal(old(x), new(x))
+    result = convcalc.diff(old, new, input=x.shape, only="layers")
+    assert result.undecided_layers == ["sort1"] if name == "no rule" else result.differs
+    assert str(result) != "No differences."
+    if name != "a mask":  # whose constant has the input's size
+        larger = {"input": (2, 2, 9, 9)}
+        assert not convcalc.diff(old, old, input=x.shape, new=larger, only="layers").differs
+    assert not convcalc.diff(old, old, input=x.shape).differs
+
+
+def test_a_lost_output_differs_in_its_figures():
+    both, one = Applying(lambda x: (x.tanh(), x.relu())), Applying(torch.tanh)
+    assert convcalc.diff(both, one, input=(1, 2, 8), only="output").differs
 
 
 def test_a_side_that_does_not_fit(cli):
