@@ -33,6 +33,7 @@ _MOST = 2**32
 _GUESSES = 10  # after that many, it halves what is left
 _MOST_GROWTH = 64  # in one step, since a model may loop over its input
 _MISFITS_IN_A_ROW = 64
+_LAYERS_FITTED = 15_000  # a spec is quick to try, so its misfits may add up to so many layers
 
 
 def need_limits(expectations: Sequence[Expectation]) -> None:
@@ -152,6 +153,7 @@ class Search:
         self.points: list[Point] = []
         self.misfits: set[int] = set()
         self.proven = False  # whether the solver has said which sizes work
+        self.spare = 0 if scale.first.frozen else _LAYERS_FITTED // len(scale.first.nodes)
 
     def _at(self, value: int) -> Point | None:
         if value in self.misfits:
@@ -173,7 +175,7 @@ class Search:
 
     def _nearest(self, value: int, step: int, stop: int) -> Point | None:
         """The first that fits from `value` on, short of `stop`."""
-        for _ in range(_MISFITS_IN_A_ROW):
+        for _ in range(max(self.spare - len(self.misfits), _MISFITS_IN_A_ROW)):
             # A misfit may teach the scale its sizes, so it is asked anew each time.
             near = next(self.scale.values(value, step), stop)
             if (stop - near) * step <= 0:
@@ -182,6 +184,17 @@ class Search:
                 return point
             value = near + step
         return None
+
+    def _around(self, guess: int, low: int, high: int) -> Point | None:
+        """One between `low` and `high` that fits. Multiples of the given value are likely to."""
+        point = self._nearest(guess, -1, low) or self._nearest(guess + 1, 1, high)
+        multiple = max(guess // self.scale.start, low // self.scale.start + 1) * self.scale.start
+        return point or (self._at(multiple) if multiple < high else None)
+
+    def untried(self, low: int, high: int) -> bool:
+        """Whether some value between them might still fit."""
+        values = (one for one in self.scale.values(low + 1, 1) if one not in self.misfits)
+        return next(values, high) < high
 
     def _guess(self, low: int, high: int) -> int:
         """Where a power law through the last two points meets the limit."""
@@ -198,7 +211,7 @@ class Search:
         best = past = None
         low, high, guess = 0, _MOST + 1, self.scale.start
         while low + 1 < high:
-            point = self._nearest(guess, -1, low) or self._nearest(guess + 1, 1, high)
+            point = self._around(guess, low, high)
             if point is None:
                 high = guess
             elif point.within:
@@ -221,6 +234,13 @@ def largest(
         solution.past = f"at {_text(scale, past)}, " + in_words(
             f"{one.expectation.key} is {one.actual.partition(', which')[0]}" for one in missed
         )
+    if past and search.untried(best.value if best else 0, past.value):
+        least = f"at least {_text(scale, best)} and " if best else ""
+        problem = f"the largest {name} is {least}below {_text(scale, past)}"
+        raise SpecError(
+            f"{problem}; too few values fit for all of those to be tried",
+            fix="try the values that you know to fit, with the same --expect",
+        )
     if best is None:
         error = Network(scale.graph(scale.start)).error()
         why = solution.past or (error.problem if error else "none fits")
@@ -230,7 +250,9 @@ def largest(
         raise SpecError(f"{wanted} holds at any {name}, as far as {_MOST:,}")
     if unproven := next((one for one in outcomes(best.report, limits) if not one.passed), None):
         problem = f"the largest {name} is at most {_text(scale, best)}, where {unproven}"
-        raise SpecError(problem, fix="limit the layers before that operation, with --layer")
+        raise SpecError(
+            problem, fix="leave a margin below that, or limit other layers with --layer"
+        )
     network = best.report.network
     solution.value, solution.report, solution.layout = best.value, best.report, network.layout
     solution.size, solution.assumptions = (

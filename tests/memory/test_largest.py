@@ -87,6 +87,32 @@ def test_the_command(cli, arguments, status, text):
     assert text in result.stdout + result.stderr
 
 
+def tied(period, size):
+    layers = f"add:from=x+y,name=m conv:4,k{period},s{period} convt:1,k{period},s{period}"
+    return {"inputs": dict.fromkeys("xy", (1, 1, size)), "layers": [layers, "add:from=-1+m"]}
+
+
+@pytest.mark.parametrize(("size", "limit"), [(256, 100_000), (2560, 3000), (2560, 9000)])
+def test_sizes_that_lie_far_apart(size, limit):
+    found = convcalc.solve(tied(256, size), largest="size", expect=f"macs<={limit}")
+    assert found.value == limit // 8 // 256 * 256  # each step is read 4 times and written 4 times
+
+
+def test_a_gap_that_was_not_tried_gives_no_answer():
+    with pytest.raises(convcalc.SpecError, match="at least 100000 and below"):
+        convcalc.solve(tied(100_000, 100_000), largest="size", expect="macs<=1000000")
+
+
+def test_widths_that_lie_far_apart():
+    spec = {"input": [1, 8, 4], "vars": {"w": 256}, "layers": ["conv:w,k1 gn:256"]}
+    width = convcalc.solve(spec, largest="w", expect="params<=100000").value
+    fits, too_many = (
+        measured.weight_bytes(nn.Sequential(nn.Conv1d(8, w, 1), nn.GroupNorm(256, w))) // 4
+        for w in (width, width + 256)
+    )
+    assert fits <= 100_000 < too_many
+
+
 def test_a_variable():
     spec = {"input": [1, 10], "vars": {"width": 4}, "layers": ["linear:width"]}
     assert convcalc.solve(spec, largest="width", expect="params<=1000").value == 1000 // 11
