@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+# Each is one operator, whose tensors only the allocator sees.
+_FUSED = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
 def _addresses(tensors: Iterable[Any]) -> set[int]:
@@ -34,6 +38,14 @@ def saved_bytes(model: nn.Module, inputs: Sequence[Tensor]) -> int:
     return sum(storage.nbytes() for storage in saved.values())
 
 
+def allocated_bytes(run: Callable[[], Any]) -> int:
+    """The most that torch's allocator has handed out at once during a call without gradients."""
+    with torch.no_grad(), torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
 class _LiveTensors(TorchDispatchMode):
     """Counts each storage from the operator that makes it until torch frees it."""
 
@@ -43,6 +55,9 @@ class _LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         known = _addresses(tree_leaves((args, kwargs)))
+        if op.overloadpacket.__name__ in _FUSED:
+            inside = allocated_bytes(lambda: op(*args, **(kwargs or {})))
+            self.peak = max(self.peak, self.alive + inside)
         results = op(*args, **(kwargs or {}))
         for result in tree_leaves(results):
             if _addresses([result]) - known:
@@ -58,12 +73,6 @@ class _LiveTensors(TorchDispatchMode):
 
 def peak_bytes(model: nn.Module, inputs: Sequence[Tensor]) -> int:
     """The most that the inputs and the tensors of one pass without gradients hold at once."""
-    # Torch's fused transformer layer is one operator, which would hide all its tensors from us.
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad(), _LiveTensors(sum(one.nbytes for one in inputs)) as live:
-            model(*inputs)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    with torch.no_grad(), _LiveTensors(sum(one.nbytes for one in inputs)) as live:
+        model(*inputs)
     return live.peak

@@ -85,13 +85,15 @@ class _Pass:
         saved = self._saved(use, seen, inputs, output) if learns and seen.autograd else 0
         # Work of unknown cost may have gone on out of sight.
         hidden = rule is None and not fitted.fit.macs_exact
-        declared = rule is not None and seen.autograd is not None and not seen.keeps_more
+        declared = rule is not None and seen.autograd is not None
+        declared &= not (seen.keeps_more or use.keeps_more)
+        held = rule is not None or (seen.single and not hidden)
         weights = fitted.params * dtypes.ITEMSIZES[self.dtype]
         return LayerMemory(
             weights if seen.weight_bytes is None else seen.weight_bytes,
             peak,
             saved,
-            rule is not None or (seen.single and not hidden),
+            held and not (seen.holds_more or use.holds_more),
             declared or not (learns or seen.keeps_more),
         )
 
@@ -109,7 +111,7 @@ class _Pass:
             widest = max(read, key=lambda one: (one.floats, one.itemsize))
             output = output._replace(itemsize=widest.itemsize, floats=widest.floats)
         unlisted = {name: getattr(one, "operand", one) for name, one in seen.unlisted.items()}
-        train = self.graph.train
+        train = self.graph.train if seen.train is None else seen.train
         run = Run(fitted.args, train, inputs, output, routes, own, unlisted, seen.returns_more)
         use = fitted.layer.memory(run) if fitted.layer.memory else _UNKNOWN
         if use.dtype and not (seen.dtype or seen.output):

@@ -41,6 +41,8 @@ class Footprint(NamedTuple):
     made_weights: Sequence[Held] = ()  # computed in the run, as by a weight norm
     unlisted: Mapping[str, Any] = {}  # for `Run.unlisted`, with a Held for each tensor
     returns_more: bool = False
+    train: bool | None = None  # the mode that the call itself names, whatever the model's is
+    holds_more: bool = False  # in inference torch may run a fused kernel in its place
     keeps_more: bool = False  # work on weights alone came before it, and may keep tensors too
     autograd: bool | None = True  # False under no_grad; None where the model decides what to keep
 

@@ -102,6 +102,11 @@ def _keeps_input_and_a_step(run: Run) -> Use:
     return _keeps_either(run).plus(memory.own(run.input.bytes))
 
 
+def _softmax_memory(run: Run) -> Use:
+    """Asked for another dtype, it first casts its input."""
+    return Use((OUTPUT,), passing=run.output.bytes * (run.input.itemsize != run.output.itemsize))
+
+
 def _dropout_memory(run: Run, alike: slice = slice(0)) -> Use:
     """It multiplies by a mask of floats, which has no axes for those that are dropped `alike`."""
     if not (run.train and run.args.p):
@@ -215,9 +220,9 @@ _TYPES = [
             memory=keeps,
         )
         for name, keeps in (
-            ("Softmax", memory.KEEPS_OUTPUT),
+            ("Softmax", _softmax_memory),
             ("Softmin", lambda run: Use((OUTPUT,), passing=run.input.bytes)),
-            ("LogSoftmax", memory.KEEPS_OUTPUT),
+            ("LogSoftmax", _softmax_memory),
         )
     ),
     LayerType(

@@ -162,8 +162,30 @@ def _time_first(run: Run) -> list[int]:
     return [1, 0, 2] if run.args.batch_first and rank == 3 else list(range(rank))
 
 
+def _is_fused(run: Run, heads: int) -> bool:
+    """Whether inference takes torch's fast path for self-attention, which holds all the scores."""
+    args = run.args
+    extra = getattr(args, "add_bias_kv", False) or getattr(args, "add_zero_attn", False)
+    plain = args.batch_first and args.bias and len(run.input.sizes) == 3 and not extra
+    return bool(run.unlisted.get("fused", plain and heads % 2 == 0 and not run.train))
+
+
 def _attention_use(run: Run, heads: int, source: int = 0) -> Use:
     """Of the first input attending to input `source`, short of what the projections read."""
+    use, x = _unfused_use(run, heads, source), run.input
+    if source or not _is_fused(run, heads):
+        return use
+    length, masked = x.sizes[1], _is_masked(run.args)
+    scores = x.bytes_without(slice(-1, None)) * heads * length
+    if run.unlisted.get("need_weights"):  # they outlast the scores' use, or are themselves a result
+        scores = x.bytes + (scores if run.unlisted["average_attn_weights"] else x.bytes)
+    # A masked softmax makes a second matrix, and the mask is spread out to one of booleans.
+    scores += masked * (scores + scores // x.itemsize)
+    mask = masked * length * length * (x.itemsize + 1)
+    return use._replace(passing=max(5 * x.bytes, 2 * x.bytes + scores) + mask)
+
+
+def _unfused_use(run: Run, heads: int, source: int) -> Use:
     x, other, args, given = run.input, run.inputs[source], run.args, run.unlisted
     queries, keys = x.bytes_without(slice(-1, None)) * heads, other.sizes[_time_first(run)[0]]
     projected, dropout = x.bytes + 2 * other.bytes, bool(run.train and args.dropout)
@@ -177,6 +199,7 @@ def _attention_use(run: Run, heads: int, source: int = 0) -> Use:
         scaled = x.bytes + other.bytes * (not given.get("need_weights"))
         use = unfused_attention(projected, queries * keys, dropout)
         saved = scaled + x.bytes * (not source)
+        use = use._replace(passing=max(use.passing, 2 * projected))
         return use.plus(Use(saved=saved, passing=masking.passing - x.bytes))
     use = Use(saved=projected + x.bytes + queries, passing=2 * projected - x.bytes)
     return use if given.get("is_causal") else use.plus(masking)
@@ -190,7 +213,7 @@ def _projected(run: Run, key: int) -> Use:
 
 def _attention_memory(run: Run) -> Use:
     use = _attention_use(run, run.args.num_heads)
-    use = use.plus(_projected(run, 0)._replace(passing=0))
+    use = memory.unless_frozen(run, use.plus(_projected(run, 0)._replace(passing=0)))
     return use._replace(strides=strides.dense(run.output.sizes, _time_first(run)))
 
 
@@ -205,7 +228,10 @@ def _transformer_memory(run: Run) -> Use:
     use = use.plus(_projected(run, 1)) if run.inputs[1:] else use
     saved = blocks * ((2 + dropout) * x.bytes + 2 * rows) - x.bytes
     saved += inner * (1 + (args.activation == "gelu") + dropout * (1 + (args.activation == "relu")))
-    passing = max((2 + dropout) * inner, *(one.passing for one in attentions))
+    fused = blocks == 2 and _is_fused(run, args.nhead)  # its activation then works in place
+    passing = max(
+        inner + x.bytes if fused else (2 + dropout) * inner, *(one.passing for one in attentions)
+    )
     passing += x.bytes * args.norm_first
     return Use(use.kept, use.saved + saved + sum(one.saved for one in attentions), passing)
 

@@ -15,6 +15,7 @@ from convcalc.indexing.steps import Route
 from convcalc.indexing.strides import Strides
 
 OUTPUT = "output"
+NEGLIGIBLE = 100  # a tensor may go uncounted if it is less than one part in so many of the rest
 
 
 class Operand(NamedTuple):
@@ -73,6 +74,8 @@ class Use(NamedTuple):
     shares: bool = False  # the output lies in the first input's storage
     strides: Strides | None = None  # of the output, unless it is contiguous
     dtype: str | None = None  # of the output, where that does not follow from the inputs
+    holds_more: bool = False  # `passing` is only a lower bound
+    keeps_more: bool = False  # and so is what it keeps
 
     def plus(self, other: Use) -> Use:
         """With another part of the same layer, whose tensors are alive at the same time."""
@@ -91,6 +94,11 @@ def keeps(*kept: int | str) -> Rule:
 
 
 KEEPS_NOTHING, KEEPS_INPUT, KEEPS_OUTPUT = keeps(), keeps(0), keeps(OUTPUT)
+
+
+def unless_frozen(run: Run, use: Use) -> Use:
+    """For a layer of several parts, which keep less in unknown ways once its weights are frozen."""
+    return use if run.learns else use._replace(kept=(), saved=0, keeps_more=True)
 
 
 def own(size: int) -> Use:

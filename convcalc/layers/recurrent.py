@@ -102,6 +102,9 @@ def _lstm_cell_in_torch(backend: Backend, args: Args, x: Any, *states: Any) -> A
     return backend.module()(x, states)[0] if states else _in_torch(backend, args, x)
 
 
+_MANY_STEPS = 32
+
+
 def _workspace(length: int, batch: int, features: int, hidden: int) -> int:
     """What oneDNN keeps of an LSTM in float32. Rows fill cache lines, and arrays fill pages."""
 
@@ -136,12 +139,15 @@ def _memory(gates: int, run: Run) -> Use:
     else:
         # The gates, a few steps between them, and the state.
         each = hidden * (1 if gates == 1 else 7) + projected
-        saved = args.num_layers * directions * (steps * each + batch * hidden) * size
+        first = batch * hidden * (gates == 1)
+        saved = args.num_layers * directions * (steps * each + first) * size
         saved += (args.num_layers - 1) * between * (1 + dropped)
         # A copy of the input is gone by the time that the steps are stacked.
         waiting = between * (directions + (args.num_layers > 1))
         passing = steps * gates * hidden * size + max(waiting - use.passing, -between)
-    use = use.plus(Use(saved=saved, passing=passing))
+    use = memory.unless_frozen(run, use.plus(Use(saved=saved, passing=passing)))
+    # Left out are the tensors of one step, and what one direction leaves to the other.
+    use = use._replace(holds_more=not fused and (directions > 1 or length < _MANY_STEPS))
     return use._replace(strides=strides.dense(run.output.sizes, order))
 
 
@@ -197,10 +203,9 @@ def _cell_memory(gates: int, run: Run) -> Use:
     state = run.output.bytes
     use = Use(tuple(range(len(run.inputs)))).plus(memory.own(state * (len(run.inputs) == 1)))
     if gates == 1:
-        return use.plus(Use((OUTPUT,), passing=2 * state))
-    return use.plus(
-        Use(saved=state * (5 if gates == 4 else 6), passing=(2 * gates - 2 * (gates == 4)) * state)
-    )
+        return memory.unless_frozen(run, use.plus(Use((OUTPUT,), passing=2 * state)))
+    saved = state * (5 if gates == 4 else 6)
+    return memory.unless_frozen(run, use.plus(Use(saved=saved, passing=6 * state)))
 
 
 def _cell_type(name: str, gates: int, *params: Param) -> LayerType:

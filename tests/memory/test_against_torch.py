@@ -89,7 +89,72 @@ def test_recurrence_and_attention(layer, batch_first, train):
     shape = (4, 40, 32) if batch_first else (40, 4, 32)
     model, x = module_of(line, shape, train), torch.randn(shape)
     for source in ([line], model):
-        assert_measured(convcalc.analyze(source, shape, train=train), model, x, 0.03, 0.1)
+        assert_within(convcalc.analyze(source, shape, train=train), model, x, allocator=True)
+
+
+def assert_within(report, model, x, allocator=False):
+    """Each figure is as near as is promised, or else it is marked and no more than the truth."""
+    # Watching the operators makes a recurrent layer add its bias in a copy.
+    if allocator and any(
+        getattr(one, "mode", "") in ("GRU", "RNN_TANH") or getattr(one, "proj_size", 0)
+        for one in model.modules()
+    ):
+        peak = x.nbytes + measured.allocated_bytes(lambda: model(x))
+    else:
+        peak = measured.peak_bytes(model, [x])
+    saved = measured.saved_bytes(model, [x])
+    assert report.weight_bytes == measured.weight_bytes(model)
+    assert (
+        0.9 * peak * report.peak_exact
+        <= report.peak_bytes
+        <= peak * (1.1 if report.peak_exact else 1.01)
+    )
+    assert (
+        0.95 * saved * report.saved_exact
+        <= report.saved_bytes
+        <= saved * (1.05 if report.saved_exact else 1.01)
+    )
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its recurrent layers keep more")
+@pytest.mark.parametrize("seed", range(40))
+def test_recurrence_step_by_step(seed):
+    pick = random.Random(seed).choice
+    hidden, first, steps, batch = pick([8, 32, 128]), pick([0, 1]), pick([2, 32, 64]), pick([1, 3])
+    kind, more = pick([("GRU", ""), ("RNN", ""), ("LSTM", f",proj_size={hidden // pick([2, 8])}")])
+    options = f"{pick([1, 2, 3])},batch_first={bool(first)}{more}"
+    options += f",bidirectional={pick([False, False, True])}"
+    shape = (*(steps, batch)[:: -1 if first else 1], pick([4, 16, 200]))
+    line = f"{kind}({shape[-1]},{hidden},{options})"
+    report, model = convcalc.analyze([line], shape), module_of(line, shape, False)
+    assert_within(report, model, torch.randn(shape), allocator=True)
+    assert report.peak_exact or steps == 2 or "bidirectional=True" in line
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its attention keeps more")
+@pytest.mark.parametrize("steps", [4, 256])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "MultiheadAttention(32,4",
+        "MultiheadAttention(32,1",
+        "TransformerEncoderLayer(32,4,32",
+        "TransformerEncoderLayer(32,4,1024,activation='gelu',norm_first=True",
+        "TransformerEncoderLayer(32,4,1024,bias=False",
+    ],
+)
+def test_the_fast_path_of_attention_against_the_allocator(layer, causal, steps):
+    line, x = f"{layer},batch_first=True,causal={causal})", torch.randn(3, steps, 32)
+    model = module_of(line, x.shape, False)
+    spec, recorded = (convcalc.analyze(source, x.shape) for source in ([line], model))
+    peak = x.nbytes + measured.allocated_bytes(lambda: model(x))
+    assert spec.peak_exact
+    assert recorded.peak_exact or causal
+    if "32,1" not in layer and "bias" not in layer:  # the others have a workspace in their kernel
+        assert spec.peak_bytes == pytest.approx(peak, rel=0.02)
+    assert_within(spec, model, x)
+    assert_within(recorded, model, x)
 
 
 def test_every_layer_type_says_what_it_keeps():
@@ -177,6 +242,70 @@ def test_an_unknown_is_a_bound_that_proves_only_its_side(name):
         report.expect("saved_bytes<=1GiB")
     with pytest.raises(convcalc.SpecError, match="keeps for backward is not known"):
         report.get("saved_bytes")
+
+
+class Behind(nn.Module):
+    """A function of a module and of a linear layer's output."""
+
+    def __init__(self, function, module=None):
+        super().__init__()
+        self.first, self.function, self.module = nn.Linear(16, 16), function, module
+
+    def forward(self, x):
+        return self.function(self.module, self.first(x))
+
+
+def turned_on_again(_, x):
+    with torch.no_grad(), torch.enable_grad():
+        return x.tanh().exp().sin()
+
+
+def autocast(module, x):
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        return module(x)
+
+
+def frozen(module, *names):
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(bool(names) and name not in names)
+    return module
+
+
+def attention(**options):
+    module = nn.MultiheadAttention(16, 4, batch_first=True)
+    return Behind(lambda module, x: module(x, x, x, **options)[0], module)
+
+
+EXACT = {
+    "a cast weight": Behind(
+        lambda m, x: F.linear(x, m.weight.to(x.dtype)), nn.Linear(16, 64, bias=False).bfloat16()
+    ),
+    "live dropout": Behind(lambda _, x: F.dropout(x)),
+    "a new leaf": Behind(lambda _, x: x.detach().requires_grad_().tanh().exp()),
+    "a softmax that casts": Behind(lambda _, x: (x @ x.mT).bfloat16().softmax(-1, torch.float32)),
+    "attention's weights": attention(),
+    "those of each head": attention(average_attn_weights=False),
+}
+MAY_BE_BOUNDS = {
+    "autocast": Behind(autocast, nn.Linear(16, 16)),
+    "enable_grad": Behind(turned_on_again),
+    "only a bias learns": Behind(lambda m, x: m(x), frozen(nn.Linear(16, 16), "weight")),
+    "a frozen GRU": Behind(lambda m, x: m(x.mT[..., :16])[0], frozen(nn.GRU(16, 32))),
+    "frozen attention": Behind(lambda m, x: m(x, x, x)[0], frozen(nn.MultiheadAttention(16, 2))),
+    "a number's power": Behind(lambda _, x: 2**x),
+    "a number's quotient": Behind(lambda _, x: torch.div(1, x)),
+    "many indices": Behind(lambda _, x: x[:, torch.arange(64).repeat(8)]),
+    "padded attention": attention(key_padding_mask=torch.arange(64).expand(3, 64) > 50),
+    "no padding": attention(key_padding_mask=torch.zeros(3, 64).bool(), need_weights=False),
+}
+
+
+@pytest.mark.parametrize("name", [*EXACT, *MAY_BE_BOUNDS])
+def test_a_figure_is_right_or_marked(name):
+    model, x = (EXACT | MAY_BE_BOUNDS)[name].eval(), torch.randn(3, 64, 16)
+    report = convcalc.analyze(model, x.shape)
+    assert_within(report, model, x)
+    assert (report.peak_exact and report.saved_exact) or name in MAY_BE_BOUNDS
 
 
 def test_frozen_weights_need_nothing_kept():

@@ -56,6 +56,14 @@ def test_padding_by_another_layer_counts_and_copies_of_the_input_do_not():
     assert not notes(["Conv2d(1,1,3,padding=1,padding_mode='replicate')"], (1, 1, 1, 1))
 
 
+def test_copies_of_padding_and_of_the_input_are_not_wasted():
+    conv = nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect")
+    model = nn.Sequential(nn.ZeroPad2d(1), conv)
+    model(torch.ones(1, 1, 1, 1)).sum().backward()
+    assert conv.weight.grad.all()
+    assert not notes(model, (1, 1, 1, 1))
+
+
 def test_shared_weights_may_matter_elsewhere():
     conv = nn.Conv2d(1, 1, 3, padding=1)
     assert not notes(nn.Sequential(conv, nn.AdaptiveAvgPool2d(1), conv), (1, 1, 8, 8))

@@ -59,7 +59,7 @@ def _only_pads(fitted: Fitted, window: Window) -> bool:
 
 
 def _through(pad: Window | None, window: Window) -> Window:
-    if pad is None:
+    if pad is None or pad.size_out != window.size_in:  # the convolution first pads with copies
         return window
     left, right = pad.left + window.left, pad.right + window.right
     return Window(pad.size_in, window.kernel, window.stride, window.dilation, left, right)

@@ -76,7 +76,8 @@ def elementwise(name: str, function: Function | None = None) -> LayerType:
 
     if function and function.name in _CONDITIONS:
         return recorded(name, rule, keeps=partial(_selection_memory, function))
-    return recorded(name, rule, keeps=partial(function_memory, name) if name in FUNCTIONS else None)
+    ruled = name in FUNCTIONS and name not in ("pow", "div")  # their rules take a tensor first
+    return recorded(name, rule, keeps=partial(function_memory, name) if ruled else None)
 
 
 _CONDITIONS = {"where": 0, "masked_fill": 1}  # which operand chooses
@@ -106,7 +107,12 @@ def taken(name: str, axis: int, indices: tuple[int, ...]) -> LayerType:
         step = Along(axis, Take(call.size(axis), indices))
         return Fit(with_axis(call.shape, axis, len(indices)), ([step],))
 
-    return recorded(name, rule, keeps=memory.KEEPS_NOTHING)._replace(function="copy")
+    def keeps(run: Run) -> Use:
+        """Indices are kept, and cost nothing only if they are a buffer. A few do not matter."""
+        many = 8 * len(indices) * memory.NEGLIGIBLE > run.output.bytes
+        return Use(keeps_more=many and name != "flip")
+
+    return recorded(name, rule, keeps=keeps)._replace(function="copy")
 
 
 def reduction(name: str) -> LayerType:

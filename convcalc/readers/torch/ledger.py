@@ -11,21 +11,28 @@ from weakref import ref
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 
 from convcalc.graph import TensorId
 from convcalc.graph.footprints import Footprint, Held, Moment
-from convcalc.layers.memory import Operand
+from convcalc.layers.memory import NEGLIGIBLE, Operand
 from convcalc.readers.ops.log import LayerLog
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.operators import COPIES, OpCall, reads_only_shapes
 from convcalc.readers.torch.tensors import Tracker, tensors_in
 
 # The arguments of attention that decide what it keeps, and that its row may leave out.
-_UNLISTED = ("key", "value", "attn_mask", "dropout_p", "need_weights", "is_causal")
+_UNLISTED = (
+    "key",
+    "value",
+    "attn_mask",
+    "dropout_p",
+    "is_causal",
+    "need_weights",
+    "average_attn_weights",
+)
 # Operations that read no input have no row, and so no rule. These keep at most a few indices.
 _KEEPING_NO_VALUES = (*COPIES, "embedding", "index", "cat", "stack", "repeat", "_weight_norm")
-_NEGLIGIBLE = 100  # what others keep is ignored if they make less than one part in so many
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 
 
@@ -138,16 +145,25 @@ class Ledger:
             return
         attends = "dropout_p" in call.sig.arguments
         unlisted = {name: getattr(call.named, name, None) for name in _UNLISTED if attends}
+        *_, caller, module = None, *(one.module for one in self.log.stack)
+        may_fuse, masks = _may_fuse(module), ("attn_mask", "key_padding_mask")
+        # Whether a mask allows the fast path depends on its dtype, which is lost by now.
+        fused = may_fuse and "need_weights" in call.sig.arguments and call.named.self.dim() == 3
+        fused &= all(getattr(call.named, name, None) is None for name in masks)
+        unlisted |= {"fused": fused} if attends else {}
+        in_place = call.sig.name in ("relu", "gelu") and any(map(_is_one_kernel, (caller, module)))
         self._stamp(
             Footprint(
                 single=not call.sig.composite,
-                moment=Moment(before, self.alive, self._earlier),
+                moment=Moment(before, before if in_place else self.alive, self._earlier),
                 unlisted={
                     name: self._held(value) if isinstance(value, Tensor) else value
                     for name, value in unlisted.items()
                 },
                 returns_more=len(results) > 1,
-                keeps_more=self._from_weights * _NEGLIGIBLE > self.alive,
+                train=getattr(call.named, "training", getattr(call.named, "train", None)),
+                holds_more=may_fuse and not fused,
+                keeps_more=self._from_weights * NEGLIGIBLE > self.alive,
                 autograd=autograd,
             )
         )
@@ -163,11 +179,19 @@ class Ledger:
             )
             if weights := self._weights.pop(index, None):
                 made = [self._held(weight) for weight in weights if id(weight) in self._made]
-                footprint = with_weights(footprint, weights)._replace(
-                    frozen=not any(map(self._learns, weights)), made_weights=made
+                learning = set(map(self._learns, weights))
+                footprint = with_weights(footprint, map(self._stored, weights))._replace(
+                    frozen=True not in learning, made_weights=made
                 )
+                if len(learning) > 1 and footprint.autograd:  # no rule knows partly frozen layers
+                    footprint = footprint._replace(autograd=None)
             entries[index] = entries[index]._replace(footprint=footprint)
         self._done = len(entries)
+
+    def _stored(self, weight: Tensor) -> Tensor:
+        """The parameter itself, where the layer got a cast or another function of it."""
+        behind = self.tracker.value(weight).root.learned.values()
+        return next((one for one in behind if one.numel() == weight.numel()), weight)
 
     def _place(self, tensor: Tensor, operands: Sequence[Tensor], learns: bool) -> None:
         if any(tensor is operand for operand in operands):
@@ -185,7 +209,9 @@ class Ledger:
 
     def _learns(self, tensor: Tensor) -> bool:
         if made := self._made.get(id(tensor)):
-            return made.learns or bool(made.storage and made.storage.learns)
+            return made.learns or bool(
+                made.storage and (made.storage.learns or tensor.requires_grad)
+            )
         return tensor.requires_grad
 
     def _held(self, tensor: Tensor) -> Held:
@@ -205,7 +231,7 @@ class Ledger:
     def _autograd(self) -> bool | None:
         """As `Footprint.autograd`. A custom Function and a checkpoint keep what they like."""
         if self._no_grad or torch.is_inference_mode_enabled() > self._in_inference:
-            return False
+            return None if self._switched else False
         if self._switched or not (self._in_inference or internals.is_forward_grad_enabled()):
             return None
         frame: FrameType | None = sys._getframe(1)
@@ -216,6 +242,28 @@ class Ledger:
 
 def with_weights(footprint: Footprint, weights: Iterable[Tensor]) -> Footprint:
     return footprint._replace(weight_bytes=sum(w.numel() * w.element_size() for w in weights))
+
+
+def _may_fuse(module: Any) -> bool:
+    """Whether it is attention that has a fast path in inference. A recording never takes that."""
+    return (
+        isinstance(module, nn.MultiheadAttention)
+        and torch.backends.mha.get_fastpath_enabled()
+        and not (module.training or module.add_zero_attn or torch.is_autocast_enabled())
+        and bool(module.batch_first and module.num_heads % 2 == 0)
+        and module.in_proj_bias is not None
+        and module.bias_k is None
+    )
+
+
+def _is_one_kernel(module: Any) -> bool:
+    """Whether it is an encoder layer that inference runs whole, with its activation in place."""
+    return (
+        getattr(type(module), "forward", None) is nn.TransformerEncoderLayer.forward
+        and _may_fuse(module.self_attn)
+        and bool(module.activation_relu_or_gelu)
+        and not any(one._forward_hooks or one._forward_pre_hooks for one in module.modules())
+    )
 
 
 def _has_gradients(tensor: Tensor) -> bool:
