@@ -114,7 +114,7 @@ def figures(report):
     if report.network.graph.frozen:  # a spec cannot say how long a model's code holds a tensor
         for row in (whole, *whole["layers"], *whole["blocks"], *whole["outputs"]):
             for inner in (row, *row.get("outputs", ())):
-                inner |= {"peak_bytes": None, "saved_bytes": None}
+                inner |= dict.fromkeys(("peak_bytes", "peak_exact", "saved_bytes", "saved_exact"))
     return whole | {"blocks": [block | {"type": None} for block in whole["blocks"]]}
 
 
