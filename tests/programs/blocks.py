@@ -460,6 +460,7 @@ SIDE_INPUTS = [
           side=("NT", "t,", "bool")),
     Block("masked keys", LAST, MASK + QKV + """
           seen = seen & ({side}[:, None, None] | (back == 0))
+          v = v + i[:, None].sin()  # among equal values, a mask would change nothing
           x = F.scaled_dot_product_attention(q, k, v, seen).transpose(1, 2).flatten(2)""",
           side=("NT", "t,", "bool"), mask=MASKS[1:5]),
     Block("second ids", LAST, "x = x + <<nn.Embedding(50, {c})>>({side})",

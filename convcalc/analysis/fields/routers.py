@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from convcalc import limits
 from convcalc.analysis.fields.flows import runs_over_positions
 from convcalc.analysis.fields.routing import OtherInputs, Router
-from convcalc.analysis.layout import position_axes
+from convcalc.analysis.layout import position_axes, rival_layouts
 from convcalc.analysis.shapes import Fitted
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, TensorId
@@ -33,6 +33,16 @@ class Routers:
                 nodes.add(index)
         return nodes
 
+    @cached_property
+    def _guessed(self) -> set[int]:
+        """The inputs whose positions may just as well lie on other axes."""
+        return {
+            index
+            for index, layout in enumerate(self.layouts)
+            for rival in rival_layouts(self.graph._replace(wrt=index), self.layouts, self.fitted)
+            if position_axes(rival) != position_axes(layout)
+        }
+
     def _reach(self, tensors: Sequence[TensorId]) -> bool:
         return len(self.layouts) > 1 and any(tensor.node in self._reached for tensor in tensors)
 
@@ -47,12 +57,18 @@ class Routers:
             router = self._alone[other]
             roles = router.flows[tensor].roles
             held = {axis for axis, role in enumerate(roles) if runs_over_positions(role)}
+            if held and other in self._guessed:
+                unsure, held = True, set()
             # A position that was lost may be on another axis. Only its length then vouches for it.
             if held and any(track.local is None for track in router.tracks[tensor]):
                 held = {axis for axis in held if sizes[axis] in router.lengths}
                 unsure |= not held
             axes |= held
-        return None if unsure and not axes else sorted(axes)
+        # An axis of this input's own length would stand for it just as well.
+        own = [self.fitted[wrt].output.shape[axis] for axis in position_axes(self.layouts[wrt])]
+        long = {axis for axis, size in enumerate(sizes) if axis and size > 1 and size in own}
+        rivalled = axes and long and long.isdisjoint(axes)
+        return None if rivalled or (unsure and not axes) else sorted(axes)
 
     def _routed(self, wrt: int, foreign: Callable[[TensorId], list[int] | None]) -> Router:
         """Follow every fitted layer. Channels are told apart only if a first pass needs that."""

@@ -158,7 +158,7 @@ def _own_values(node: Node, fitted: Fitted) -> Array:
 def _blocks(values: Array) -> bool:
     """Whether some of them would be hidden from a softmax."""
     blocked = values <= _threshold(values)
-    return bool(blocked.any() and (not blocked.all() or values.min() - values.max() <= BLOCKED))
+    return bool(blocked.any() and (not blocked.all() or values.min() < values.max() + BLOCKED))
 
 
 def copied(mover: Mover, values: Array, step: Along) -> Array:

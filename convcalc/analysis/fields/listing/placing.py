@@ -70,6 +70,7 @@ class Placer:
         self, made: TensorId, fitted: Fitted, sizes: Sequence[int], operands: Sequence[Operand]
     ) -> list[Spot]:
         """Each position's spot in a tensor of the given sizes, which a layer has made."""
+        self.mover.afford((max(sizes, default=1),))  # anchors may be laid along any axis
         routes = [route for _, route in operands]
         before = [
             [_taken_up(spots[position], route, fitted) for spots, route in operands]
