@@ -57,7 +57,13 @@ def _render(result: Any, form: Form) -> str:
     return render(result, form)
 
 
-Displayed.render = _render
+def _planned(row: Any, path: str) -> Any:
+    from convcalc.planned import figure
+
+    return figure(row, path)
+
+
+Displayed.render, Displayed.planned = _render, _planned
 
 
 def __getattr__(name: str) -> Any:

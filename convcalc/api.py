@@ -18,6 +18,10 @@ from convcalc.shapes import Shape
 
 def lower(origin: Origin, overrides: Overrides) -> Graph:
     """The graph, with the input that the request stands for, if it gives one."""
+    return _with_input(origin, overrides)._replace(request=(origin, overrides))
+
+
+def _with_input(origin: Origin, overrides: Overrides) -> Graph:
     if overrides.input is not None and overrides.size is not None:
         raise SpecError("give an input or a size, not both")
     if is_tensor(overrides.size):

@@ -13,8 +13,9 @@ KeyKind = Literal["shape", "shapes", "axes", "count", "bytes", "duration", "flag
 class Key(NamedTuple):
     kind: KeyKind
     summary: str
-    # The field of one output, or the cost of the layers in a row. Others say what the row is.
-    topic: Literal["field", "cost", ""] = ""
+    # The field of one output, or the cost of the layers in a row. Others say what the row is,
+    # or name the command that works them out.
+    topic: Literal["field", "cost", "solve", "stream", ""] = ""
     bound: str = ""  # where it is not exact, the true value is at most (≤) or at least (≥) this
 
     @property
@@ -37,6 +38,7 @@ KEYS = {
     "jump": Key("axes", "Input positions per output step.", "field"),
     "start": Key("axes", "The first input that output 0 reads, padding counted.", "field", "≥"),
     "lookahead": Key("axes", "How far past its own frame an output reads.", "field", "≤"),
+    "local_lookahead": Key("axes", "lookahead with axis-wide layers as pointwise.", "field", "≤"),
     "causal": Key("flag", "Whether lookahead is at most 0 along every input with time.", "field"),
     "exact": Key("flag", "False where the field's figures are only bounds.", "field"),
     "listed": Key("flag", "True where they hold for this input size alone.", "field"),
@@ -62,6 +64,39 @@ KEYS = {
     "outputs": Key("shapes", "The shape of each output, as in outputs.1."),
     "warnings": Key("words", "The codes of the warnings."),
 }
+
+# Figures of `solve` and `stream`. No report holds them: they are worked out for an expectation.
+PLANNED = {
+    "min_size": Key("axes", "The smallest input size that works.", "solve"),
+    "max_size": Key("axes", "The largest.", "solve"),
+    "coupled": Key("flag", "Whether the sizes of the axes depend on each other.", "solve"),
+    "ratio": Key("axes", "Outputs for each input, in the long run.", "solve"),
+    "lossless_size": Key("axes", "The next size that leaves no input unread.", "solve"),
+    "lossless_padding": Key("axes", "The padding that reaches it.", "solve"),
+    "proportional_size": Key("axes", "The next size that gives exactly the ratio.", "solve"),
+    "proportional_padding": Key("axes", "The padding that reaches it.", "solve"),
+    "halo": Key("axes", "The overlap that a tile needs, on its larger side.", "solve", "≤"),
+    "halo_before": Key("axes", "The overlap before a tile.", "solve", "≤"),
+    "halo_after": Key("axes", "The overlap after a tile.", "solve", "≤"),
+    "local_halo": Key("axes", "halo with axis-wide layers counted as pointwise.", "solve", "≤"),
+    "local_halo_before": Key("axes", "halo_before likewise.", "solve", "≤"),
+    "local_halo_after": Key("axes", "halo_after likewise.", "solve", "≤"),
+    "align": Key("axes", "What tiles start at multiples of.", "solve"),
+    "history": Key("axes", "The past inputs that a chunk needs.", "solve", "≤"),
+    "streams": Key("flag", "Whether the network can run chunk by chunk.", "stream"),
+    "chunk": Key("axes", "The least input by which a stream advances.", "stream"),
+    "latency": Key("axes", "chunk plus the lookahead away from the borders.", "stream"),
+    "first_chunk": Key("axes", "The input that a stream needs to start.", "stream"),
+    "start_lookahead": Key("axes", "The lookahead at the start of a stream.", "stream"),
+    "chunk_ms": Key("duration", "chunk in milliseconds, given a rate.", "stream"),
+    "latency_ms": Key("duration", "latency likewise.", "stream"),
+    "first_chunk_ms": Key("duration", "first_chunk likewise.", "stream"),
+    "start_lookahead_ms": Key("duration", "start_lookahead likewise.", "stream"),
+    "state_bytes": Key("bytes", "All that a stream keeps between chunks.", "stream"),
+    "cache": Key("count", "The steps of its input that a layer keeps.", "stream"),
+    "delay": Key("count", "The steps by which a merge holds an input back.", "stream"),
+}
+EXPECTABLE = KEYS | PLANNED
 
 
 class Lack(NamedTuple):

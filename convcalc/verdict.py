@@ -63,7 +63,8 @@ def judge(
                 layer,
             )
         )
-    assumptions = report.network.graph.assumptions if report else ()
+    assumptions = dict.fromkeys(report.network.graph.assumptions if report else ())
+    assumptions |= dict.fromkeys(one for outcome in found for one in outcome.assumptions)
     problems += [Problem("note", ASSUMED, assumption) for assumption in assumptions]
     return Verdict(report, error, found, problems, verification)
 

@@ -133,6 +133,7 @@ class Graph(NamedTuple):
     exported: Exported | None = None
     assumptions: Sequence[str] = ()  # what its source cannot show, in words for the user
     pasted: bool = False  # it was read from the code or the printout of an nn.Sequential
+    request: Any = None  # the origin and the overrides that it was lowered from
 
     @property
     def input(self) -> Input:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from convcalc.analysis.fields.figures import Field
 from convcalc.errors import ShapeError
 from convcalc.keys import KEYS, LACKS
 from convcalc.output.figures import settings_text
@@ -20,7 +21,7 @@ from convcalc.report.report import Report, Row
 from convcalc.report.values import bare, exact_value, field_value
 from convcalc.verdict import Verdict
 
-_FIELD_KEYS = [name for name, key in KEYS.items() if key.kind == "axes"]
+_FIELD_KEYS = [name for name in Field._fields if name in KEYS and KEYS[name].kind == "axes"]
 _BYTE_KEYS = [name for name, key in KEYS.items() if key.kind == "bytes"]
 _TEXT_COLUMNS = ("name", "type", "from", "settings")
 _IN_MARKDOWN = ("name", "type", "settings", "output", "rf", "jump", "lookahead", "params", "macs")

@@ -16,6 +16,7 @@ from convcalc.words import counted, in_words
 
 _LABEL_WIDTH = 12
 _ALTERNATIVES = 6
+_LOCAL = "axis-wide layers count as pointwise, so tiles differ by their statistics and context"
 Lines = Iterator[tuple[str, str]]
 
 
@@ -178,7 +179,15 @@ def _rounding(solution: Solution) -> Lines:
 
 
 def _tiles(solution: Solution) -> Lines:
-    yield from _by_axis(solution, "Tiling", [_tile(solution, a) for a in range(len(solution.axes))])
+    axes = range(len(solution.axes))
+    yield from _by_axis(solution, "Tiling", [_whole_tile(solution, axis) for axis in axes])
+    local = [_tile(solution, axis) if solution.global_from[axis] else None for axis in axes]
+    yield from _by_axis(solution, "Local halo", local)
+    if any(local):
+        yield "Local halo", _LOCAL
+    if solution.axes and all(solution.halo_at):
+        halo = "local halo" if any(solution.global_from) else "halo"
+        yield "Tiling", f"the size {shape_text(solution.halo_at)} has a {halo}"
     figures = solution.axes, solution.history, solution.align, solution.halo_exact
     for letter, history, align, exact in zip(*figures, strict=True):
         # An image's first axis may be causal too, but nobody streams along it.
@@ -188,13 +197,19 @@ def _tiles(solution: Solution) -> Lines:
             yield "Streaming", f"keep a history of {most}{counted(history, 'input')}{chunks}"
 
 
+def _whole_tile(solution: Solution, axis: int) -> str | None:
+    reason: str | None = solution.no_halo[axis]
+    if not reason:
+        return _tile(solution, axis)
+    return reason if solution.global_from[axis] else f"no halo is given: {reason}"
+
+
 def _tile(solution: Solution, axis: int) -> str | None:
     align, before, after = (
-        s[axis] for s in (solution.align, solution.halo_before, solution.halo_after)
+        s[axis] for s in (solution.align, solution.local_halo_before, solution.local_halo_after)
     )
     if align is None:
-        reason: str | None = solution.no_halo[axis]
-        return reason if not reason or solution.global_from[axis] else f"no halo is given: {reason}"
+        return None
     halo = f"{before} on each side" if before == after else f"{before} before and {after} after"
     line = f"a halo of {'' if solution.halo_exact[axis] else 'at most '}{halo}"
     line += f", on tiles aligned to {align}" if align > 1 else ""

@@ -11,6 +11,8 @@ Form = Literal["text", "html"]
 class Displayed:
     # The printers depend on the results, so the package hands them in as it is imported.
     render: ClassVar[Callable[[Any, Form], str]]
+    # Likewise the figures of `solve` and `stream`, for expectations.
+    planned: ClassVar[Callable[[Any, str], Any]]
 
     def __str__(self) -> str:
         return Displayed.render(self, "text")

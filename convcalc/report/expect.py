@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from convcalc.errors import SpecError, unknown
 from convcalc.graph import Condition, Expectation, Graph
-from convcalc.keys import KEYS, LACKS
+from convcalc.keys import EXPECTABLE, LACKS, PLANNED
 from convcalc.layers import BY_NAME, find, folded
 from convcalc.readers.spec.dtypes import dtype_of
 from convcalc.readers.spec.expectations import ANY, ANY_AXES
+from convcalc.report.display import Displayed
 from convcalc.report.open_input import Formula, depends_on_input
 from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value, bare, in_milliseconds, value_at
@@ -31,10 +32,26 @@ _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
 Truth = bool | None  # None: neither proven nor refuted
 
 
+class Figure(NamedTuple):
+    """What an expectation is held against."""
+
+    actual: Value | list[Value]
+    why_unknown: str = ""
+    assumptions: Sequence[str] = ()
+
+
+def figure_at(row: Figures, path: str) -> Figure:
+    if path.partition(".")[0] not in PLANNED:
+        return Figure(value_at(row, path))
+    figure: Figure = Displayed.planned(row, path)
+    return figure
+
+
 class Outcome(NamedTuple):
     expectation: Expectation
     passed: bool
     actual: str
+    assumptions: Sequence[str] = ()  # that the figure rests on
 
     @property
     def expected(self) -> str:
@@ -60,7 +77,7 @@ def _subjects(report: Figures, expectation: Expectation) -> list[tuple[Figures, 
     """The rows that must meet it. A figure of the field with no layer named is every output's."""
     if expectation.layer is not None:
         return [(report.rows.find(expectation.layer), expectation)]
-    key = KEYS.get(expectation.key.partition(".")[0])
+    key = EXPECTABLE.get(expectation.key.partition(".")[0])
     if key and key.topic == "field" and key.kind != "flag" and len(report.network.outputs) > 1:
         outputs = report.rows.outputs_of(report)
         return [(row, expectation._replace(layer=row.name)) for row in outputs]
@@ -87,7 +104,11 @@ def _outcome(row: Figures, expectation: Expectation) -> Outcome:
         row.need_known(key)
         check_names(row.network.graph, [expectation._replace(layer=None)])
         return rejection_outcome(expectation, None)
-    kind, actual = KEYS[key.partition(".")[0]].kind, value_at(row, key)
+    if condition.milliseconds and f"{key}_ms" in PLANNED:
+        # A stream may follow another input than the report does, at another rate.
+        key, condition = f"{key}_ms", condition._replace(milliseconds=False)
+    kind = EXPECTABLE[key.partition(".")[0]].kind
+    actual, why_unknown, assumptions = figure_at(row, key)
     if kind in ("words", "text"):
         return _words_outcome(row, expectation, actual)
     values, shown = actual if isinstance(actual, list) else [actual], bare(actual) or "a scalar"
@@ -105,14 +126,18 @@ def _outcome(row: Figures, expectation: Expectation) -> Outcome:
         )
     else:
         truth = _all([_holds(row, condition, value) for value in values])
-    if kind == "bytes" and values[0].value >= 1024:
+    if kind == "bytes" and 1024 <= (values[0].value or 0) < inf:
         shown += f" ({values[0].bound}{bytes_text(values[0].value)})"
-    if truth is None and key in LACKS:
+    if key != expectation.key and not why_unknown:
+        shown += " ms"
+    if truth is not True and why_unknown:
+        shown += f": {why_unknown}"
+    elif truth is None and key in LACKS:
         shown += f", which does not prove it: {LACKS[key].reason.format('some operation')}"
     elif truth is None and (doubt := row.doubt_about(key)) and any(value.bound for value in values):
         layer = row.network.graph.nodes[doubt.node].name
         shown += f", which does not prove it: at {layer}, {doubt.reason}"
-    return Outcome(expectation, truth is True, shown)
+    return Outcome(expectation, truth is True, shown, assumptions)
 
 
 def _need_one_for_each(key: str, pattern: Condition, values: Sequence[Value]) -> None:

@@ -194,6 +194,12 @@ class Figures:
         return self.rows.shape(self.tensor)
 
     @property
+    def local_lookahead(self) -> Values:
+        self.need_known("local_lookahead")
+        reads = self.network.reads
+        return Values([reads.local_lookahead(self.tensor, a) for a in range(len(self.fields))])
+
+    @property
     def global_from(self) -> str | None:
         self.need_known("global_from")
         mixing = [field.global_from for field in self.fields if field.global_from is not None]
@@ -339,6 +345,7 @@ class Rows(Generic[R]):
         self.open = open  # where no input was given
         self.running_totals: dict[_Total, list[int]] = {}
         self.field_figures: dict[int, dict[str, Any]] = {}
+        self.plans: dict[tuple[str, str | None], Any] = {}  # by command and layer, once asked for
         self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
         self._outputs: dict[str, dict[str, R]] = {}
 

@@ -112,6 +112,8 @@ def _refuse_a_guess(row: Figures, key: str) -> None:
             return field.causal()
         if key in ("exact", "listed"):
             return field.numbers()
+        if key == "local_lookahead":
+            return field.numbers()
         return getattr(field, key.removesuffix("_ms")), bool(field.doubt)
 
     if key == "causal" and row.causal is False:
@@ -132,6 +134,13 @@ def _figure(row: Figures, key: str) -> Value | list[Value]:
             f"there is no {key}: the input, of layout {row.layout or 'none'}, has no position axis",
             fix="if one axis is a position, say so with a layout such as NL",
         )
+    if key == "local_lookahead":
+        return [
+            Value(ahead, UNPROVEN if ahead is None else KEYS[key].bound * bool(field.doubt))
+            if field.rf != 0
+            else field_value(field, "lookahead")
+            for field, ahead in zip(row.fields, row.local_lookahead, strict=True)
+        ]
     if KEYS[key].kind == "axes":
         return [field_value(field, key) for field in row.fields]
     return in_milliseconds(row, field_value(row.fields[time], key.removesuffix("_ms")))

@@ -101,6 +101,9 @@ def _varying(networks: Sequence[Network], unprobed: set[int]) -> dict[TensorId, 
             }
             if len({network.causal(tensor) for network in networks}) > 1:
                 keys.add("causal")
+            for axis in range(len(first.position_axes)):
+                if len({network.reads.local_lookahead(tensor, axis) for network in networks}) > 1:
+                    keys.add("local_lookahead")
             fields = [field for fields in each for field in fields]
             if (
                 "jump" in keys

@@ -164,14 +164,11 @@ class ListedTiler:
                 compare(start, stop, tile)
         return Tiling(
             align=align,
-            halo=max(before, after),
-            halo_before=before,
-            halo_after=after,
             halo_exact=True,
             history=before if self.axis == self.network.time and not after else None,
             tiled_remainder=size % align if align > 1 else None,
             tiled_with={},
-        )
+        ).with_halo(before, after)
 
     def _compare(self, whole: Run, tile: Run, start: int, kept: range) -> None:
         """Raises NoHalo unless the tile gives the outputs that stand at the inputs in `kept`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from convcalc.analysis.network import Network
@@ -78,24 +79,61 @@ class Question(NamedTuple):
         return [self.source(network)] if self.layer else [one.tensor for one in network.outputs]
 
     def _tiling(self, network: Network, axis: int) -> Tiling:
+        whole = self._found_tiling(network, axis, local=False)
+        if not whole.global_from:
+            return whole._replace(no_local_halo=whole.no_halo)
+        local = self._found_tiling(network, axis, local=True)
+        return local._replace(
+            no_halo=whole.no_halo, global_from=whole.global_from, no_local_halo=local.no_halo
+        )
+
+    def _found_tiling(self, network: Network, axis: int, local: bool) -> Tiling:
         targets = self.targets(network)
         try:
             alone = len(list(cuts(network, targets, axis))) == 1
-            if alone and any(map(network.reads.is_listed, targets)):
+            if alone and not local and any(map(network.reads.is_listed, targets)):
                 from convcalc.solver.listed_tiling import ListedTiler  # it imports numpy
 
                 return ListedTiler(network, targets, axis, self.trials).tiling()
-            return Tiler(network, targets, axis, self.trials).tiling()
+            return Tiler(network, targets, axis, self.trials, local).tiling()
         except NoHalo as refusal:
             return Tiling(*refusal.args)
         except TooScattered:
             return Tiling("the positions read are too scattered to follow")
+
+    def _size_with_a_halo(self, solution: Solution, network: Network) -> Point | None:
+        """A size a little larger that has a halo on the axes that have none.
+
+        Resizes and crops that only make up for a rounding have none to make up for there.
+        """
+        reads, targets = network.reads, self.targets(network)
+        axes = range(len(network.position_axes))
+        lacking = [
+            axis
+            for axis in axes
+            if not solution.align[axis] and all(reads.has_axis(one, axis) for one in targets)
+        ]
+        if not lacking:
+            return None
+        rounded = list(network.input_sizes)
+        for axis in lacking:
+            jumps = (network.fields(TensorId(index))[axis].jump for index in network.graph.layers)
+            stride = max((jump for jump in jumps if type(jump) is int), default=1)
+            rounded[axis] += -rounded[axis] % stride
+        for point in dict.fromkeys(map(tuple, (solution.lossless_size, rounded))):
+            with suppress(SpecError):
+                if all(point) and point != solution.tiled_size and self.trials.fits(point):
+                    other = self.trials.network(point)
+                    if all(self._tiling(other, axis).align for axis in lacking):
+                        return point
+        return None
 
     def add_tiling(self, solution: Solution, network: Network) -> None:
         found = [self._tiling(network, axis) for axis in range(len(network.position_axes))]
         for key, entries in zip(Tiling._fields, zip(*found, strict=True), strict=True):
             setattr(solution, key, Values(entries))
         solution.tiled_size, solution.report = Values(network.input_sizes), Report(network)
+        solution.halo_at = Values(self._size_with_a_halo(solution, network) or [None] * len(found))
         listed = any(map(network.reads.is_listed, self.targets(network)))
         if listed and any(solution.align) and network.graph.frozen:
             solution.assumptions = Values((*solution.assumptions, _PATTERN_GOES_ON))

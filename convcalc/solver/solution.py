@@ -13,11 +13,12 @@ from convcalc.report.display import Displayed
 from convcalc.report.report import VERSION, Report
 from convcalc.report.rows import Values
 from convcalc.report.values import exact_value
-from convcalc.shapes import Shape
+from convcalc.shapes import Shape, shape_text
 from convcalc.solver.tiling import Tiling
 from convcalc.words import counted
 
 _HALOS = ("halo", "halo_before", "halo_after", "history")
+_LOCAL_HALOS = ("local_halo", "local_halo_before", "local_halo_after")
 _OF_THE_INPUT = ("fits", "below", "above", "nearest", "lossless_padding", "proportional_padding")
 # What sizes that were tried one by one cannot show.
 _PROVEN = ("coupled", "coupled_at", "alternatives", "needs_batch")
@@ -66,13 +67,18 @@ class Solution(Displayed):
     halo: PerAxis = _NONE
     halo_before: PerAxis = _NONE
     halo_after: PerAxis = _NONE
+    local_halo: PerAxis = _NONE
+    local_halo_before: PerAxis = _NONE
+    local_halo_after: PerAxis = _NONE
     halo_exact: PerAxis = _NONE
+    halo_at: PerAxis = _NONE
     align: PerAxis = _NONE
     history: PerAxis = _NONE
     tiled_size: PerAxis = _NONE
     tiled_remainder: PerAxis = _NONE
     tiled_with: PerAxis = _NONE
     no_halo: PerAxis = _NONE
+    no_local_halo: PerAxis = _NONE
     global_from: PerAxis = _NONE
     searched: Values | None = None
     why_searched: str | None = None
@@ -127,7 +133,7 @@ class Solution(Displayed):
             raise self.report.network.needs_layout(key)
         if reason := self._why_unknown(key, value, axes):
             raise SpecError(f"{key} is not known: {reason}")
-        if key in (*_HALOS, "align"):
+        if key in (*_HALOS, *_LOCAL_HALOS, "align"):
             value = [self._tiling(key, axis, axes) if axis in axes else None for axis in entries]
         return value[int(index)] if index else value
 
@@ -142,8 +148,8 @@ class Solution(Displayed):
         if key in _OF_THE_INPUT and not all(self.size):
             return "no input size was given"
         if key in ("halo_exact", "tiled_remainder", "tiled_with"):
-            return next(filter(None, (self.no_halo[axis] for axis in axes)), None)
-        if key in Tiling._fields or key == "size":
+            return next(filter(None, (self.no_local_halo[axis] for axis in axes)), None)
+        if key in Tiling._fields or key in ("size", "halo_at"):
             return None
         if self.searched and (missing or key in (*_PROVEN, "output_formula")):
             first, last = self.searched
@@ -160,21 +166,27 @@ class Solution(Displayed):
             return "its sizes follow no pattern that can be proven"
         return None
 
+    def is_bound(self, key: str, axis: int) -> bool:
+        """Whether the figure is a halo that is enough, where a shorter one may do."""
+        is_halo = key in (*_HALOS, *_LOCAL_HALOS) and getattr(self, key)[axis] is not None
+        return is_halo and not self.halo_exact[axis]
+
     def _tiling(self, key: str, axis: int, asked: Sequence[int]) -> float | None:
         value: int | None = getattr(self, key)[axis]
-        if key in _HALOS and value is not None and not self.halo_exact[axis]:
+        if self.is_bound(key, axis):
             fix = "that much is enough: read it from --format json"
             raise SpecError(f"{key} is not known exactly (≤{value})", fix=fix)
         if value is not None:
             return value
-        if self.global_from[axis]:
+        if self.global_from[axis] and key not in _LOCAL_HALOS:
             return None if key == "align" else inf
         if key == "history" and any(self.history[other] is not None for other in asked):
             return None  # nothing streams along the other axes
-        reason = self.no_halo[axis] or f"{self.axes[axis]} is not the time axis"
+        reason = self.no_local_halo[axis] or f"{self.axes[axis]} is not the time axis"
         if after := self.halo_after[axis]:
             reason = f"a chunk needs {counted(after, 'input')} past its end"
-        raise SpecError(f"there is no {key}: {reason}")
+        near = f"the size {shape_text(self.halo_at)} has one" if all(self.halo_at) else None
+        raise SpecError(f"there is no {key}: {reason}", fix=near)
 
 
 _PER_AXIS = [each.name for each in fields(Solution) if each.type == "PerAxis"]

@@ -85,7 +85,7 @@ def solve(
                 fix = "name a variable with --for, or write ? for a value in a layer"
                 fix = "give --largest batch or --largest size, or " * bool(capped) + fix
                 raise SpecError("there is nothing to search for", fix=fix)
-            return _sizes(origin, overrides, graph, given, wanted, layer)
+            return sizes_of(origin, overrides, graph, given, wanted, layer)
     if wanted is not None:
         line = "output=" + ",".join(map(str, ("...", *wanted)))
         expectations += expectations_of(line, {}, layer, Place("--output"))
@@ -103,7 +103,7 @@ def _largest(
             f"the largest {scale.name} depends on the input's size", fix="give -i or --size"
         )
     return growing.largest(
-        scale, caps, partial(_sizes, origin, overrides, graph, False, None, None)
+        scale, caps, partial(sizes_of, origin, overrides, graph, False, None, None)
     )
 
 
@@ -116,7 +116,7 @@ def lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
     return lower(origin, overrides._replace(size=_ANY_SIZE)), False
 
 
-def _sizes(
+def sizes_of(
     origin: Origin,
     overrides: Overrides,
     graph: Graph,
@@ -207,5 +207,5 @@ def _value(
     # The value stands even if the sizes cannot be solved for.
     with suppress(SpecError):
         found = variable.overrides_at(ends[1])
-        solution = _sizes(origin, found, report.network.graph, True, None, layer)
+        solution = sizes_of(origin, found, report.network.graph, True, None, layer)
     return replace(solution, variable=shown, value=ends[1], range=ends, report=report, error=None)

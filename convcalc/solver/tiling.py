@@ -44,10 +44,20 @@ class Tiling(NamedTuple):
     halo: int | None = None
     halo_before: int | None = None
     halo_after: int | None = None
+    local_halo: int | None = None
+    local_halo_before: int | None = None
+    local_halo_after: int | None = None
+    no_local_halo: str | None = None
     halo_exact: bool | None = None
     history: int | None = None
     tiled_remainder: int | None = None
     tiled_with: dict[str, float] | None = None
+
+    def with_halo(self, before: int, after: int, local: bool = False) -> Tiling:
+        """A `local` halo holds only with axis-wide layers counted as pointwise."""
+        halo = max(before, after)
+        found = self._replace(local_halo=halo, local_halo_before=before, local_halo_after=after)
+        return found if local else found._replace(halo=halo, halo_before=before, halo_after=after)
 
 
 class NoHalo(Exception):
@@ -91,11 +101,18 @@ class Tiler:
     """Finds the tiling along one axis.
 
     A tile is an input of another length, so the network must compute alike at other lengths.
+    With `local`, layers that read the whole axis count as pointwise.
     """
 
     def __init__(
-        self, network: Network, targets: Sequence[TensorId], axis: int, trials: Trials
+        self,
+        network: Network,
+        targets: Sequence[TensorId],
+        axis: int,
+        trials: Trials,
+        local: bool = False,
     ) -> None:
+        self.local = local
         self.network, self.targets, self.axis, self.trials = network, targets, axis, trials
         self.size, self.cuts = network.input_sizes[axis], list(cuts(network, targets, axis))
         if not any(map(network.reads.depends, targets)):
@@ -128,20 +145,20 @@ class Tiler:
             for point in chain([tile], self.trials.huge_sizes(graph, self._at_least)):
                 self._strands_at(point[self.axis])
         remainder_matters = not aligned or self._remainder_matters()
+        streams = self.axis == self.network.time and not (after or self.local)
         return Tiling(
             align=align,
-            halo=max(before, after),
-            halo_before=before,
-            halo_after=after,
             halo_exact=certain == [before, after],
-            history=before if self.axis == self.network.time and not after else None,
+            history=before if streams else None,
             tiled_remainder=size % align if remainder_matters else None,
             tiled_with={graph.inputs[cut.input].name: float(cut.scale) for cut in self.cuts[1:]},
-        )
+        ).with_halo(before, after, self.local)
 
     def _strands_of(self, network: Network) -> _Strands:
         return {
-            (cut, target): _repeating_strands(network.by_input[cut.input], target, cut.axis)
+            (cut, target): _repeating_strands(
+                network.by_input[cut.input], target, cut.axis, self.local
+            )
             for cut in self.cuts
             for target in self.targets
             if network.by_input[cut.input].reads.depends(target)
@@ -283,12 +300,12 @@ def has_same_numbers(short: Network, long: Network, index: int) -> bool:
         return True
 
 
-def refuse_unless_local(network: Network, source: TensorId, axis: int) -> None:
+def refuse_unless_local(network: Network, source: TensorId, axis: int, local: bool = False) -> None:
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.doubt:
         name = nodes[field.doubt.node].name
         raise NoHalo(f"the field is only a bound: at {name}, {field.doubt.reason}")
-    if field.global_from is not None:
+    if field.global_from is not None and not local:
         collapsed = network.reads.is_collapsed(source, axis)
         name, layer = nodes[field.global_from].name, network.fitted[field.global_from].layer
         reads = "the whole axis" if collapsed or field.lookahead is None else "all of its past"
@@ -296,12 +313,12 @@ def refuse_unless_local(network: Network, source: TensorId, axis: int) -> None:
         raise NoHalo(f"no halo suffices: {name} ({layer.name}) reads {reads}", name)
 
 
-def _repeating_strands(network: Network, source: TensorId, axis: int) -> list[Strand]:
+def _repeating_strands(network: Network, source: TensorId, axis: int, local: bool) -> list[Strand]:
     """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.listed and not field.doubt:
         raise NoHalo("its reads are listed, and tiles are then compared for one cut input only")
-    refuse_unless_local(network, source, axis)
+    refuse_unless_local(network, source, axis, local)
     end = network.reads.strand(source, axis) if field.rf != 0 else None
     if end is None or network.reads.is_collapsed(source, axis):
         output = network.graph.name_of(source) if len(network.outputs) > 1 else "the output"

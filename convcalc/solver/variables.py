@@ -11,9 +11,8 @@ from convcalc.api import lower, report_of
 from convcalc.errors import Error, LimitError, SpecError
 from convcalc.graph import Expectation
 from convcalc.readers.origin import Origin, Overrides
-from convcalc.report.expect import outcomes
+from convcalc.report.expect import figure_at, outcomes
 from convcalc.report.report import Report
-from convcalc.report.values import value_at
 
 _OVERHEAD = 8  # what one network costs beside its layers, counted in layers
 _LARGEST_LEAP = 4_000  # layers
@@ -108,7 +107,7 @@ class VariableSearch(NamedTuple):
 def _is_exact(report: Report, expectation: Expectation) -> bool:
     if expectation.key == "rejected":
         return True
-    found = value_at(report.row(expectation.layer), expectation.key)
+    found = figure_at(report.row(expectation.layer), expectation.key).actual
     return not any(value.bound for value in (found if isinstance(found, list) else [found]))
 
 

@@ -12,7 +12,7 @@ from convcalc import limits
 from convcalc.dtypes import BYTE_UNITS
 from convcalc.errors import Place, SpecError, quoted, unknown
 from convcalc.graph import Condition, Expectation
-from convcalc.keys import KEYS, Key
+from convcalc.keys import EXPECTABLE, Key
 from convcalc.layers import folded
 from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
@@ -25,7 +25,7 @@ _OPERATOR = r"\s*(==|!=|<=|>=|=|<|>|≤|≥|≠)?\s*(.*?)\s*"
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!=", None: "="}
 _SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9, "T": 10**12}
 _GROUPED = re.compile(r"-?\d{1,3}(?:[,. ]\d{3})+(?:\s*(?:ms|s|[kKMGBT]))?")
-_BY_SPELLING = {folded(name): name for name in (*KEYS, "rejected")}
+_BY_SPELLING = {folded(name): name for name in (*EXPECTABLE, "rejected")}
 
 
 def expectations_of(
@@ -57,7 +57,7 @@ def _from_line(
         )
     negated, key, operator, condition = match.groups()
     if not operator:
-        if KEYS.get(_proper(key), KEYS["exact"]).kind != "flag":
+        if EXPECTABLE.get(_proper(key), EXPECTABLE["exact"]).kind != "flag":
             raise SpecError(
                 f"the expectation {quoted(line)} has no value",
                 fix=f"quote it, as in '{key}>=96': the shell takes > and < for itself",
@@ -88,7 +88,12 @@ def _under(
             return found
         name = _proper(str(key))
         value = tuple(value.shape) if is_tensor(value) else value
-        if isinstance(value, Mapping) and value and name in KEYS and KEYS[name].kind == "shapes":
+        if (
+            isinstance(value, Mapping)
+            and value
+            and name in EXPECTABLE
+            and EXPECTABLE[name].kind == "shapes"
+        ):
             return [
                 expectation
                 for part, inner in value.items()
@@ -120,7 +125,7 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
     if name == "rejected":
         is_flag = isinstance(rest, bool) or str(rest).lower() in ("true", "false", "yes", "no")
         return _equality(name, operator, flag_of(rest, {}, name) if is_flag else str(rest))
-    key = KEYS[name.partition(".")[0]]
+    key = EXPECTABLE[name.partition(".")[0]]
     if key.kind == "flag":
         return _equality(name, operator, flag_of(rest, scope, name))
     if name == "layout":
@@ -154,7 +159,9 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
 def _ungrouped(name: str, key: Key, text: str, single: bool) -> str:
     """Text such as 1,500 or 1.500, which may be one number, a list or a fraction."""
     if "." in text:
-        whole = text[-1].isdigit() and key.kind != "duration" and not name.startswith("jump")
+        whole = (
+            text[-1].isdigit() and key.kind != "duration" and not name.startswith(("jump", "ratio"))
+        )
         if whole:
             raise separator_error(text)
         return text

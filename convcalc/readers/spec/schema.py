@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from itertools import combinations
 from typing import Any
 
-from convcalc.keys import KEYS
+from convcalc.keys import EXPECTABLE
 from convcalc.layers import FAMILIES, folded
 from convcalc.layers.declare import INFERRED, REQUIRED, LayerType, Param
 from convcalc.readers.spec.entries import BODIES, OPTIONS
@@ -112,7 +112,11 @@ def _one_or_many(schema: Schema) -> Schema:
 
 
 def _described(name: str) -> Schema:
-    return {"description": KEYS[name].summary if name not in _DESCRIPTIONS else _DESCRIPTIONS[name]}
+    return {
+        "description": EXPECTABLE[name].summary
+        if name not in _DESCRIPTIONS
+        else _DESCRIPTIONS[name]
+    }
 
 
 def _object(names: Iterable[str], values: Mapping[str, Schema], *also: str) -> Schema:
@@ -228,12 +232,14 @@ def _options() -> Schema:
 
 
 def _expect(of_layers: bool) -> Schema:
-    names = [*KEYS, "rejected"]
+    names = [*EXPECTABLE, "rejected"]
     key = _any_spelling(names)
     filled = {"allOf": [_ref("layer_expect"), {"not": _or_empty({"enum": [{}, []]})}]}
     named = {"layers": _or_empty({"type": "object", "additionalProperties": filled})}
     mapping = _object([*names, *["layers"] * of_layers], named, rf"^{key}\.")
-    mapping["properties"] |= {name: {"description": KEYS[name].summary} for name in KEYS}
+    mapping["properties"] |= {
+        name: {"description": EXPECTABLE[name].summary} for name in EXPECTABLE
+    }
     line = {"type": "string", "pattern": rf"^\s*(?:!|not\s+)?{key}(?![\w-])"}
     return _one_or_many({"anyOf": [mapping, line]})
 
