@@ -50,14 +50,14 @@ def _resized(graph: Graph, size: Shape) -> Input:
     given = graph.input
     if len(graph.inputs) == 1:
         return given._replace(shape=input_of_size(graph, size), sized=given.shape is None)
-    _need_shapes(graph)
+    need_shapes(graph)
     axes = zip(
         layouts_of(graph)[graph.wrt], given.shape or (), input_of_size(graph, size), strict=True
     )
     return given._replace(shape=tuple(old if letter == "N" else new for letter, old, new in axes))
 
 
-def _need_shapes(graph: Graph) -> None:
+def need_shapes(graph: Graph) -> None:
     missing = [one.name for one in graph.inputs if one.shape is None]
     if missing and len(graph.inputs) > 1:
         fix = f"give it in the spec, or with -i {missing[0]}=SHAPE"
@@ -69,7 +69,7 @@ def _need_shapes(graph: Graph) -> None:
 
 def report_of(graph: Graph) -> Report:
     """Raises ShapeError, which holds the report of the layers that did fit."""
-    _need_shapes(graph)
+    need_shapes(graph)
     report = Report(Network(graph))
     if error := report.network.error():
         error.report = report

@@ -52,7 +52,10 @@ KEYS = {
     "activations": Key("count", "Output elements.", "cost"),
     "weight_bytes": Key("bytes", "The parameters in bytes.", "cost"),
     "peak_bytes": Key(
-        "bytes", "The most activation memory alive at once in inference.", "cost", "≥"
+        "bytes",
+        "The most activation memory alive at once in a pass without gradients.",
+        "cost",
+        "≥",
     ),
     "peak_exact": Key("flag", "False where some operation may hold more as it runs.", "cost"),
     "saved_bytes": Key("bytes", "What autograd keeps for backward, weights aside.", "cost", "≥"),

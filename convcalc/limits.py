@@ -75,7 +75,7 @@ SOLVE_SCAN = 1_024  # sizes tried one by one
 SOLVE_HINT_STEPS = 2_000  # all the work behind the sizes that an ordinary error names
 # `solve --for` tries this many values unless given a range, and at most SOLVE_RANGE.
 SOLVE_VALUES = 4_096
-SOLVE_LAYERS = 40_000  # layers built in all by a search with no range given
+SOLVE_LAYERS = 16_000  # the work of a search with no range given, counted in layers built
 SOLVE_RANGE = 100_000
 
 # The cost of a run, in MACs or their like. Past the first, `--verify` does not measure the field

@@ -49,19 +49,21 @@ def solve(
     from convcalc.output import solution as printing
     from convcalc.output.problems import print_assumptions
     from convcalc.output.text import print_json
-    from convcalc.solver import solving
+    from convcalc.output.verification import progress_reporter
+    from convcalc.solver import progress, solving
 
     options.refuse_format_with_get(get, form)
-    solution = solving.solve(
-        request.origin,
-        **request.overrides.keywords(),
-        output=output,
-        variable=variable,
-        expect=expect,
-        layer=layer,
-        within=within,
-        largest=largest,
-    )
+    with progress_reporter() as reporter, progress.told_to(reporter):
+        solution = solving.solve(
+            request.origin,
+            **request.overrides.keywords(),
+            output=output,
+            variable=variable,
+            expect=expect,
+            layer=layer,
+            within=within,
+            largest=largest,
+        )
     if form == "json":
         print_json(solution.to_dict())
     print_assumptions(solution.assumptions)

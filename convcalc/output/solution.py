@@ -56,7 +56,7 @@ def _smallest(solution: Solution) -> str:
 
 def _largest(solution: Solution) -> str:
     value = shape_text(solution.size) if solution.variable == "size" else solution.value
-    why = f"within the limit; {solution.past}" if solution.past else "that the network takes"
+    why = f"within the limit; {solution.past}" if solution.past else "that was found to fit"
     return f"{solution.variable} = {value} is the largest {why}"
 
 

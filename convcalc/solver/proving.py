@@ -12,6 +12,7 @@ from convcalc.graph import TensorId
 from convcalc.report.rows import Values, plain
 from convcalc.shapes import shape_text
 from convcalc.solver import Undecided, regions
+from convcalc.solver.following import Following
 from convcalc.solver.formulas import OutputFormulas
 from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
 from convcalc.solver.regions import Box, Point, Region
@@ -29,12 +30,16 @@ class Proof:
     """Fills in a solution from the shape pass. A model is recorded at the size `anchor`.
 
     With `equal_sides`, only inputs whose sides are all equal count, and boxes have one side.
+    `follows` stands in for a recording whose sizes follow those of other tensors.
     """
 
-    def __init__(self, question: Question, anchor: Point, equal_sides: bool) -> None:
+    def __init__(
+        self, question: Question, anchor: Point, equal_sides: bool, follows: Following | None = None
+    ) -> None:
         self.question, self.anchor, self.equal_sides = question, anchor, equal_sides
         self.trials, self.input = question.trials, question.trials.input
-        self.graph, self.count = self.trials.graph(anchor), len(self.input.axes)
+        self.graph = follows.graph if follows else self.trials.graph(anchor)
+        self.follows, self.count = follows, len(self.input.axes)
         self.given = question.given and question.given[: 1 if equal_sides else None]
         self.solution = question.blank()
         self.solution.equal_sides = self.solution.coupled = equal_sides
@@ -49,10 +54,11 @@ class Proof:
         network = self.trials.network(self.anchor if self.graph.frozen else self._each(near))
         if error := network.error():
             return self._unsolvable([error.layer], error, "")
-        source = self.question.source(network)
+        recorded = self.trials.network(self.follows.point) if self.follows else network
+        source = self.question.source(recorded)
         followed = shapes if source == self.graph.output else self._shape_pass(source)
         output = OutputFormulas([(one.shape(source), one.region) for one in followed.branches])
-        axes = self._output_axes(output, network, source)
+        axes = self._output_axes(output, recorded, source)
         self._add_formulas(output, axes, box)
         self._add_lossless(shapes, box)
         self._add_valid(region, shapes.coupling)
@@ -61,7 +67,9 @@ class Proof:
             self._narrow(output, axes, box)
         if self.graph.frozen:
             named = [tuple(getattr(solution, key)) for key in _NAMED]
-            confirm(self.trials, self.anchor, shapes, list(filter(all, named)))
+            named += self.follows.telling if self.follows else ()
+            agrees = self.follows.agrees if self.follows else None
+            confirm(self.trials, self.anchor, shapes, list(filter(all, named)), agrees)
         self.question.add_tiling(solution, network)
         return solution
 

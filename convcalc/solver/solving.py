@@ -24,8 +24,10 @@ from convcalc.shapes import N, Shape
 from convcalc.solver import Undecided
 from convcalc.solver import largest as growing
 from convcalc.solver.conditions import Entangled
+from convcalc.solver.following import following
 from convcalc.solver.proving import Proof
 from convcalc.solver.question import Question, Unsolvable
+from convcalc.solver.regions import Point
 from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import Trials, open_input_of, working_size
@@ -163,11 +165,21 @@ def _of_model(question: Question) -> Solution:
     try:
         if anchor is None:
             raise Undecided("none of the usual sizes works")
-        solution = Proof(question, anchor, equal_sides=False).solved()
+        solution = _proven(question, anchor)
     except Undecided as reason:
         solution = scanned(question, anchor, str(reason))
     solution.confirmed = Values(sorted(p for p, fits in question.trials.tried.items() if fits))
     return solution
+
+
+def _proven(question: Question, anchor: Point) -> Solution:
+    try:
+        return Proof(question, anchor, equal_sides=False).solved()
+    except Undecided:
+        with suppress(Undecided, SpecError):
+            if follows := following(question.trials, anchor):
+                return Proof(question, anchor, False, follows).solved()
+        raise
 
 
 def _range(within: str | range | None) -> range | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from convcalc.graph import Graph, TensorId
 from convcalc.limits import Budget
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.shapes import N, Shape, per_sample, shape_text
-from convcalc.solver import Undecided, algebra, regions
+from convcalc.solver import Undecided, algebra, progress, regions
 from convcalc.solver.regions import Box, Point
 from convcalc.solver.shape_pass import ShapePass
 from convcalc.solver.sizes import Sizes
@@ -127,12 +128,15 @@ class Trials:
         if not self.first.frozen:
             return self.first._replace(inputs=inputs)
         if shapes not in self._recorded:
+            progress.tell("recording other sizes", len(self._recorded))
             overrides = self.overrides._replace(input=inputs, size=None)
             self._recorded[shapes] = self.origin.graph(overrides)
         return self._recorded[shapes]
 
     def fits(self, point: Point) -> bool:
         if point not in self.tried:
+            if not self.first.frozen:
+                progress.tell("trying sizes", len(self.tried))
             self.tried[point] = self.input.fits(self.graph(point), point)
         return self.tried[point]
 
@@ -179,8 +183,18 @@ def working_size(trials: Trials) -> Point | None:
     return next(filter(trials.fits, ((side,) * len(point) for side in _USUAL_SIDES)), None)
 
 
-def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]) -> None:
-    """Raises Undecided unless the model does at every size tried what its recording says."""
+def confirm(
+    trials: Trials,
+    anchor: Point,
+    shapes: ShapePass,
+    named: list[Point],
+    agrees: Callable[[Graph], bool] | None = None,
+) -> None:
+    """Raises Undecided unless the model does at every size tried what its recording says.
+
+    `agrees` judges another recording, which otherwise has to be the same.
+    """
+    agrees = agrees or partial(_alike, shapes.graph)
     graph, region = shapes.graph, shapes.region
     box = regions.main_box(region, anchor)
     others = regions.joined(regions.without(region, [box]))
@@ -193,7 +207,7 @@ def confirm(trials: Trials, anchor: Point, shapes: ShapePass, named: list[Point]
             fits = trials.fits(point)
         except SpecError as error:
             raise Undecided(f"at {shape_text(point)}, {error.problem}") from None
-        if fits != expected or (fits and not _alike(graph, trials.graph(point))):
+        if fits != expected or (fits and not agrees(trials.graph(point))):
             problem = "the model's code computes with its input's size"
             raise Undecided(f"{problem}: {shape_text(point)} runs unlike {shape_text(anchor)}")
 

@@ -140,7 +140,7 @@ def test_coordinates_leave_no_halo_along_their_axis(cli):
     assert tiles_agree(model, x, 1, 16, 1, 1)
     found = json.loads(solve_model(cli, "coord_conv", "1,3,64,64", "--format", "json").stdout)
     assert found["halo"] == [None, 1] and "varies with position" in found["no_halo"][0]
-    assert "as far as tried" in found["rule"][0] and "65" not in found["rule"][0]
+    assert found["rule"] == ["any size from 1"] * 2
     assert is_refused(solve_model(cli, "coord_conv", "1,3,64,64", "--get", "halo"), "varies")
 
 

@@ -23,8 +23,8 @@ def runs(model, size):
         (LeNet, (28, 28), {"min_size": [32, 32], "max_size": [35, 35], "coupled": True}, False),
         (Skips, (35, 52), {"below": [32, 48], "above": [40, 56], "formula": ["H", "W"]}, False),
         (Skips, None, {"rule": ["multiples of 8, from 8"] * 2, "align": [8, 8]}, False),
-        (Resizes, (35, 52), {"min_size": [8, 8], "fits": True}, True),
-        (Resizes, (32, 32), {"min_size": [8, 8], "max_size": [None, None]}, True),
+        (Resizes, (35, 52), {"min_size": [8, 8], "fits": True, "formula": ["H", "W"]}, False),
+        (Resizes, (32, 32), {"min_size": [8, 8], "max_size": [None, None]}, False),
         (Asserts, (33,), {"min_size": [10], "below": [30], "above": [35]}, True),
         (Asserts, (30,), {"rule": ["multiples of 5, from 10 (as far as tried)"]}, True),
     ],
@@ -39,7 +39,7 @@ def test_each_size_named_was_run(kind, size, expected, searched):
     assert not runs(model, [side - 1 for side in solution.min_size])
 
 
-@pytest.mark.parametrize(("kind", "least", "most"), [(Skips, 40, 40), (Resizes, 40, None)])
+@pytest.mark.parametrize(("kind", "least", "most"), [(Skips, 40, 40), (Resizes, 40, 40)])
 def test_a_wanted_output(kind, least, most):
     solution = convcalc.solve(kind(), size=32, output=40)
     assert (solution.min_size, solution.max_size) == ([least] * 2, [most] * 2)

@@ -153,6 +153,6 @@ def test_padding_after_a_crop_needs_a_halo_that_the_field_does_not_show():
 )
 def test_no_halo_is_given_where_none_is_proven(layers, culprit, reason):
     solution = convcalc.solve([layers], input=(1, 1, 100), layout="NCL")
-    assert solution.halo == solution.align == [None]
+    assert solution.halo == [None] and solution.align == [1 if solution.global_from[0] else None]
     assert solution.global_from == [culprit]
     assert reason in solution.no_halo[0]

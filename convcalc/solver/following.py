@@ -1,0 +1,196 @@
+"""A model that resizes, crops, pads or reshapes to another tensor's size.
+
+A recording holds such a size as a number. Comparing a few recordings shows which tensor the number
+follows, and gives a graph that holds for every size. That is a guess until `confirm` has tested it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count, islice
+from math import prod
+from typing import NamedTuple
+
+from convcalc.analysis.shapes import Rejection, apply_rule
+from convcalc.graph import Graph, Node, TensorId
+from convcalc.layers.declare import Args, Call, Fit, LayerType
+from convcalc.layers.kinds import Misfit
+from convcalc.shapes import Dim, Shape, elements
+from convcalc.solver.regions import Point
+from convcalc.solver.trials import Trials, wiring
+
+# The layers whose arguments say what size to give.
+_SIZING = (
+    "Upsample",
+    "AdaptiveAvgPool",
+    "AdaptiveMaxPool",
+    "pad",
+    "slice",
+    "reshape",
+    "expand",
+    "constant",
+)
+_ROUND = 64  # one off a multiple of this, every halving has to round
+_MOST_MERGED = 3  # axes that a reshape makes one of
+_LONGEST_STRIDE = 256
+Shapes = dict[TensorId, Shape]
+
+
+class Like(NamedTuple):
+    """The product of some axes of a tensor."""
+
+    tensor: TensorId
+    axes: range
+
+
+class Following(NamedTuple):
+    graph: Graph  # good for shapes only, with the nodes of the recording at `point`
+    point: Point
+    telling: list[Point]  # sizes on both sides of a step of each size that is followed
+
+    def agrees(self, recorded: Graph) -> bool:
+        return _outline(self.graph.with_input(shape=recorded.input.shape)) == _outline(recorded)
+
+
+def following(trials: Trials, anchor: Point) -> Following | None:
+    """None unless every size that differs between recordings is that of an earlier tensor."""
+    unit = max(anchor) + -max(anchor) % _ROUND
+
+    def point(offset: int, times: int = 2) -> Point:
+        """With sides that differ, to tell the axes apart."""
+        return tuple(unit * (times + axis) + offset for axis in range(len(anchor)))
+
+    offsets = [offset for offset in (-1, 1) if trials.fits(point(offset))] or [0]
+    # Code may resize only where sizes differ, so the longest recording shows the most.
+    offset = max(offsets, key=lambda offset: len(trials.graph(point(offset)).nodes))
+    points = [point(offset), point(offset, 5), *map(point, offsets), anchor]
+    if not all(map(trials.fits, points)):
+        return None
+    graph, *others = map(trials.graph, dict.fromkeys(points))
+    alike = [other for other in others if wiring(other) == wiring(graph)]
+    samples = [_shapes(one) for one in (graph, *alike)]
+    fixed = [list(_settings(other)) for other in others]
+    nodes, followed = list(graph.nodes), set[Like]()
+    earliest: dict[tuple[Dim, ...], Like] = {}
+    for index, (node, setting) in enumerate(zip(graph.nodes, _settings(graph), strict=True)):
+        if _is_sizing(node) and not all(setting in some for some in fixed):
+            if (sizes := _explained(node, TensorId(index), samples, earliest)) is None:
+                return None
+            nodes[index] = _follower(node, sizes)
+            followed.update(size for size in sizes if isinstance(size, Like))
+        for like in _likes(TensorId(index), samples[0]):
+            earliest.setdefault(tuple(_size(like, shapes) for shapes in samples), like)
+    if not followed:
+        return None
+    graph = graph._replace(nodes=nodes)
+    line = map(point, count(-1))
+    telling = _steps(trials, graph, followed, islice(line, _LONGEST_STRIDE + 2))
+    return Following(graph, points[0], [*points, *telling]) if telling else None
+
+
+def _is_sizing(node: Node) -> bool:
+    return (node.layer.unranked_name or node.layer.name) in _SIZING
+
+
+def _settings(graph: Graph) -> Iterator[object]:
+    """Each node's type and arguments, with a place that holds even if sizing layers come and go."""
+    place = 0
+    for node in graph.nodes:
+        place += not _is_sizing(node)
+        yield place, node.layer.name, node.args
+
+
+def _shapes(graph: Graph) -> Shapes:
+    """Empty if a layer does not fit."""
+    shapes = {TensorId(index): one.shape or () for index, one in enumerate(graph.inputs)}
+    for index in graph.layers:
+        try:
+            fit = apply_rule(graph, index, [shapes[s] for s in graph.nodes[index].sources], None)[2]
+        except Rejection:
+            return {}
+        shapes[TensorId(index)] = fit.shape
+        shapes |= {TensorId(index, name): state.shape for name, state in fit.states.items()}
+    return shapes
+
+
+def _outline(graph: Graph) -> list[object]:
+    """All other layers than the sizing ones, with the shapes that they get, and the outputs'."""
+    shapes = _shapes(graph)
+    layers = [
+        (node.layer.name, node.args, [shapes.get(source) for source in node.sources])
+        for node in graph.nodes
+        if not _is_sizing(node)
+    ]
+    return [*layers, *(shapes.get(output.tensor) for output in graph.outputs)]
+
+
+def _likes(tensor: TensorId, shapes: Shapes) -> Iterator[Like]:
+    shape = shapes.get(tensor, ())
+    for length in range(1, _MOST_MERGED + 1):
+        for first in range(len(shape) - length + 1):
+            if all(isinstance(size, int) for size in shape[first : first + length]):
+                yield Like(tensor, range(first, first + length))
+
+
+def _size(like: Like, shapes: Shapes) -> int:
+    return elements(shapes.get(like.tensor, ())[like.axes.start : like.axes.stop])
+
+
+def _explained(
+    node: Node, tensor: TensorId, samples: Sequence[Shapes], earliest: dict[tuple[Dim, ...], Like]
+) -> list[Dim | Like] | None:
+    """For each axis of a layer's output, its fixed size or what it follows."""
+    if len({len(shapes.get(tensor, ())) for shapes in samples}) > 1 or len(samples) < 2:
+        return None
+    if node.layer.name == "pad" and node.args.get("mode") in ("reflect", "circular"):
+        return None  # how much they can add depends on the size
+    found: list[Dim | Like] = []
+    for axis, sizes in enumerate(zip(*(shapes.get(tensor, ()) for shapes in samples), strict=True)):
+        like = earliest.get(sizes)
+        if node.layer.name in ("slice", "expand"):
+            own = Like(node.sources[0], range(axis, axis + 1))
+            like = own if sizes == tuple(_size(own, shapes) for shapes in samples) else like
+        if len(set(sizes)) == 1:
+            found.append(sizes[0])
+        elif like:
+            found.append(like)
+        else:
+            return None
+    return found
+
+
+def _follower(node: Node, sizes: Sequence[Dim | Like]) -> Node:
+    """The node, reading its sizes off further sources."""
+    sources = (*node.sources, *(size.tensor for size in sizes if isinstance(size, Like)))
+    layer = LayerType(node.layer.name, "", (), partial(_rule, sources, sizes))
+    layer = layer._replace(unranked_name=node.layer.unranked_name)
+    return node._replace(layer=layer, args={}, sources=sources)
+
+
+def _rule(sources: Sequence[TensorId], sizes: Sequence[Dim | Like], call: Call, args: Args) -> Fit:
+    shapes, shape = dict(zip(sources, call.shapes, strict=True)), list[Dim]()
+    for axis, size in enumerate(sizes):
+        if isinstance(size, Like):
+            size = prod(call.size(each, shapes[size.tensor]) for each in size.axes)
+            if call.layer.name == "slice":
+                size = min(size, call.size(axis))
+        shape.append(size)
+    if call.layer.name == "reshape" and elements(shape) != elements(call.shape):
+        raise Misfit("the number of elements differs")
+    return Fit(tuple(shape), (None,) * len(sources))
+
+
+def _steps(trials: Trials, graph: Graph, followed: set[Like], line: Iterator[Point]) -> list[Point]:
+    """Two sizes that round at different places agree nearly everywhere, but not on a step."""
+    found: list[Point] = []
+    last: tuple[Point, Shapes] | None = None
+    for point in line:
+        if shapes := _shapes(graph.with_input(shape=trials.input.at(point))):
+            if last:
+                same = {one for one in followed if _size(one, shapes) == _size(one, last[1])}
+                found += [last[0], point] * (same != followed)
+                if not (followed := same):
+                    return found
+            last = point, shapes
+    return []
