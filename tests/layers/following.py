@@ -118,7 +118,8 @@ class Written:
         """The network after doing just what the words say. Words that say nothing are an error."""
         layers, shape = {one.name: one for one in self.layers}, self.shape
         previous = dict(zip(layers, ["input", *layers], strict=False))
-        clauses = re.split(r", (?:and )?(?=put |set |use |re[pm]|give )", fix.rpartition(": ")[2])
+        edits = fix.rpartition(": ")[2].partition("; any ")[0]  # these calls have only an input
+        clauses = re.split(r", (?:and )?(?=put |set |use |re[pm]|give )", edits)
         for clause in clauses:
             clause = clause.replace(" (in a module of your own)", "")
             match clause.split(" "):

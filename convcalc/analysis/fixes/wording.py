@@ -46,12 +46,14 @@ def words(graph: Graph, fix: Fix, subject: int | None = None) -> str:
     wording = _Wording(graph, subject)
     *first, last = [clause for edit in fix.edits for clause in wording.clauses(edit)]
     text = f"{', '.join(first)}, and {last}" if first else last
+    text = "; ".join([text, *wording.caveats])
     return f"{fix.reason}: {text}" if fix.reason else text
 
 
 class _Wording:
     def __init__(self, graph: Graph, subject: int | None) -> None:
         self.graph, self.subject = graph, subject
+        self.caveats: dict[str, None] = {}
         self.indices = {node.name: index for index, node in enumerate(graph.nodes)}
 
     def name(self, index: int) -> str:
@@ -102,14 +104,26 @@ class _Wording:
             clauses.append(f"remove {in_words(removed)}" + f" from {it}" * (it != "it"))
         if changed:
             clauses.append(f"set {in_words(changed)}" + f" in {it}" * (it != "it"))
+        if terms == "forward" and (caveat := _of_the_call(node, args)):
+            self.caveats[caveat] = None
         return clauses
 
     def is_called_again(self, node: Node) -> bool:
         """A recording names a module's second call NAME_2."""
         stem, _, count = node.name.rpartition("_")
-        if not (self.graph.captured and count.isdigit() and stem in self.indices):
+        again = node.name if count.isdigit() and stem in self.indices else f"{node.name}_2"
+        if not (self.graph.captured and again in self.indices):
             return False
-        return node.name not in dict(self.graph.captured.module.named_modules())
+        return again not in dict(self.graph.captured.module.named_modules())
+
+
+def _of_the_call(node: Node, args: Mapping[str, Any]) -> str | None:
+    """What has to follow among the arguments of a call, which a recording does not keep."""
+    if "bidirectional" in args:
+        return "any first state in its call needs half as many rows"
+    if "padding" in args and node.layer.name.startswith("ConvTranspose"):
+        return "any output_size in its call must grow by the padding at both ends"
+    return None
 
 
 def _value(value: Any, terms: Terms) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
@@ -104,6 +105,8 @@ class _Culprit:
     def diagnosis(self) -> tuple[str, Sequence[Fix]]:
         if self.field.doubt:
             return "convcalc cannot follow time through it", []
+        if self.is_part_of_a_roll():
+            return "a roll wraps later steps round to earlier places", []
         chunked = any(isinstance(one, Chunks) and not one.causal for _, one in self.maps)
         if self.field.lookahead is None or chunked:
             return self.reading_all()
@@ -117,6 +120,18 @@ class _Culprit:
         for axis in self.network.reads.axes_holding(self.tensor, self.time):
             fixes.append(fix(After(self.name, [padding(rank, {axis: (steps, -steps)})])))
         return found[0][0] if found else "its output comes too early", fixes
+
+    def is_part_of_a_roll(self) -> bool:
+        """A recording shows a roll as two slices and a cat, which the user's code does not have."""
+        graph = self.network.graph
+        return (
+            bool(graph.captured)
+            and self.fitted.layer.name == "slice"
+            and any(
+                self.tensor in node.sources and re.fullmatch(r"(.*\.)?roll\d+", node.name)
+                for node in graph.nodes
+            )
+        )
 
     def reaching_ahead(self, axis: int, one: IndexMap) -> tuple[str, Sequence[Fix]] | None:
         if isinstance(one, Border) and one.mode != "replicate" and one.left > 0:

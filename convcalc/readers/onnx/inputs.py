@@ -69,6 +69,8 @@ def declared_inputs(file: File, place: Place) -> list[Declared]:
             continue
         if not one.type.tensor_type.elem_type:
             raise SpecError(f"its input {word(one.name)} is not a tensor", place)
+        if one.type.tensor_type.elem_type not in onnx.TensorProto.DataType.values():
+            raise SpecError(f"it is damaged: its input {word(one.name)} has no known type", place)
         key = word(one.name)
         if not key.isidentifier() or key in (other.key for other in found):
             key = f"input{len(found) + 1}"

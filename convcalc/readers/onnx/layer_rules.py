@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from math import prod
 from typing import Any
 
 import onnx
@@ -71,12 +72,22 @@ def _instance_norm(low: Lowering, op: Op) -> TensorId:
 
 
 def _group_norm(low: Lowering, op: Op) -> TensorId:
-    args = {"num_groups": op.get("num_groups"), "num_channels": op[0].shape[1]}
+    x, groups = op[0], op.get("num_groups")
+    if op[1].size == groups != x.shape[1]:  # opset 18 has one weight for each group
+        shape = (x.shape[0], groups, x.size // x.shape[0] // groups)
+        grouped = x._replace(shape=shape, source=low.reshaped(low.source(x), shape))
+        return low.reshaped(
+            _instance_norm(low, Op(op.node, [grouped, *op.inputs[1:]], op.opset)), x.shape
+        )
+    args = {"num_groups": groups, "num_channels": x.shape[1]}
     return _normalised(low, op, "GroupNorm", args)
 
 
 def _layer_norm(layer: str, low: Lowering, op: Op) -> TensorId:
-    return _normalised(low, op, layer, {"normalized_shape": op[0].shape[op.axis(-1) :]})
+    shape = op[0].shape[op.axis(-1) :]
+    if any(weight.size != prod(shape) for weight in op.operands[1:]):  # they are broadcast
+        raise NoRule
+    return _normalised(low, op, layer, {"normalized_shape": shape})
 
 
 def _response_norm(low: Lowering, op: Op) -> TensorId:

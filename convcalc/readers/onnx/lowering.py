@@ -32,6 +32,7 @@ class Lowering:
         self.footprints = Footprints(log, floats)
         self.values: dict[str, Value] = {}
         self.absorbed: dict[str, TensorId] = {}  # results that an earlier node's layer gave too
+        self.disputed: list[onnx.NodeProto] = []  # where onnxruntime leaves ONNX's definition
         self._rows: dict[str, TensorId] = {}  # of fixed tensors
         self._widths: set[int] = set()  # the numbers of channels that layers have given
         self._weights_in_nodes = False  # some exporters write Constant nodes, not initializers

@@ -105,6 +105,11 @@ class OnnxModel:
             notes.append(self._ending(end, counts, bool(walk.unfinished())))
             ends, whole = self._outputs(walk, walk.unfinished()[:_MOST_ENDS]), False
             outputs = [one._replace(name=str(index)) for index, one in enumerate(ends)]
+        notes += [
+            f"{described(node)} follows ONNX's definition of auto_pad, from which onnxruntime may"
+            " differ here; --verify compares them"
+            for node in walk.low.disputed[:1]
+        ]
         if used := [
             f"{name} gives {counts[name.lower()]:,} entries"
             for name in self._counting()

@@ -61,9 +61,28 @@ def picked(log: LayerLog, name: str, source: TensorId, axis: int, at: Sequence[i
     return log.add(fallbacks.taken(name, axis, tuple(at)), {}, source)
 
 
+def _quantised(low: Lowering, op: Op) -> TensorId:
+    """It has a row only behind a mask, since it may clip what was hidden back into view."""
+    source = _same(low, op)
+    seen, waiting = set[int](), [source.node]
+    while waiting:
+        entry = low.log.entries[waiting.pop()]
+        if entry.layer.marks_mask:
+            return low.log.add(fallbacks.elementwise("quantize"), {}, source)
+        if entry.layer.function != "softmax" and not entry.layer.strict_dtype:
+            waiting += (new := {one.node for one in entry.sources} - seen)
+            seen |= new
+    return source
+
+
 def _slice(low: Lowering, op: Op) -> TensorId:
     x, starts, stops = op[0], op.get("starts", None, 1), op.get("ends", None, 2)
     axes, steps = op.get("axes", range(len(starts)), 3), op.get("steps", [1] * len(starts), 4)
+    # Runtimes take the largest integer for "to the end", also when going backwards.
+    stops = [
+        -stop if step < 0 and stop in (2**31 - 1, 2**63 - 1) else stop
+        for stop, step in zip(stops, steps, strict=True)
+    ]
     cuts = list(zip(axes, map(slice, starts, stops, steps), strict=True))
     if not all(range(x.shape[axis])[cut] for axis, cut in cuts):
         raise NoRule
@@ -221,7 +240,8 @@ def _tile(low: Lowering, op: Op) -> TensorId:
 
 
 MOVEMENT_RULES: dict[str, Rule] = {
-    **dict.fromkeys(("Identity", "Cast", "QuantizeLinear", "DequantizeLinear"), _same),
+    **dict.fromkeys(("Identity", "Cast", "DequantizeLinear"), _same),
+    "QuantizeLinear": _quantised,
     "CastLike": lambda low, op: low.source(op[0]),
     "Dropout": _dropout,
     "Reshape": _reshape,

@@ -54,6 +54,10 @@ class _Sliding:
     def args(self) -> dict[str, Any]:
         return {"kernel_size": self.kernel, "stride": self.stride, "dilation": self.dilation}
 
+    def is_same_with_gaps(self) -> bool:
+        gaps = any(span < stride for span, stride in zip(self.spans, self.stride, strict=True))
+        return gaps and self.auto_pad.startswith("SAME")
+
     def even_padding(self) -> list[int] | None:
         return [a for a, _ in self.pads] if all(a == b for a, b in self.pads) else None
 
@@ -91,6 +95,8 @@ def _transposed(low: Lowering, op: Op) -> TensorId:
     extras, wanted = op.get("output_padding", [0] * slide.rank), op.get("output_shape")
     if wanted is None and slide.auto_pad.startswith("SAME"):
         wanted = [size * stride for size, stride in zip(slide.sizes, slide.stride, strict=True)]
+    if slide.is_same_with_gaps():
+        low.disputed.append(op.node)
     crops = []
     for axis, (size, stride) in enumerate(zip(slide.sizes, slide.stride, strict=True)):
         before, after = slide.pads[axis]
@@ -114,6 +120,12 @@ def _transposed(low: Lowering, op: Op) -> TensorId:
 def _pool(family: str, low: Lowering, op: Op) -> list[TensorId]:
     slide, x = _Sliding(op, op.get("kernel_shape", ())), low.source(op[0])
     ceil = bool(op.get("ceil_mode")) and slide.auto_pad == "NOTSET"
+    if (
+        slide.is_same_with_gaps()
+        or (slide.auto_pad.startswith("SAME") and max(slide.dilation) > 1)
+        or (slide.auto_pad == "VALID" and op.get("ceil_mode"))
+    ):
+        low.disputed.append(op.node)
     args = slide.args() | {"norm_type": op.get("p", 2), "ceil_mode": ceil}
     padding = slide.even_padding()
     # Torch's pools pad evenly and by little, and in 3-D some want the whole kernel inside.

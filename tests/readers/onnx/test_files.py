@@ -306,3 +306,57 @@ def test_a_keras_export_has_the_names_of_its_layers():
     assert (report.layout, report.output) == ("NHWC", (1, 32, 32, 1))
     assert report.row("separable_conv2d").rf == (8, 8)
     assert report.verify().complete
+
+
+def test_a_mask_that_is_quantised_may_hide_nothing(tmp_path):
+    nodes = [
+        node("Transpose", "x", "keys", perm=[0, 2, 1]),
+        node("MatMul", "x,keys", "scores"),
+        node("Add", "scores,mask", "masked"),
+        node("QuantizeLinear", "masked,scale,zero", "q"),
+        node("DequantizeLinear", "q,scale,zero", "clipped"),
+        node("Softmax", "clipped", "shares"),
+        node("MatMul", "shares,x"),
+    ]
+    constants = {"mask": np.triu(np.full((8, 8), -1e4), 1), "scale": 0.02, "zero": np.uint8(128)}
+    path = save(tmp_path / "a.onnx", nodes, [1, 8, 4], **constants)
+    last_step = np.zeros((1, 8, 4), np.float32)
+    last_step[0, 7] = 1
+    assert onnxruntime.InferenceSession(path).run(None, {"x": last_step})[0][0, 0].all()
+    assert not convcalc.analyze(path, layout="NTC").causal
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        node("MaxPool", "x", kernel_shape=[3], strides=[2], auto_pad="VALID", ceil_mode=1),
+        node("MaxPool", "x", kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"),
+        node("ConvTranspose", "x,w", strides=[3], auto_pad="SAME_UPPER"),
+    ],
+)
+def test_a_size_that_onnxruntime_disputes_has_a_note(made, tmp_path):
+    path = save(tmp_path / "a.onnx", [made], [1, 3, 10], w=weights(3, 3, 2))
+    report = convcalc.analyze(path)
+    agrees = report.output == run(path, x=(1, 3, 10)).shape
+    assert agrees or "onnxruntime may differ" in report.network.graph.assumptions[0]
+
+
+def test_a_norm_has_the_parameters_that_the_file_holds(tmp_path):
+    nodes = [node("LayerNormalization", "x,w", axis=1)]
+    path = save(tmp_path / "a.onnx", nodes, [1, 2, 10], w=weights(10))
+    assert convcalc.analyze(path).params == onnx.load(path).graph.initializer[0].dims[0]
+
+
+def test_a_group_norm_may_have_one_weight_for_each_group(tmp_path):
+    nodes = [node("GroupNormalization", "x,w,b", num_groups=2)]
+    path = save(tmp_path / "a.onnx", nodes, [1, 4, 10], 18, w=weights(2), b=weights(2))
+    report = convcalc.analyze(path)
+    assert (report.output, report.params) == (run(path, x=(1, 4, 10)).shape, 4)
+
+
+def test_an_input_of_no_known_type_is_refused(tmp_path):
+    model = onnx.load(path := save(tmp_path / "a.onnx", [node("Relu", "x")], [1, 2, 6]))
+    model.graph.input[0].type.tensor_type.elem_type = 127
+    onnx.save(model, path)
+    with pytest.raises(convcalc.Error, match="no known type"):
+        convcalc.analyze(path)

@@ -72,7 +72,7 @@ def pad(rng, size):
 def slicing(rng, size):
     start, stop, step = rng.choice((0, 1, 3, -7)), rng.choice((-1, 8, 2**62)), rng.randint(1, 3)
     if rng.random() < 0.4:
-        start, stop, step = stop, rng.choice((0, -(2**62))), -step
+        start, stop, step = stop, rng.choice((0, -(2**62), 2**63 - 1)), -step
     return node("Slice", "x,a,b,c,d"), {"a": [start], "b": [stop], "c": [-1], "d": [step]}
 
 
