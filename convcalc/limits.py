@@ -54,6 +54,9 @@ RUNS = 1_000_000
 # A captured model's larger constants are not allocated; past the second, real values are refused.
 CONSTANT_ELEMENTS = 2**22
 COMPUTED_ELEMENTS = 2**28
+# From this size, a random weight is drawn only once it is read. Past the second, that is refused.
+UNDRAWN_WEIGHT = 2**16
+DRAWN_WEIGHTS = 2**33
 
 # Past these, a trace is refused: separate stretches followed, then additions for path counts.
 TRACE_WORK = 1_500_000

@@ -22,6 +22,7 @@ from convcalc.layers.declare import cannot_rebuild
 from convcalc.readers.torch import usercode
 from convcalc.readers.torch.forward import named_tensors
 from convcalc.readers.torch.state import preserved
+from convcalc.readers.torch.undrawn import draw
 from convcalc.shapes import Shape, batch_axes, per_sample, shape_text
 from convcalc.verify import memory
 from convcalc.verify.real_layers import RealLayer, Setup, complaint, token_ids
@@ -157,6 +158,7 @@ def runner_of(network: Network) -> Iterator[Runner]:
             yield LayerRunner(network)
         return
     # No mode of any kind is set here: it would turn off torch's fused transformer kernels.
+    draw(network.graph.captured.module.parameters())
     with ExitStack() as undo:
         # A field holds for any weights, so those that start at zero get other values for a while.
         for weight in _restore_later(network.graph.captured.module.parameters(), undo):

@@ -118,7 +118,8 @@ def replicating(size, left, right, mode):
 def test_a_planted_index_map_fails(monkeypatch, family, name, planted, layers):
     layers = [f"relu {layers}", "relu"]
     assert analyze(layers, input=(1, 2, 64)).verify().agrees
-    monkeypatch.setattr(family, name, planted)
+    as_class = type(name, (), {"__new__": lambda _, *args: planted(*args)})
+    monkeypatch.setattr(family, name, as_class)
     report = analyze(layers, input=(1, 2, 64))
     assert not report.verify().agrees
 

@@ -32,6 +32,7 @@ from convcalc.readers.torch.naming import layer_of
 from convcalc.readers.torch.operators import (
     RECURRENT,
     REDUCING,
+    VALUE_READERS,
     OpCall,
     Signature,
     call_of,
@@ -379,23 +380,11 @@ def _shuffled_dims(call: OpCall) -> list[int]:
     return sorted(dim % rank for dim in (dims if isinstance(dims, list) else [dims]))
 
 
-_VALUES = {
-    Tensor.numpy: "numpy",
-    Tensor.__array__: "numpy",
-    Tensor.tolist: "tolist",
-    Tensor.data_ptr: "data_ptr",
-    Tensor.untyped_storage: "storage",
-    Tensor.storage: "storage",
-    Tensor.__dlpack__: "dlpack",
-    Tensor.__reduce_ex__: "pickle",
-    Tensor.apply_: "apply",
-    Tensor.map_: "map",
-}
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
 _SET_DATA: Any = Tensor.data.__set__  # type: ignore[attr-defined]
 _GRADIENTS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-_WATCHED = {*_GRADIENTS, *_VALUES, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__, Tensor.__repr__}
-_WATCHED |= {*WHOLE_FUNCTIONS, internals.set_grad_enabled}
+_WATCHED = {*_GRADIENTS, *VALUE_READERS, *_FROM_LISTS, _SET_DATA, Tensor.__deepcopy__}
+_WATCHED |= {Tensor.__repr__, *WHOLE_FUNCTIONS, internals.set_grad_enabled}
 
 
 class FunctionWatcher(TorchFunctionMode):
@@ -425,14 +414,14 @@ class FunctionWatcher(TorchFunctionMode):
         if func in _FROM_LISTS:
             given = [arg for arg in given if not isinstance(arg, Tensor)]
         tensors = list(tensors_in(given))
-        if (func in _VALUES or func in _FROM_LISTS) and any(
+        if (func in VALUE_READERS or func in _FROM_LISTS) and any(
             map(executor.tracker.is_random, tensors)
         ):
             executor.note_random_read()
         if not any(
             executor.low.is_live(tensor) or isinstance(tensor, StandIn) for tensor in tensors
         ):
-            if func not in _VALUES:
+            if func not in VALUE_READERS:
                 return func(*args, **kwargs)
             with internals.without_dispatch_modes():
                 executor.back_up(args[0])
@@ -442,4 +431,4 @@ class FunctionWatcher(TorchFunctionMode):
         if func is Tensor.__repr__:
             return StandIn.__repr__(args[0])
         with internals.without_dispatch_modes():
-            return executor.read_values(_VALUES.get(func, "tensor"), func, args, kwargs)
+            return executor.read_values(VALUE_READERS.get(func, "tensor"), func, args, kwargs)

@@ -31,6 +31,7 @@ from convcalc.readers.torch.tensors import (
     meta_tensor,
     tensors_in,
 )
+from convcalc.readers.torch.undrawn import draw
 from convcalc.shapes import shape_text
 
 RANDOM = "random"
@@ -170,6 +171,7 @@ class Executor:
             sample = torch.empty_strided(tensor.shape, tensor.stride(), **options)
             cast(Any, sample.untyped_storage()).fill_(0)
             return sample
+        draw([tensor])
         return tensor.clone()
 
     def note_read(self, how: str) -> None:
@@ -198,6 +200,7 @@ class Executor:
 
     def back_up(self, tensor: Tensor) -> None:
         """Saves a tensor of the caller's that is about to change, to restore it after the run."""
+        draw([tensor])
         root = self.tracker.value(tensor).root
         if root.foreign and not isinstance(tensor, StandIn) and not tensor.is_meta:
             root.foreign, storage = False, cast(Any, tensor.untyped_storage())
@@ -300,6 +303,7 @@ def run_constant(executor: Executor, call: OpCall) -> Any:
         executor.back_up(target)
     if reads_only_shapes(sig):
         call = call._replace(args=mapped(_same_shape, call.args), tensors=[])
+    draw(call.tensors)
     made = _constant_result(executor, call)
     roots = [tracker.value(tensor).root for tensor in call.tensors]
     learned = {key: parameter for root in roots for key, parameter in root.learned.items()}
@@ -347,6 +351,8 @@ def _constant_result(executor: Executor, call: OpCall) -> Any:
 
 def view_constant(executor: Executor, call: OpCall, views: list[View]) -> Any:
     tracker, base = executor.tracker, call.args[0]
+    if not base.is_contiguous():  # a reshape may then copy it
+        draw([base])
     made = _constant_result(executor, call)
     if call.sig.name == "lift_fresh":  # a new tensor from a list, or numpy's own memory
         tracker.value(made).foreign = not made.untyped_storage().resizable()

@@ -35,6 +35,8 @@ set_grad_enabled = _private("torch:_C._set_grad_enabled")
 # False inside the forward of a custom autograd Function, and in inference mode.
 is_forward_grad_enabled = _private("torch:_C._is_fwd_grad_enabled")
 tensor_without_storage = _private("torch:Tensor._make_wrapper_subclass")
+has_storage = _private("torch:_C._has_storage")
+truncated_normal = _private("torch.nn.init:_no_grad_trunc_normal_")
 _has_kernel = _private("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _COMPOSITE = _private("torch:_C.DispatchKey.CompositeImplicitAutograd")
 _private("torch:ops.aten.relu.default._schema")

@@ -17,6 +17,7 @@ from unittest.mock import patch
 from torch import nn
 
 from convcalc.errors import Error, Place, ShapeError, SpecError, quoted, unknown
+from convcalc.readers.torch import undrawn
 from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.example_call import example_call
 from convcalc.readers.torch.model import Model
@@ -34,7 +35,7 @@ def load(name: str, args: Mapping[str, str], words: Sequence[str]) -> Model:
     where, attribute = _split(name)
     arguments = {key: _literal(value) for key, value in args.items()}
     try:
-        with _as_if_alone([where, *words]):
+        with _as_if_alone([where, *words]), undrawn.building():
             _make_importable(os.getcwd())
             if _is_file(where):
                 return _from_file(where, attribute, arguments)

@@ -20,6 +20,7 @@ from convcalc.readers.ops.log import LayerLog
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.ledger import Ledger
 from convcalc.readers.torch.tensors import Tracked, Tracker, has_values, tensors_in
+from convcalc.readers.torch.undrawn import draw, is_undrawn
 
 # Added or subtracted before a softmax, a value this large hides entries as infinity does.
 _HIDING = 1e4
@@ -38,7 +39,8 @@ class Lowering:
 
     def __init__(self, log: LayerLog, model: nn.Module) -> None:
         self.log = log
-        self.tracker = Tracker(log, model, self._constant)
+        masks = {id(parameter) for parameter in model.parameters() if _is_mask(parameter)}
+        self.tracker = Tracker(log, model, self._constant, masks)
         self.ledger = Ledger(log, self.tracker)
         self.read_by: str | None = None  # how values of the input, or random ones, first left torch
         self.hidden_work = False  # whether the model may have computed with them out of sight
@@ -250,6 +252,16 @@ def hiding(mask: Tensor) -> Tensor:
     return sizes >= (_DIMMING if (sizes < _DIMMING / 4).any() else _HIDING)
 
 
+def _is_mask(parameter: Tensor) -> bool:
+    """A frozen parameter that holds only a mask's values is a buffer in all but name."""
+    if parameter.requires_grad or nn.parameter.is_lazy(parameter) or not has_values(parameter):
+        return False
+    if is_undrawn(parameter):
+        return False
+    flat = parameter.detach().flatten()
+    return all(((some == 0) | (some == 1) | some.isinf()).all() for some in (flat[:64], flat))
+
+
 def _as_mask(tensor: Tensor, learned: bool) -> Any:
     """Of one that was made from parameters, only the zeros and what hides are sure to stay."""
     values = (tensor.abs() if tensor.is_complex() else tensor).float().cpu()
@@ -294,5 +306,6 @@ def _only_value(tensor: Tensor) -> float | None:
 def _checksum(tensor: Tensor) -> int | None:
     if not has_values(tensor):
         return None
+    draw([tensor])
     plain = tensor.resolve_conj().resolve_neg().cpu().contiguous()
     return zlib.crc32(ctypes.string_at(plain.data_ptr(), plain.nbytes))

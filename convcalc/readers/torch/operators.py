@@ -102,6 +102,19 @@ def call_of_function(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any
 _python_signature = cache(inspect.signature)
 
 
+# They reach a tensor's memory through no operator.
+VALUE_READERS = {
+    Tensor.numpy: "numpy",
+    Tensor.__array__: "numpy",
+    Tensor.tolist: "tolist",
+    Tensor.data_ptr: "data_ptr",
+    Tensor.untyped_storage: "storage",
+    Tensor.storage: "storage",
+    Tensor.__dlpack__: "dlpack",
+    Tensor.__reduce_ex__: "pickle",
+    Tensor.apply_: "apply",
+    Tensor.map_: "map",
+}
 COPIES = ("clone", "_to_copy")
 # By torch's name of the operation, folded.
 ACTIVATIONS = {

@@ -33,6 +33,7 @@ from convcalc.readers.torch.lowering import Lowering
 from convcalc.readers.torch.naming import Naming, layer_of
 from convcalc.readers.torch.state import Generators, cast_weights, preserved, seed_generators
 from convcalc.readers.torch.tensors import Unrecorded, meta_tensor, tensors_in
+from convcalc.readers.torch.undrawn import draw
 from convcalc.shapes import Shape, per_sample, shape_text
 
 
@@ -138,6 +139,8 @@ def _complete_run(model: nn.Module, settings: Graph, needs: Needs) -> tuple[Reco
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
+            if needs.values:
+                draw(running.parameters())
             if settings.dtype:
                 cast_weights(running, getattr(torch, settings.dtype), undo)
             run = Run(running, settings, undo, needs)

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from convcalc.readers.ops.log import ATOMS
+from convcalc.readers.torch.undrawn import DrawingLater
 
 # How far below a module its lists, dictionaries and helper objects are followed.
 _DEPTH = 4
@@ -45,7 +46,8 @@ def cast_weights(model: nn.Module, dtype: torch.dtype, undo: ExitStack) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and tensor.dtype != dtype:
             undo.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = tensor.data.to(dtype)
+            with DrawingLater():
+                tensor.data = tensor.data.to(dtype)
 
 
 def _with_scripts_copied(module: nn.Module) -> nn.Module:

@@ -127,11 +127,15 @@ class Tracker:
     """Finds the tensor of the log that a torch tensor holds now."""
 
     def __init__(
-        self, log: LayerLog, model: nn.Module, constant: Callable[[Tracked], TensorId]
+        self,
+        log: LayerLog,
+        model: nn.Module,
+        constant: Callable[[Tracked], TensorId],
+        masks: set[int],
     ) -> None:
-        self.log, self.model, self.constant = log, model, constant
+        """`masks` has the ids of the parameters that count as buffers."""
+        self.log, self.model, self.constant, self.masks = log, model, constant, masks
         self.parameters = {id(tensor): (name, tensor) for name, tensor in model.named_parameters()}
-        self.masks = {key for key, (_, tensor) in self.parameters.items() if _is_mask(tensor)}
         # By id, since tensors compare by their values. An entry goes when its tensor does.
         self._values: dict[int, tuple[Tracked, ref[Tensor]]] = {}
         self._roots: WeakKeyDictionary[UntypedStorage, Tracked] = WeakKeyDictionary()
@@ -222,14 +226,6 @@ class Tracker:
         root.learned, root.content, root.sample = root.learned | learned, None, None
         root.random |= random
         root.version += 1
-
-
-def _is_mask(parameter: Tensor) -> bool:
-    """A frozen parameter that holds only a mask's values is a buffer in all but name."""
-    if parameter.requires_grad or nn.parameter.is_lazy(parameter) or not has_values(parameter):
-        return False
-    flat = parameter.detach().flatten()
-    return all(((some == 0) | (some == 1) | some.isinf()).all() for some in (flat[:64], flat))
 
 
 def _storage(tensor: Tensor) -> UntypedStorage | None:

@@ -31,6 +31,7 @@ from convcalc.readers.torch.scripts.choosing import (
 )
 from convcalc.readers.torch.scripts.source import Source
 from convcalc.readers.torch.tensors import tensors_in
+from convcalc.readers.torch.undrawn import DrawingLater
 
 _CALLS = (nn.Module.__call__.__name__, "forward")
 _EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
@@ -96,7 +97,7 @@ class ScriptRun:
 
     def _execute(self) -> None:
         try:
-            with OnAvailableDevices():
+            with OnAvailableDevices(), DrawingLater():
                 for file, tree in self.source.cells:
                     exec(compile(tree, file, "exec", dont_inherit=True), self.variables)
         except BaseException as error:
