@@ -51,3 +51,14 @@ def test_an_error_names_the_nearest_sizes_of_a_model():
     assert nearest_sizes(raised.value.report.network).endswith("32×48 and 40×56")
     for size in ((32, 48), (40, 56)):
         Skips()(torch.zeros(1, 1, *size))
+
+
+class PoolsWithIndices(torch.nn.MaxPool1d):
+    def forward(self, x):
+        return torch.nn.functional.max_pool1d(x, self.kernel_size, return_indices=True)
+
+
+def test_the_indices_of_a_max_pool_have_no_halo():
+    model, x = PoolsWithIndices(2), torch.rand(1, 1, 32)
+    assert not torch.equal(model(x)[1][..., 8:], model(x[..., 16:])[1])
+    assert convcalc.solve(model, (1, 1, 32)).to_dict()["halo"] == [None]

@@ -15,6 +15,7 @@ from convcalc.readers.onnx import masks
 from convcalc.readers.onnx.lowering import Lowering, Rule
 from convcalc.readers.onnx.values import NoRule, Op, Value
 from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.composites import indices_of
 
 Pads = list[tuple[int, int]]  # before and after, for each axis
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
@@ -153,7 +154,9 @@ def _pool(family: str, low: Lowering, op: Op) -> list[TensorId]:
     layer: Any = f"{family}{slide.rank}d"
     if family != "MaxPool" and max(slide.dilation) > 1:
         layer = fallbacks.like(op.type, f"MaxPool{slide.rank}d")
-    return [low.log.add(layer, args, x)] * 2  # the indices read what the values do
+    pooled = low.log.add(layer, args, x)
+    indices_are_read = any(name in low.readers for name in op.node.output[1:])
+    return [pooled, indices_of(low.log, pooled) if indices_are_read else pooled]
 
 
 def _to_last_window(window: Window) -> tuple[int, int]:

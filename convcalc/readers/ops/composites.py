@@ -27,6 +27,12 @@ def viewed(log: LayerLog, view: View, source: TensorId) -> TensorId:
     return source if view.layer is None else log.add(view.layer, view.args, source)
 
 
+def indices_of(log: LayerLog, pooled: TensorId) -> TensorId:
+    """A max pool's indices read what its values do, and add the place of their window."""
+    places = log.add("constant", {"shape": log.shapes[pooled]})
+    return log.add("add", {}, pooled, places, stem="indices")
+
+
 def is_partial(view: View | None) -> bool:
     """Whether a write through it leaves some of the base as it was."""
     return view is None or view.layer in ("slice", "select", "expand", "frames")

@@ -256,7 +256,10 @@ class OperatorWatcher(internals.DispatchMode):
             executor.order_guessed |= not order_is_certain(call)
         if call.targets:
             return self._written(call, [source])
-        return mapped(lambda backing: executor.live(call.sig.name, source, backing), backings)
+        made = mapped(lambda backing: executor.live(call.sig.name, source, backing), backings)
+        if "max_pool" in call.sig.name and isinstance(made, tuple):
+            self.low.note_indices(made[1], source)
+        return made
 
     def _written(self, call: OpCall, sources: Sequence[TensorId]) -> Any:
         for target, source in zip(call.targets, sources, strict=True):

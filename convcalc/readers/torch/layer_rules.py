@@ -369,7 +369,10 @@ def _interpolate(low: Lowering, call: Named) -> TensorId | None:
 
 def _unpool(rank: int, low: Lowering, call: Named) -> TensorId | None:
     """Only with the indices of a pool that has the same windows."""
-    pool = low.log.entries[low.source(call.indices).node]
+    indices = low.tracker.value(call.indices)
+    if indices not in low.pools or indices.version:
+        return None
+    pool = low.log.entries[low.pools[indices].node]
     if pool.layer.name != f"MaxPool{rank}d" or call.indices.shape != call.self.shape:
         return None
     mine = pool.layer.checked(vars(call), rank)
@@ -383,7 +386,7 @@ def _unpool(rank: int, low: Lowering, call: Named) -> TensorId | None:
     each = zip(call.self.shape[-rank:], kernel, stride, padding, strict=True)
     size = (call.output_size or [(n - 1) * s + k - 2 * p for n, k, s, p in each])[-rank:]
     args = {"size": size, "kernel": kernel, "stride": stride, "padding": padding}
-    return low.add(fallbacks.UNPOOLED, args, call.self, call.indices)
+    return low.log.add(fallbacks.UNPOOLED, args, low.source(call.self), low.pools[indices])
 
 
 def _embedding(low: Lowering, call: Named) -> TensorId | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from convcalc.graph import TensorId
 from convcalc.layers.declare import LayerType
 from convcalc.readers.ops import fallbacks
-from convcalc.readers.ops.composites import viewed
+from convcalc.readers.ops.composites import indices_of, viewed
 from convcalc.readers.ops.log import LayerLog
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.ledger import Ledger
@@ -47,6 +47,7 @@ class Lowering:
         self.counted: set[int] = set()  # parameters, each on one layer
         self.filters: dict[Tracked, tuple[int, Sequence[int], Filter]] = {}  # version and strides
         self.filter_rows: dict[TensorId, Filter] = {}
+        self.pools: dict[Tracked, TensorId] = {}  # the max pool that gave these indices
         self._after_read: dict[TensorId, TensorId] = {}
         self._users: dict[tuple[Any, ...], int] = {}
         self._parameters: dict[int, TensorId] = {}
@@ -133,6 +134,12 @@ class Lowering:
                     mask = self.mask_of(self.tracker.value(parameter), parameter)
                 self._parameters[key] = self.log.keep(entry._replace(name=name, mask=mask), fit)
                 self.ledger.owns(self._parameters[key].node, [parameter])
+
+    def note_indices(self, indices: Tensor, pooled: TensorId) -> None:
+        """Those of a max pool get rows only if something other than an unpool reads them."""
+        value = self.tracker.value(indices)
+        value.content, value.optional = cache(partial(indices_of, self.log, pooled)), True
+        self.pools[value] = pooled
 
     def filter_in(self, value: Tracked) -> Filter | None:
         """The kernel whose spectrum a constant holds, if that is known."""

@@ -284,7 +284,8 @@ class Run:
         if threading.get_ident() == self.thread:
             # Rows that a write has left waiting belong to the caller.
             for tensor in filter(self.low.is_live, tensors_in(inputs)):
-                self.low.tracker.content(self.low.tracker.value(tensor))()
+                if not (value := self.low.tracker.value(tensor)).optional:
+                    self.low.tracker.content(value)()
             self.log.enter(module)
 
     def _leave(self, module: nn.Module, inputs: Any, returned: Any) -> Any:
