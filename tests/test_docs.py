@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -137,7 +138,41 @@ def test_every_path_in_the_architecture_exists():
     assert [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
-def test_links_lead_somewhere(path):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", path.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+def prose(path):
+    """A page without its fenced blocks, where a comment would look like a heading."""
+    return re.sub(r"(?ms)^```.*?^```", "", path.read_text(encoding="utf-8"))
+
+
+def anchors(path):
+    """As GitHub names headings: lower case, no punctuation, and a number on a repeated one."""
+    found, seen = set(), Counter()
+    for heading in re.findall(r"(?m)^#+ +(.*)", prose(path)):
+        text = re.sub(r"\]\([^)]*\)", "", heading).strip().lower()
+        name = re.sub(r"[^\w -]", "", text).replace(" ", "-")
+        found.add(f"{name}-{seen[name]}" if seen[name] else name)
+        seen[name] += 1
+    return found
+
+
+def broken_links(path):
+    broken = []
+    for link in re.findall(r"\]\(([^):]+)\)", prose(path)):
+        file, _, anchor = link.partition("#")
+        target = path.parent / file if file else path
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize("path", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda path: path.name)
+def test_links_lead_to_a_file_and_a_heading(path):
+    assert broken_links(path) == []
+
+
+def test_broken_links_are_noticed(tmp_path):
+    good = ["b.md", "b.md#the---size-option", "b.md#keys-1", "#own", "https://example.com/#x"]
+    bad = ["c.md", "b.md#own", "b.md#keys-2", "b.md#comment", "#keys"]
+    links = " ".join(f"[text]({link})" for link in good + bad)
+    (tmp_path / "a.md").write_text(f"# Own\n{links}\n")
+    (tmp_path / "b.md").write_text("# The `--size` option\n## Keys\n## Keys\n```\n# comment\n```\n")
+    assert broken_links(tmp_path / "a.md") == bad
