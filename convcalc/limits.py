@@ -35,6 +35,7 @@ INPUTS = 64
 OUTPUTS = 1_000
 CASES = 10_000
 NAME_LENGTH = 200
+EXPLAINED = 20  # failed expectations of one network that get a cause and a fix
 
 # Past these, a field is reported as a bound.
 PERIOD = 2**16

@@ -62,7 +62,7 @@ def per_sample(shape: Iterable[Dim]) -> tuple[int, ...]:
 
 
 def elements(shape: Iterable[Dim]) -> int:
-    return prod(per_sample(shape))
+    return prod(at_batch(shape, 1))
 
 
 def with_axis(shape: Shape, axis: int, *sizes: Dim) -> Shape:

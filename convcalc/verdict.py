@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from convcalc.errors import Error, ShapeError
 from convcalc.graph import Expectation
 from convcalc.report.expect import Outcome, check_names, outcomes, rejection_outcome
-from convcalc.report.problems import Problem, advice, failure, problem_of
+from convcalc.report.problems import Problem, advice, failures, problem_of
 from convcalc.report.report import Report
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def judge(
         error, report = rejection, rejection.report
     if error is None and report:
         found = outcomes(report, expectations)
-        problems = [failure(report, outcome) for outcome in found if not outcome.passed]
+        problems = failures(report, found)
         problems += advice(report) if advise else ()
     else:
         assert error
@@ -94,8 +94,7 @@ def _after_rejection(
         actual = f"{node.layer.name}, which is an error in the model's code and no misfit"
         found = [outcome._replace(passed=False, actual=actual) for outcome in found]
     if not (found and all(outcome.passed for outcome in found)):
-        problems = [_with_sizes(error)]
-        return found, problems + [failure(None, outcome) for outcome in found if not outcome.passed]
+        return found, [_with_sizes(error), *failures(None, found)]
     # The rejection was wanted, so whatever else is expected has to hold before it.
     reached = (
         {row.name for row in (*error.report.layers, *error.report.blocks)} if error.report else ()
@@ -105,4 +104,4 @@ def _after_rejection(
             found += outcomes(error.report, [expectation])
         elif expectation.key != "rejected":
             found.append(Outcome(expectation, False, f"a rejection at {error.layer}"))
-    return found, [failure(None, outcome) for outcome in found if not outcome.passed]
+    return found, failures(None, found)

@@ -5,9 +5,9 @@ from graphlib import TopologicalSorter
 
 from tests.conftest import ROOT
 
-FLOW = """errors words limits shapes dtypes keys examples indexing layers graph readers analysis
-    verify report api solver library streaming planned diffing writers verdict checking output
-    cli __main__"""
+FLOW = """errors words limits collector shapes dtypes keys examples indexing layers graph readers
+    analysis verify report api solver library streaming planned diffing writers verdict checking
+    output cli __main__"""
 ORDER = FLOW.split()
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

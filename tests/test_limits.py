@@ -1,5 +1,6 @@
 """Input past a limit is refused, within a memory cap; input within it is not."""
 
+import gc
 import json
 import resource
 import subprocess
@@ -7,6 +8,8 @@ import sys
 
 import pytest
 
+import convcalc
+from convcalc import limits
 from tests.conftest import ROOT
 
 HEAD = "input: [1, 1, 8]\n"
@@ -77,3 +80,23 @@ def test_a_hundred_thousand_layers_are_within_the_limits():
 def test_the_input_may_be_huge():
     result = capped("input: [1, 1, 10**18]\nlayers:\n- conv:k3,d1/2/4 maxpool:2", "--get", "output")
     assert result.stdout == f"1,1,{(10**18 - 14) // 2}\n"
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_the_callers_collector_is_left_as_it_was(switch):
+    switch()
+    before = gc.isenabled(), gc.get_threshold()
+    try:
+        convcalc.analyze(["conv:k3"], (1, 1, 8)).to_dict()
+        with pytest.raises(convcalc.SpecError):
+            convcalc.analyze(["cnov:k3"], (1, 1, 8))
+        assert (gc.isenabled(), gc.get_threshold()) == before
+    finally:
+        gc.enable()
+
+
+def test_every_failure_is_listed_and_the_first_are_explained(tmp_path):
+    layers = [{"type": "conv:k3,p1", "expect": "causal"}] * (limits.EXPLAINED + 5)
+    (tmp_path / "net.json").write_text(json.dumps({"input": [1, 1, 64], "layers": layers}))
+    problems = convcalc.check(tmp_path / "net.json").problems
+    assert [bool(problem.fix) for problem in problems] == [True] * limits.EXPLAINED + [False] * 5

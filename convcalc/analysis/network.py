@@ -14,6 +14,7 @@ from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.routers import Routers
 from convcalc.analysis.memory import LayerMemory, memory_of
 from convcalc.analysis.shapes import Fitted, Rejection, Tensor, walk
+from convcalc.collector import uncollected
 from convcalc.errors import ShapeError, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.indexing.maps import Segment
@@ -31,6 +32,7 @@ class Shapes(NamedTuple):
     rejection: Rejection | None
 
 
+@uncollected()
 def shapes_of(graph: Graph) -> Shapes:
     layouts, fitted = layout.layouts_of(graph), list[Fitted]()
     try:

@@ -68,6 +68,8 @@ def _with_batch(source: Shape, shape: Shape, axis: int) -> Shape:
 
 def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | None]) -> Shape:
     """A layer's output shape, with N where its inputs have it. Raises if it would mix samples."""
+    if not [size for sizes in (shape, *inputs) for size in sizes if isinstance(size, str)]:
+        return shape
     folded: list[BatchMultiple] = []
     for sizes, route in zip(inputs, routes, strict=True):
         marks = [_is_multiple(size) for size in sizes]

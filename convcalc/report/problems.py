@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import floor, isfinite
 from typing import Any, Literal, NamedTuple
 
+from convcalc import limits
 from convcalc.errors import Error, Place, ShapeError, SpecError
 from convcalc.graph import Expectation
 from convcalc.readers.spec.expectations import ANY, ANY_AXES, expectations_of
@@ -42,10 +43,16 @@ def unmet(row: Figures, conditions: Sequence[Any]) -> list[Problem]:
     expectations = expectations_of(conditions, {}, None if row.kind == "network" else row.name)
     if not expectations:
         raise SpecError("expect() was given nothing to check")
-    return [failure(row, o) for o in outcomes(row, expectations) if not o.passed]
+    return failures(row, outcomes(row, expectations))
 
 
-def failure(report: Figures | None, outcome: Outcome) -> Problem:
+def failures(report: Figures | None, found: Sequence[Outcome]) -> list[Problem]:
+    """Finding a cause walks the whole network, so only the first few get one."""
+    failed = enumerate(outcome for outcome in found if not outcome.passed)
+    return [_failure(report if n < limits.EXPLAINED else None, outcome) for n, outcome in failed]
+
+
+def _failure(report: Figures | None, outcome: Outcome) -> Problem:
     """An unmet expectation, with a fix if it is on the output's shape or on causality."""
     expectation = outcome.expectation
     problem = Problem(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from convcalc.analysis.network import Network
+from convcalc.collector import uncollected
 from convcalc.errors import SpecError
 from convcalc.report.display import Displayed
 from convcalc.report.open_input import OpenFigures
@@ -115,6 +116,7 @@ class Report(Row):
             if f.is_warning == warnings
         ]
 
+    @uncollected()
     def to_dict(self) -> dict[str, Any]:
         own = super().to_dict()
         del own["type"], own["from"]

@@ -65,18 +65,21 @@ class _Total:
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
+    def _running(self, network: Network) -> list[int]:
+        counts = list(map(self.count, network.memory if self.of_memory else network.fitted))
+        if self.once_if_shared:
+            pairs = zip(counts, network.graph.nodes, strict=False)
+            counts = [count if node.shares is None else 0 for count, node in pairs]
+        return list(accumulate(counts, initial=0))
+
     def __get__(self, row: Figures, owner: type) -> int:
-        row.need_known(self.name)
-        running = row.rows.running_totals.get(self)
+        rows, nodes = row.rows, row.nodes
+        if rows.open:
+            row.need_known(self.name)
+        running = rows.running_totals.get(self)
         if running is None:
-            layers = row.network.memory if self.of_memory else row.network.fitted
-            pairs = zip(row.network.graph.nodes, layers, strict=False)
-            counts = (
-                0 if self.once_if_shared and node.shares is not None else self.count(layer)
-                for node, layer in pairs
-            )
-            running = row.rows.running_totals[self] = list(accumulate(counts, initial=0))
-        if isinstance(nodes := row.nodes, range):
+            running = rows.running_totals[self] = self._running(row.network)
+        if type(nodes) is range:
             return running[nodes.stop] - running[nodes.start]
         if self.once_if_shared:
             shared = [row.network.graph.nodes[index].shares for index in nodes]
@@ -309,10 +312,10 @@ class Figures:
 
     def to_dict(self) -> dict[str, Any]:
         # Most rows have the field of the row before, and working its figures out is the slow part.
-        alike = self.kind != "network" and not (self.network.readings or self.rows.open)
-        known = self.rows.field_figures if alike and len(self.network.graph.inputs) == 1 else {}
-        if (field := known.get(id(self.fields))) is None:
-            field = known[id(self.fields)] = self._field_figures()
+        known = {} if self.kind == "network" or self.rows.open else self.rows.field_figures
+        alike = tuple([id(each.fields(self.tensor)) for each in self.rows.networks])
+        if (field := known.get(alike)) is None:
+            field = known[alike] = self._field_figures()
         figures = {
             "name": self.name,
             "type": self.type,
@@ -344,10 +347,16 @@ class Rows(Generic[R]):
         self.network, self.row_type = network, row_type
         self.open = open  # where no input was given
         self.running_totals: dict[_Total, list[int]] = {}
-        self.field_figures: dict[int, dict[str, Any]] = {}
+        self.field_figures: dict[tuple[int, ...], dict[str, Any]] = {}
         self.plans: dict[tuple[str, str | None], Any] = {}  # by command and layer, once asked for
         self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
         self._outputs: dict[str, dict[str, R]] = {}
+
+    @cached_property
+    def networks(self) -> list[Network]:
+        """All that a row's field figures come from: each series, under each possible layout."""
+        judged = self.network.judged
+        return list({*judged, *(reading.network for each in judged for reading in each.readings)})
 
     def shape(self, tensor: TensorId) -> Values:
         return Values(self.open.shapes[tensor] if self.open else self.network.tensor(tensor).shape)

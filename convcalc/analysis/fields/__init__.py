@@ -14,6 +14,7 @@ from convcalc.analysis.fields.routers import Routers
 from convcalc.analysis.fields.strands import Strand, frame_end
 from convcalc.analysis.fields.tracks import Doubt
 from convcalc.analysis.shapes import Fitted
+from convcalc.collector import uncollected
 from convcalc.graph import Graph, TensorId
 from convcalc.shapes import per_sample
 
@@ -24,20 +25,28 @@ if TYPE_CHECKING:
 class Reads:
     """Answers for `graph.input`. A `position` is the number of one of its position axes."""
 
+    @uncollected()
     def __init__(self, graph: Graph, fitted: Sequence[Fitted], routers: Routers) -> None:
         self._graph, self._fitted = graph, fitted
         self._router = routers.of(graph.wrt)
         self.lengths = self._router.lengths  # of the input's position axes
         self._figures = Figures(self._router.strands, self.lengths)
         self._figures.settle(track for tracks in self._router.tracks.values() for track in tracks)
+        self._by_tensor: dict[TensorId, tuple[Field, ...]] = {}
         self._fields: dict[int, tuple[Field, ...]] = {}
         self._listed_fields: dict[tuple[int, int], tuple[Field, ...]] = {}
 
     def fields(self, tensor: TensorId) -> tuple[Field, ...]:
         """The tensor's figures along each position axis. Tensors that read alike share a tuple."""
-        periodic = self._periodic(tensor)
-        if not self._in_doubt(periodic):
-            return periodic
+        found = self._by_tensor.get(tensor)
+        if found is None:
+            found = self._periodic(tensor)
+            if self._in_doubt(found):
+                found = self._settled(tensor, found)
+            self._by_tensor[tensor] = found
+        return found
+
+    def _settled(self, tensor: TensorId, periodic: tuple[Field, ...]) -> tuple[Field, ...]:
         results = self.listing.results.get(tensor)
         key = id(periodic), id(results)
         if key not in self._listed_fields:

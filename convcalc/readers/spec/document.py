@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from convcalc import limits
+from convcalc.collector import uncollected
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.layers import folded
 from convcalc.readers.spec.expression import refuse_thousands
@@ -90,6 +91,7 @@ def keyed(fields: Mapping[Any, Any], known: Iterable[str], what: str) -> dict[st
     return found
 
 
+@uncollected()
 def load(data: bytes, file: str, check_start: CheckStart | None = None) -> Any:
     """The file's one document; None if it is empty."""
     import yaml

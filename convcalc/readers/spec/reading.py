@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc import layers, limits
+from convcalc.collector import uncollected
 from convcalc.dtypes import FLOATS
 from convcalc.errors import LimitError, Place, SpecError, quoted, unknown
 from convcalc.graph import Expectation, Graph, Output, TensorId, only_output
@@ -111,6 +112,7 @@ class Spec:
         lines = [*document.listed(self.fields.get("layers")), *overrides.layers]
         return any(isinstance(line, str) and re.search(rf"\b{name}\b", line) for line in lines)
 
+    @uncollected()
     def graph(self, overrides: Overrides) -> Graph:
         scope = self.variables(overrides)
         expander = Expander(self.without_layers(overrides, scope), self.definitions, scope)

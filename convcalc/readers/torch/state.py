@@ -6,11 +6,12 @@ import gc
 import pickle
 import random
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
+from operator import is_
 from types import BuiltinMethodType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ from convcalc.readers.torch.undrawn import DrawingLater
 
 # How far below a module its lists, dictionaries and helper objects are followed.
 _DEPTH = 4
+_CONTAINERS = frozenset((dict, OrderedDict, list, set))
 
 
 @contextmanager
@@ -75,6 +77,7 @@ class _Snapshot:
     def __init__(self) -> None:
         self.seen: set[int] = set()
         self.containers: list[tuple[Any, list[Any]]] = []
+        self.empty: list[Any] = []
         self.classes: list[tuple[nn.Module, type[nn.Module]]] = []
         self.gradients: list[tuple[nn.Parameter, bool]] = []
 
@@ -100,15 +103,21 @@ class _Snapshot:
             self.take(vars(thing), depth)
         if inside and depth < _DEPTH:
             for item in inside:
-                if type(item) not in ATOMS:
+                if type(item) in _CONTAINERS and not item:  # as most tables of hooks are
+                    self.empty.append(item)
+                elif type(item) not in ATOMS:
                     self.take(item, depth + 1)
 
     def restore(self) -> None:
+        for container in filter(None, self.empty):
+            container.clear()
         for container, contents in self.containers:
-            if (contents or container) and [*map(id, _contents(container))] != [*map(id, contents)]:
+            now = _contents(container)
+            if len(now) != len(contents) or not all(map(is_, now, contents)):
                 container.clear()
                 if isinstance(container, dict):
-                    container.update(zip(contents[::2], contents[1::2], strict=True))
+                    half = len(contents) // 2
+                    container.update(zip(contents[:half], contents[half:], strict=True))
                 else:
                     (container.update if isinstance(container, set) else container.extend)(contents)
         for module, kind in self.classes:
@@ -120,9 +129,8 @@ class _Snapshot:
 
 
 def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [part for pair in container.items() for part in pair] if container else []
-    return list(container)
+    """Of a dictionary, its keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
 def is_helper(thing: Any) -> bool:
