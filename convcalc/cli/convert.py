@@ -1,6 +1,7 @@
 """`convcalc convert`."""
 
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -22,16 +23,19 @@ def convert(
         ),
     ] = None,
     output: Annotated[
-        str, typer.Option("-o", "--output", metavar="PATH", help="Default: standard output.")
+        str, typer.Option("-o", "--output", metavar="PATH", help="The file; - is standard output.")
     ] = "-",
     force: Force = False,
     with_expect: Annotated[
         bool, typer.Option("--with-expect", help="Add today's figures as the spec's expectations.")
     ] = False,
 ) -> None:
-    """Write the network as a spec, or as a torch module."""
-    import sys
+    """Write the network as a spec, or as a torch module.
 
+    \b
+      convcalc convert specs/unet.yaml -o unet.py
+      convcalc convert --model nets.py:Net -i 1,3,224,224 --with-expect
+    """
     from convcalc import writers
     from convcalc.output.files import write_file
 

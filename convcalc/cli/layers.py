@@ -8,10 +8,17 @@ from convcalc.cli import options
 
 
 def layers(
-    name: Annotated[str | None, typer.Argument(metavar="[TYPE]", help="Such as conv2d.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[TYPE]", help="The type to describe.")
+    ] = None,
     form: Annotated[str, options.format_option("table", "markdown")] = "table",
 ) -> None:
-    """List the layer types, or one type's arguments."""
+    """List the layer types, or one type's arguments.
+
+    \b
+      convcalc layers
+      convcalc layers conv2d
+    """
     from convcalc.layers import find
     from convcalc.output import reference
 

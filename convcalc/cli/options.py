@@ -21,17 +21,19 @@ Layer = Annotated[
 ]
 Get = Annotated[
     list[str] | None,
-    typer.Option("--get", metavar="KEY", help="Print one bare value, such as rf or output.1."),
+    typer.Option("--get", metavar="KEY", help="Print one bare value, such as rf."),
 ]
 Expect = Annotated[
     list[str] | None,
-    typer.Option("--expect", metavar="'KEY OP VALUE'", help="A condition, such as 'rf>=96'."),
+    typer.Option(
+        "--expect", metavar="'KEY OP VALUE'", help="A condition to meet, such as 'rf>=96'."
+    ),
 ]
 Verify = Annotated[
-    bool, typer.Option("--verify", help="Run the network in torch, or in onnxruntime, and compare.")
+    bool, typer.Option("--verify", help="Run it in torch or onnxruntime, and compare.")
 ]
 Strict = Annotated[
-    bool, typer.Option("--strict", help="Fail on warnings, and on what went unchecked.")
+    bool, typer.Option("--strict", help="Fail on warnings, and on anything unchecked.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output file if it exists.")]
 Model = Annotated[
@@ -146,7 +148,9 @@ def _settings(
     size: Annotated[
         list[str] | None,
         typer.Option(
-            "--size", metavar="[NAME=]SIZE", help="The position axes alone, such as 224x224."
+            "--size",
+            metavar="[NAME=]SIZE",
+            help="The input's size without batch and channels, such as 224x224.",
         ),
     ] = None,
     layout: Annotated[
@@ -155,19 +159,26 @@ def _settings(
     ] = None,
     forward: Annotated[
         list[str] | None,
-        typer.Option("--forward", metavar="KEY=VALUE", help="A plain argument of forward."),
+        typer.Option(
+            "--forward", metavar="KEY=VALUE", help="An argument of forward that is no tensor."
+        ),
     ] = None,
     wrt: Annotated[
         str | None,
-        typer.Option("--wrt", metavar="NAME", help="The input of the fields. Default: the first."),
+        typer.Option(
+            "--wrt",
+            metavar="NAME",
+            help="Give the fields with respect to this input. Default: the first.",
+        ),
     ] = None,
     variables: Annotated[
-        list[str] | None, typer.Option("--set", metavar="VAR=VALUE", help="Set a variable.")
+        list[str] | None,
+        typer.Option("--set", metavar="VAR=VALUE", help="Set a variable of the spec."),
     ] = None,
-    train: Annotated[bool, typer.Option("--train", help="Take the layers in train mode.")] = False,
+    train: Annotated[bool, typer.Option("--train", help="Use train mode, not eval mode.")] = False,
     dtype: Annotated[
         str | None,
-        typer.Option("--dtype", metavar="DTYPE", help="Of weights and values, such as bfloat16."),
+        typer.Option("--dtype", metavar="DTYPE", help="The type of all floats, such as bfloat16."),
     ] = None,
     rate: Annotated[
         list[str] | None,
@@ -221,7 +232,8 @@ def _request(
         str | None,
         typer.Argument(
             metavar="[FILE]",
-            help="A spec, an example's name, ONNX or pasted torch code; - is standard input.",
+            help="A spec, an example's name, an ONNX file or pasted torch code."
+            " Give - to read standard input.",
         ),
     ] = None,
 ) -> Request:
@@ -248,7 +260,7 @@ def expectations(lines: list[str] | None, layer: str | None) -> "list[Expectatio
 
 def verifier(wanted: bool) -> "Callable[[Report], Verification] | None":
     def verify(report: "Report") -> "Verification":
-        from convcalc.output.verification import progress_reporter
+        from convcalc.output.progress import progress_reporter
 
         with progress_reporter() as progress:
             return report.verify(progress)

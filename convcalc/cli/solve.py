@@ -12,11 +12,17 @@ def solve(
     request: options.Request,
     output: Annotated[
         str | None,
-        typer.Option("--output", metavar="SIZE", help="Only inputs that give it, such as 388x388."),
+        typer.Option(
+            "--output", metavar="SIZE", help="Find the inputs whose output has this size."
+        ),
     ] = None,
     variable: Annotated[
         str | None,
-        typer.Option("--for", metavar="VAR", help="Find its smallest value that meets --expect."),
+        typer.Option(
+            "--for",
+            metavar="VAR",
+            help="Find the smallest value of this variable that meets --expect.",
+        ),
     ] = None,
     within: Annotated[
         str | None,
@@ -27,7 +33,7 @@ def solve(
         typer.Option(
             "--largest",
             metavar="batch|size|AXIS|VAR",
-            help="Find its largest value whose costs meet --expect.",
+            help="Find the largest value of this whose costs meet --expect.",
         ),
     ] = None,
     expect: options.Expect = None,
@@ -38,7 +44,9 @@ def solve(
     ] = None,
     form: Annotated[str, options.format_option("table", "json")] = "table",
 ) -> None:
-    """Find the input sizes that work, a setting that meets a target, or how to tile.
+    """Find input sizes that work, or a setting that meets a target.
+
+    It also says how to cut a large input into tiles.
 
     \b
       convcalc solve specs/unet_padded.yaml --size 350x525
@@ -48,8 +56,8 @@ def solve(
     """
     from convcalc.output import solution as printing
     from convcalc.output.problems import print_assumptions
+    from convcalc.output.progress import progress_reporter
     from convcalc.output.text import print_json
-    from convcalc.output.verification import progress_reporter
     from convcalc.solver import progress, solving
 
     options.refuse_format_with_get(get, form)

@@ -25,7 +25,8 @@ def stream(
 
     \b
       convcalc stream -l 'conv:8,k4,s2,causal conv:k3,d2,causal convt:1,k4,s2'
-      convcalc stream --model codec.py:Encoder -i 1,1,24000 --rate 24000 --get latency_ms
+      convcalc stream --model codec.py:Encoder -i 1,1,24000 --rate 24000
+      convcalc stream wavenet --rate 16000 --get latency_ms
     """
     from convcalc.output import stream as printing
     from convcalc.output.problems import print_assumptions

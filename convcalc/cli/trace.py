@@ -17,7 +17,7 @@ def trace(
         typer.Option(
             "--at",
             metavar="POSITION",
-            help="The output, such as 40 or 12,-1; negative counts from the end."
+            help="The output to follow, such as 40 or 12,-1; negative counts from the end."
             " Default: the middle, or the last of a causal series.",
         ),
     ] = None,
@@ -27,7 +27,10 @@ def trace(
     ] = None,
     counts: Annotated[
         bool,
-        typer.Option("--counts", help="Count the paths; without a position, from all outputs."),
+        typer.Option(
+            "--counts",
+            help="Count the paths to each input: from all outputs, unless a position is given.",
+        ),
     ] = False,
     form: Annotated[str, options.format_option("table", "json")] = "table",
     get: Annotated[

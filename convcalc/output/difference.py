@@ -15,7 +15,7 @@ from convcalc.output import text
 from convcalc.output.figures import across, settings_text, sizes_text
 from convcalc.output.grid import Column, fits, print_grid
 from convcalc.output.problems import print_problem
-from convcalc.output.show import markdown_text
+from convcalc.output.records import markdown_text
 from convcalc.report.problems import problem_of
 from convcalc.words import counted, in_words
 

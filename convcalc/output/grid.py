@@ -1,28 +1,27 @@
-"""A Rich table that never cuts a cell short, and stays quick for many thousands of rows."""
+"""A table that never cuts a cell short, drawn with Rich's boxes, cell widths and styles.
+
+Rich's own `Table` measures cell by cell, which is slow for thousands of rows, and its `Console`
+takes longer to import than most answers take to compute.
+"""
 
 from __future__ import annotations
 
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+from functools import cache
+from itertools import zip_longest
 from typing import NamedTuple
 
 from rich import box
 from rich.cells import cell_len, chop_cells
-from rich.console import Console
-from rich.segment import Segment, Segments
-from rich.style import Style
-from rich.table import Table
 
 from convcalc.output import text
 
 _GAP = 2
-_ROWS_AT_ONCE = 2_000
 # Where a word that is too long for its column breaks.
-_PIECES = re.compile(r"[^_=.,×→]*[_=.,×→]|.+")
-_NUMBERS = re.compile(r"\d[\d.]*.?")
+_PIECES = r"[^_=.,×→]*[_=.,×→]|.+"
+_NUMBERS = r"\d[\d.]*.?"
 
 
 class Column(NamedTuple):
@@ -46,7 +45,7 @@ def _narrowest(column: Column) -> int:
     """The least width to which a column wraps without breaking a number."""
     if column.least is None:
         return _natural(column)
-    numbers = _NUMBERS.findall(" ".join(set(column.cells)))
+    numbers = re.findall(_NUMBERS, " ".join(set(column.cells)))
     return min(_natural(column), max([column.least, *map(len, numbers)]))
 
 
@@ -74,7 +73,7 @@ def _wrapped(cell: str, width: int) -> list[str]:
     lines = [""]
     for word in cell.split():
         fitting = len(indent) + _length(word) <= width
-        for index, piece in enumerate([word] if fitting else _PIECES.findall(word)):
+        for index, piece in enumerate([word] if fitting else re.findall(_PIECES, word)):
             joined = lines[-1] + " " * (index == 0) + piece if lines[-1] else indent + piece
             if _length(joined) <= width:
                 lines[-1] = joined
@@ -85,56 +84,49 @@ def _wrapped(cell: str, width: int) -> list[str]:
 
 
 def print_grid(columns: Sequence[Column]) -> None:
-    gap = _GAP
-    widths, tight = _widths(columns, gap), _widths(columns, 1)
+    gap, widths = _spacing(columns)
+    frame = box.SIMPLE_HEAD if text.takes_unicode(sys.stdout) else box.ASCII
+    divider = frame.mid_vertical.ljust(gap)
+    coloured = text.coloured(sys.stdout)
+    cells = (_drawn(*pair, coloured) for pair in zip(columns, widths, strict=True))
+    blanks = [" " * width for width in widths]
+    lines = [
+        divider.join(part or blank for part, blank in zip(parts, blanks, strict=True)).rstrip(" ")
+        for row in zip(*cells, strict=True)
+        for parts in zip_longest(*row)
+    ]
+    spans = [widths[0], *(width + gap - 1 for width in widths[1:])]
+    lines.insert(1, frame.get_row(spans, "head", edge=False))
+    print("\n".join(lines))
+
+
+def _spacing(columns: Sequence[Column]) -> tuple[int, list[int]]:
+    """The gap between columns, and their widths. The gap shrinks if that makes the table fit."""
+    widths, tight = _widths(columns, _GAP), _widths(columns, 1)
     saves_wrapping = widths != tight == [_natural(column) for column in columns]
-    if saves_wrapping or sum(widths) + gap * (len(widths) - 1) > (text.width() or sys.maxsize):
-        gap, widths = 1, tight
-    stacks = []
-    for column, width in zip(columns, widths, strict=True):
-        shown = {cell: text.printable(cell) for cell in set(column.cells)}
-        lines = {
-            cell: [s] if _length(s) <= width else _wrapped(s, width) for cell, s in shown.items()
-        }
-        stacks.append([lines[cell] for cell in column.cells])
-    heights = [max(map(len, row)) for row in zip(*stacks, strict=True)]
-    colour = text.coloured(sys.stdout)
-    console = Console(
-        width=sum(widths) + _GAP * len(widths),
-        force_terminal=colour,
-        force_jupyter=False,
-        color_system="standard" if colour else None,
-    )
-    for start in range(0, len(heights) or 1, _ROWS_AT_ONCE):
-        rows = range(start, min(start + _ROWS_AT_ONCE, len(heights)))
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=not start, padding=0)
-        body = []
-        for index, (column, width, stack) in enumerate(zip(columns, widths, stacks, strict=True)):
-            margin = " " * (gap - 1) * (index > 0)  # the box draws one space of the gap
-            header = _segments(
-                column, width, margin, [([text.printable(column.header)], 1, "bold")]
-            )
-            table.add_column(header, width=width + len(margin))
-            cells = [(stack[r], heights[r], column.styles.get(r, column.style)) for r in rows]
-            body.append(_segments(column, width, margin, cells))
-        # Rich measures and wraps cell by cell, so each column goes in as one ready-made cell.
-        table.add_row(*body)
-        with console.capture() as capture:
-            console.print(table, crop=False)
-        print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")[:-1]))
+    too_wide = sum(widths) + _GAP * (len(widths) - 1) > (text.width() or sys.maxsize)
+    return (1, tight) if saves_wrapping or too_wide else (_GAP, widths)
 
 
-def _segments(
-    column: Column, width: int, margin: str, cells: list[tuple[list[str], int, str]]
-) -> Segments:
-    """Each cell is its lines, its row's height and its style."""
-    segments = []
-    for style, alike in groupby(cells, key=itemgetter(2)):
-        lines = [line for own, height, _ in alike for line in own + [""] * (height - len(own))]
-        fills = (" " * (width - _length(line)) for line in lines)
-        pairs = zip(fills, lines, strict=True)
-        aligned = "".join(
-            f"{margin}{f + line if column.right else line + f}\n" for f, line in pairs
-        )
-        segments.append(Segment(aligned, Style.parse(style)))
-    return Segments(segments)
+def _drawn(column: Column, width: int, coloured: bool) -> list[list[str]]:
+    """The lines of the header and of each cell, filled to the width."""
+
+    def filled(line: str, style: str) -> str:
+        fill = " " * (width - _length(line))
+        line = _styled(line, style) if coloured else line
+        return fill + line if column.right else line + fill
+
+    @cache
+    def lines_of(cell: str, style: str) -> list[str]:
+        shown = text.printable(cell)
+        lines = [shown] if _length(shown) <= width else _wrapped(shown, width)
+        return [filled(line, style) for line in lines]
+
+    styles = (column.styles.get(row, column.style) for row in range(len(column.cells)))
+    return [[filled(text.printable(column.header), "bold")], *map(lines_of, column.cells, styles)]
+
+
+def _styled(line: str, style: str) -> str:
+    from rich.style import Style
+
+    return Style.parse(style).render(line)

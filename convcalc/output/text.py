@@ -1,4 +1,4 @@
-"""Plain text on a terminal or in a pipe, where users' text must stay text. Never imports Rich."""
+"""Plain text on a terminal or in a pipe, where users' text must stay text."""
 
 from __future__ import annotations
 
@@ -45,12 +45,17 @@ def with_ascii_signs(text: str) -> str:
     return text if text.isascii() else text.translate(_ASCII)
 
 
+def takes_unicode(stream: TextIO) -> bool:
+    return (stream.encoding or "utf-8").lower().startswith("utf")
+
+
 def printable(text: str, stream: TextIO | None = None) -> str:
     """One line, in characters that the stream can show."""
-    text, encoding = visible(text), (stream or sys.stdout).encoding or "utf-8"
-    if text.isascii() or encoding.lower().startswith("utf"):
+    text, stream = visible(text), stream or sys.stdout
+    if text.isascii() or takes_unicode(stream):
         return text
-    return with_ascii_signs(text).encode(encoding, "backslashreplace").decode(encoding)
+    encoded = with_ascii_signs(text).encode(stream.encoding, "backslashreplace")
+    return encoded.decode(stream.encoding)
 
 
 def width(stream: TextIO | None = None) -> int | None:

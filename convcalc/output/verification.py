@@ -1,11 +1,8 @@
-"""Predicted beside real, and the progress of a long verification."""
+"""The result of `--verify`: each predicted figure beside the real one."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from time import monotonic
 from typing import TYPE_CHECKING
 
 from convcalc.output import text
@@ -14,14 +11,11 @@ from convcalc.shapes import shape_text
 from convcalc.words import counted
 
 if TYPE_CHECKING:
-    from convcalc.verify.results import Compared, Measurement, Progress, RealShape, Verification
+    from convcalc.verify.results import Compared, Measurement, RealShape, Verification
 
 _MARKS = {True: "✓", False: "✗", None: "?"}
 _STYLES = {"✓": "green", "✗": "bold red", "?": "yellow"}
 _VERDICT_MARKS = {"confirmed": "✓", "disagrees": "✗"}
-_QUIET_SECONDS = 0.5
-_REDRAW_SECONDS = 0.1
-_BAR = 20
 
 _Line = tuple[str, str, str, str, str, str]  # name, two shapes, two counts and a mark
 
@@ -138,31 +132,3 @@ def _print_verdict(verification: Verification) -> None:
         text.say(f"{mark} {rejection.name}: {rejection.message}")
     elif not verification.layers:
         text.say("There are no layers to check.")
-
-
-@contextmanager
-def progress_reporter() -> Iterator[Progress]:
-    """One line on a terminal's standard error, shown once the work proves slow, then erased."""
-    columns = text.width(sys.stderr)
-    due: float | None = None
-    drawn = False
-
-    def report(stage: str, done: int, total: int) -> None:
-        nonlocal due, drawn
-        due = due or monotonic() + _QUIET_SECONDS
-        if columns and monotonic() >= due:
-            due, drawn = monotonic() + _REDRAW_SECONDS, True
-            bar = ("█" * (_BAR * done // max(total, 1))).ljust(_BAR, "░")
-            line = f"{bar} {stage} {done:,}/{total:,}" if total else f"{stage}: run {done:,}"
-            _overwrite(line, columns)
-
-    try:
-        yield report
-    finally:
-        if columns and drawn:
-            _overwrite("", columns)
-
-
-def _overwrite(line: str, columns: int) -> None:
-    shown = text.printable(line, sys.stderr)[: columns - 1].ljust(columns - 1)
-    print(f"\r{shown}\r", end="", file=sys.stderr, flush=True)

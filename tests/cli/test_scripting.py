@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
+from convcalc.cli import COMMANDS
 from tests.conftest import ROOT
 from tests.terminal import in_terminal
 
@@ -140,12 +141,23 @@ def test_a_terminal_without_utf8_works(encoding):
     assert b"floor((224 + 3 + 3 - 1*(7 - 1) - 1) / 2) + 1 = 112" in result.stdout
 
 
-def test_version_help_and_completion(cli):
-    assert re.fullmatch(r"convcalc \d+\.\d+\.\d+\n", cli("--version").stdout)
-    for command in ([], ["show"], ["check"]):
-        result = cli(*command, "--help")
+def test_help_fits_80_columns_and_cuts_no_summary_short(cli):
+    def help_of(*command):
+        result = cli(*command, "--help", env={"COLUMNS": "80"})
         assert result.returncode == 0
-        assert re.search(r"^ +convcalc \S", result.stdout, re.MULTILINE)
+        assert max(map(len, result.stdout.splitlines())) <= 80
+        assert re.search(r"^ +convcalc \S", result.stdout, re.MULTILINE)  # an example
+        return result.stdout
+
+    listed = help_of().partition("Commands:\n")[2]
+    summaries = dict(line.split(maxsplit=1) for line in listed.splitlines())
+    assert tuple(summaries) == COMMANDS
+    for command, summary in summaries.items():
+        assert help_of(command).split("\n\n")[1].strip() == summary
+
+
+def test_version_and_completion(cli):
+    assert re.fullmatch(r"convcalc \d+\.\d+\.\d+\n", cli("--version").stdout)
 
     def completed(line):
         words = {"COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
@@ -159,7 +171,8 @@ def test_version_help_and_completion(cli):
 @pytest.mark.parametrize(
     ("arguments", "absent"),
     [
-        (STEM, {"torch", "numpy", "matplotlib", "yaml", "pydantic"}),
+        (STEM, {"torch", "numpy", "matplotlib", "yaml", "pydantic", "rich.console", "csv"}),
+        ([*STEM, "--get", "rf"], {"rich", "convcalc.output.summary", "convcalc.analysis.lint"}),
         (["specs/resnet50.yaml", "--get", "output"], {"torch", "rich"}),
         (["check", "specs"], {"torch", "rich"}),
         (["trace", "specs/tcn.yaml", "--at", "40"], {"torch"}),
@@ -170,9 +183,7 @@ def test_version_help_and_completion(cli):
 )
 def test_heavy_packages_are_not_imported(cli, arguments, absent):
     result = cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {
-        line.rpartition("|")[2].strip().split(".")[0] for line in result.stderr.splitlines()
-    }
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0
     assert "typer" in imported
     assert not imported & absent
