@@ -94,21 +94,26 @@ def _sizes(solution: Solution) -> Lines:
         yield "Smallest", shape_text(solution.min_size)
     if all(solution.max_size):
         yield "Largest", shape_text(solution.max_size)
-    if solution.equal_sides and solution.coupled:
-        yield "Coupled", "the axes depend on each other; these figures are for equal sides only"
-    elif solution.alternatives:
-        where = f" at {solution.coupled_at}" if solution.coupled_at else ""
-        yield "Coupled", f"the axes depend on each other{where}; these sizes work too:"
-        for rules in solution.alternatives[:_ALTERNATIVES]:
-            sides = zip(solution.axes, rules, strict=True)
-            yield (
-                "Coupled",
-                " with ".join(f"{letter} {rule.removeprefix('only ')}" for letter, rule in sides),
-            )
-        if (more := len(solution.alternatives) - _ALTERNATIVES) > 0:
-            yield "Coupled", f"and {more:,} more, which --format json lists"
+    yield from (("Coupled", line) for line in _coupling(solution))
     if solution.needs_batch:
         yield "Batch", "sizes that need a number for the batch, in place of N, are left out"
+
+
+def _coupling(solution: Solution) -> Iterator[str]:
+    # Nobody wants an image that is one pixel high, though broadcasting often lets it fit.
+    shown = [rules for rules in solution.alternatives if "only 1" not in rules][:_ALTERNATIVES]
+    if solution.equal_sides and solution.coupled:
+        yield "the axes depend on each other; these figures are for equal sides only"
+    elif shown:
+        where = f" at {solution.coupled_at}" if solution.coupled_at else ""
+        yield f"the axes depend on each other{where}; these sizes work too:"
+        for rules in shown:
+            sides = zip(solution.axes, rules, strict=True)
+            yield " with ".join(f"{letter} {rule.removeprefix('only ')}" for letter, rule in sides)
+        if more := len(solution.alternatives) - len(shown):
+            yield f"and {more:,} more, which --format json lists"
+    elif solution.alternatives:
+        yield "some sizes with a side of 1 work too, which --format json lists"
 
 
 def _given(solution: Solution) -> Lines:

@@ -7,8 +7,8 @@ follows, and gives a graph that holds for every size. That is a guess until `con
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import count, islice
 from math import prod
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Like(NamedTuple):
 class Following(NamedTuple):
     graph: Graph  # good for shapes only, with the nodes of the recording at `point`
     point: Point
-    telling: list[Point]  # sizes on both sides of a step of each size that is followed
+    telling: list[Point]  # the sizes at which a wrong guess would show
 
     def agrees(self, recorded: Graph) -> bool:
         return _outline(self.graph.with_input(shape=recorded.input.shape)) == _outline(recorded)
@@ -71,25 +71,27 @@ def following(trials: Trials, anchor: Point) -> Following | None:
     alike = [other for other in others if wiring(other) == wiring(graph)]
     samples = [_shapes(one) for one in (graph, *alike)]
     fixed = [list(_settings(other)) for other in others]
-    nodes, followed = list(graph.nodes), set[Like]()
+    nodes, followers = list(graph.nodes), dict[int, list[Dim | Like]]()
     earliest: dict[tuple[Dim, ...], Like] = {}
     for index, (node, setting) in enumerate(zip(graph.nodes, _settings(graph), strict=True)):
-        if _is_sizing(node) and not all(setting in some for some in fixed):
+        if is_sizing(node) and not all(setting in some for some in fixed):
             if (sizes := _explained(node, TensorId(index), samples, earliest)) is None:
                 return None
-            nodes[index] = _follower(node, sizes)
-            followed.update(size for size in sizes if isinstance(size, Like))
+            nodes[index], followers[index] = _follower(node, sizes), sizes
         for like in _likes(TensorId(index), samples[0]):
             earliest.setdefault(tuple(_size(like, shapes) for shapes in samples), like)
+    followed = {size for sizes in followers.values() for size in sizes if isinstance(size, Like)}
     if not followed:
         return None
     graph = graph._replace(nodes=nodes)
-    line = map(point, count(-1))
-    telling = _steps(trials, graph, followed, islice(line, _LONGEST_STRIDE + 2))
-    return Following(graph, points[0], [*points, *telling]) if telling else None
+    line = [point(offset) for offset in range(-1, _LONGEST_STRIDE + 1)]
+    if not (steps := _at_each_step(trials, graph, followed, line)):
+        return None
+    telling = [*points, *steps, *_at_each_amount(trials, graph, followers, line[:_ROUND])]
+    return Following(graph, points[0], telling)
 
 
-def _is_sizing(node: Node) -> bool:
+def is_sizing(node: Node) -> bool:
     return (node.layer.unranked_name or node.layer.name) in _SIZING
 
 
@@ -97,21 +99,23 @@ def _settings(graph: Graph) -> Iterator[object]:
     """Each node's type and arguments, with a place that holds even if sizing layers come and go."""
     place = 0
     for node in graph.nodes:
-        place += not _is_sizing(node)
+        place += not is_sizing(node)
         yield place, node.layer.name, node.args
 
 
 def _shapes(graph: Graph) -> Shapes:
-    """Empty if a layer does not fit."""
+    """Up to the first layer that does not fit."""
     shapes = {TensorId(index): one.shape or () for index, one in enumerate(graph.inputs)}
-    for index in graph.layers:
-        try:
+    with suppress(Rejection):
+        for index in graph.layers:
             fit = apply_rule(graph, index, [shapes[s] for s in graph.nodes[index].sources], None)[2]
-        except Rejection:
-            return {}
-        shapes[TensorId(index)] = fit.shape
-        shapes |= {TensorId(index, name): state.shape for name, state in fit.states.items()}
+            shapes[TensorId(index)] = fit.shape
+            shapes |= {TensorId(index, name): state.shape for name, state in fit.states.items()}
     return shapes
+
+
+def _all_fit(graph: Graph, shapes: Shapes) -> bool:
+    return TensorId(len(graph.nodes) - 1) in shapes
 
 
 def _outline(graph: Graph) -> list[object]:
@@ -120,7 +124,7 @@ def _outline(graph: Graph) -> list[object]:
     layers = [
         (node.layer.name, node.args, [shapes.get(source) for source in node.sources])
         for node in graph.nodes
-        if not _is_sizing(node)
+        if not is_sizing(node)
     ]
     return [*layers, *(shapes.get(output.tensor) for output in graph.outputs)]
 
@@ -145,6 +149,8 @@ def _explained(
         return None
     if node.layer.name == "pad" and node.args.get("mode") in ("reflect", "circular"):
         return None  # how much they can add depends on the size
+    if node.args.get("scale_factor"):
+        return None  # in floats, n * (m / n) is sometimes less than m
     found: list[Dim | Like] = []
     for axis, sizes in enumerate(zip(*(shapes.get(tensor, ()) for shapes in samples), strict=True)):
         like = earliest.get(sizes)
@@ -181,16 +187,58 @@ def _rule(sources: Sequence[TensorId], sizes: Sequence[Dim | Like], call: Call, 
     return Fit(tuple(shape), (None,) * len(sources))
 
 
-def _steps(trials: Trials, graph: Graph, followed: set[Like], line: Iterator[Point]) -> list[Point]:
-    """Two sizes that round at different places agree nearly everywhere, but not on a step."""
+def _at_each_step(
+    trials: Trials, graph: Graph, followed: set[Like], line: Sequence[Point]
+) -> list[Point]:
+    """Inputs on both sides of a step of each followed size, or none if the line lacks one.
+
+    Two sizes that round at different places agree nearly everywhere, but not on a step.
+    """
     found: list[Point] = []
     last: tuple[Point, Shapes] | None = None
     for point in line:
-        if shapes := _shapes(graph.with_input(shape=trials.input.at(point))):
-            if last:
-                same = {one for one in followed if _size(one, shapes) == _size(one, last[1])}
-                found += [last[0], point] * (same != followed)
-                if not (followed := same):
-                    return found
-            last = point, shapes
+        shapes = _shapes(graph.with_input(shape=trials.input.at(point)))
+        if not _all_fit(graph, shapes):
+            continue
+        if last:
+            same = {one for one in followed if _size(one, shapes) == _size(one, last[1])}
+            if same != followed:
+                found += [last[0], point]
+            if not (followed := same):
+                return found
+        last = point, shapes
     return []
+
+
+def _at_each_amount(
+    trials: Trials, graph: Graph, followers: dict[int, list[Dim | Like]], line: Sequence[Point]
+) -> list[Point]:
+    """An input for each amount by which a layer has to crop or pad.
+
+    Code may fail for one amount alone, as `x[..., :-n]` does for 0.
+    """
+    trimming = [
+        (Like(graph.nodes[index].sources[0], range(axis, axis + 1)), size)
+        for index, sizes in followers.items()
+        if graph.nodes[index].layer.name in ("slice", "pad")
+        for axis, size in enumerate(sizes)
+        if isinstance(size, Like)
+    ]
+    seen, fitting, failing = set[object](), list[Point](), list[Point]()
+    for point in line if trimming else ():
+        shapes = _shapes(graph.with_input(shape=trials.input.at(point)))
+        # A long table of positions is cropped by another amount at every size. Those count as one.
+        amounts = {
+            (own, like, min(_size(own, shapes) - _size(like, shapes), _ROUND))
+            for own, like in trimming
+            if own.tensor in shapes and like.tensor in shapes
+        }
+        if not amounts <= seen:
+            seen |= amounts
+            (fitting if _all_fit(graph, shapes) else failing).append(point)
+    # Each axis is given another of the amounts, to catch code that mixes the axes up.
+    mixed = [
+        tuple(fitting[(index + axis) % len(fitting)][axis] for axis in range(len(point)))
+        for index, point in enumerate(fitting)
+    ]
+    return mixed + failing

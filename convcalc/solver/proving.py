@@ -12,14 +12,14 @@ from convcalc.graph import TensorId
 from convcalc.report.rows import Values, plain
 from convcalc.shapes import shape_text
 from convcalc.solver import Undecided, regions
-from convcalc.solver.following import Following
+from convcalc.solver.following import Following, is_sizing
 from convcalc.solver.formulas import OutputFormulas
 from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
 from convcalc.solver.regions import Box, Point, Region
 from convcalc.solver.shape_pass import ShapePass, lossless_region
 from convcalc.solver.sizes import Sizes, rule
 from convcalc.solver.solution import Solution
-from convcalc.solver.trials import confirm
+from convcalc.solver.trials import confirm, wiring
 
 _ORDINARY = 256  # with no size given, figures are taken near this one
 _STEPS_PER_LAYER = 8
@@ -56,6 +56,10 @@ class Proof:
             return self._unsolvable([error.layer], error, "")
         recorded = self.trials.network(self.follows.point) if self.follows else network
         source = self.question.source(recorded)
+        # Where resizes come and go, a name such as upsample2 passes from one layer to another.
+        renumbered = wiring(recorded.graph) != wiring(network.graph)
+        if renumbered and self.question.layer and is_sizing(self.graph.nodes[source.node]):
+            raise Undecided(f"{self.question.layer} is not the same layer at every size")
         followed = shapes if source == self.graph.output else self._shape_pass(source)
         output = OutputFormulas([(one.shape(source), one.region) for one in followed.branches])
         axes = self._output_axes(output, recorded, source)

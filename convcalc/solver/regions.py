@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from operator import and_, le, or_
+from operator import and_, or_
 
 from convcalc.solver.sizes import END, Sizes
 
@@ -108,10 +108,13 @@ def around(boxes: Sequence[Box], given: Point) -> tuple[Point | None, Point | No
 
 
 def extremes(region: Region, box: Box) -> tuple[Point, Sequence[int | None]]:
-    """The box's least and greatest sizes, or those of another box that go further on every axis."""
-    smaller = [point for point in map(corner, region) if all(map(le, point, corner(box)))]
-    larger = [point for point in map(_far_corner, region) if all(map(le, _far_corner(box), point))]
-    return min(smaller, key=sum), [size if size < END else None for size in max(larger, key=sum)]
+    """The sizes that are least and greatest on every axis at once, or else those of the box."""
+    corners, far_corners = list(map(corner, region)), list(map(_far_corner, region))
+    least = tuple(map(min, zip(*corners, strict=True)))
+    greatest = tuple(map(max, zip(*far_corners, strict=True)))
+    least = least if least in corners else corner(box)
+    greatest = greatest if greatest in far_corners else _far_corner(box)
+    return least, [size if size < END else None for size in greatest]
 
 
 def _far_corner(box: Box) -> Point:
