@@ -350,7 +350,7 @@ class Rows(Generic[R]):
         self.field_figures: dict[tuple[int, ...], dict[str, Any]] = {}
         self.plans: dict[tuple[str, str | None], Any] = {}  # by command and layer, once asked for
         self.fitting = range(len(network.graph.inputs), len(network.fitted))  # the layers that fit
-        self._outputs: dict[str, dict[str, R]] = {}
+        self._outputs: dict[str, R] = {}
 
     @cached_property
     def networks(self) -> list[Network]:
@@ -392,33 +392,29 @@ class Rows(Generic[R]):
 
     def outputs_of(self, row: Figures) -> list[R]:
         """A row for each output of the network or a block, states aside."""
-        rows = self._returned_by(row).values()
-        states = [one.is_state for one in row.returned] or [False]
-        return [one for one, is_state in zip(rows, states, strict=True) if not is_state]
+        returned = self._returned_by(row).items()
+        return [self._output(name, one, row.nodes) for name, one in returned if not one.is_state]
 
-    def _returned_by(self, row: Figures | None) -> dict[str, R]:
-        """By name. None stands for the network."""
+    def _returned_by(self, row: Figures | None) -> dict[str, Output]:
+        """By the names of their rows. None stands for the network."""
         if row is None or row.kind == "network":
             prefix = ""
-            nodes: Sequence[int] = self.fitting
             returned = (self.network if self.network.rejection else self.network.graph).outputs
         else:
-            prefix, nodes = f"{row.name}.", row.nodes
-            returned = row.returned or [Output("0", row.tensor)]
-        if prefix not in self._outputs:
-            rows = (self._output(prefix, one, nodes) for one in returned)
-            self._outputs[prefix] = {str(one.name): one for one in rows}
-        return self._outputs[prefix]
+            prefix, returned = f"{row.name}.", row.returned or [Output("0", row.tensor)]
+        return {f"{prefix}outputs.{one.name}": one for one in returned}
 
-    def _output(self, prefix: str, output: Output, among: Sequence[int]) -> R:
+    def _output(self, name: str, output: Output, among: Sequence[int]) -> R:
         """Its cost is that of the layers that it needs."""
-        nodes, needed = self.network.graph.nodes, {output.tensor.node}
-        for index in reversed(among):
-            if index in needed:
-                needed.update(source.node for source in nodes[index].sources)
-        own = [index for index in among if index in needed]
-        name, place = f"{prefix}outputs.{output.name}", nodes[output.tensor.node].place
-        return self.row_type(self, "output", name, "output", output.tensor, own, place)
+        if name not in self._outputs:
+            nodes, needed = self.network.graph.nodes, {output.tensor.node}
+            for index in reversed(among):
+                if index in needed:
+                    needed.update([source.node for source in nodes[index].sources])
+            own, place = [i for i in among if i in needed], nodes[output.tensor.node].place
+            row = self.row_type(self, "output", name, "output", output.tensor, own, place)
+            self._outputs[name] = row
+        return self._outputs[name]
 
     @cached_property
     def _named(self) -> dict[str, R]:
@@ -427,10 +423,12 @@ class Rows(Generic[R]):
     def find(self, name: str) -> R:
         """A layer, a block, a state such as `gru.h`, or an output such as `outputs.1`."""
         owner, marker, _ = f".{name}".rpartition(".outputs.")
-        outputs = {}
-        if marker and (self._named.get(owner[1:]) if owner else not self.network.rejection):
-            outputs = self._returned_by(self._named.get(owner[1:]))
-        if found := outputs.get(name) or self._named.get(name):
+        block, outputs = self._named.get(owner[1:]), {}
+        if marker and (block if owner else not self.network.rejection):
+            outputs = self._returned_by(block)
+        if name in outputs:
+            return self._output(name, outputs[name], block.nodes if block else self.fitting)
+        if found := self._named.get(name):
             return found
         layer, _, state = name.rpartition(".")
         if (row := self._named.get(layer)) and state in self.network.fitted[row.tensor.node].states:

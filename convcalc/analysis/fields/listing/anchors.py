@@ -45,7 +45,7 @@ class Anchors(NamedTuple):
         """The index of the output that each element belongs to, or -1 for none."""
         frames = _frames(self.array)
         steps = (frames - np.fmin.reduce(frames, None)) / float(self.jump)
-        return np.asarray(np.nan_to_num(steps, nan=-1).round(), np.int64)
+        return np.asarray(np.where(np.isnan(steps), -1, steps.round()), np.int64)
 
 
 def along_axis(axis: int, size: int, rank: int, jump: Fraction, start: float = 0) -> Anchors:
