@@ -21,8 +21,6 @@ from convcalc.indexing.maps import Segment
 from convcalc.indexing.steps import Along
 from convcalc.shapes import per_sample
 
-FIRST_STATE = "first_state"
-
 
 class Shapes(NamedTuple):
     """The result of the shape pass, which is the same whichever input the fields speak of."""
@@ -165,8 +163,7 @@ class Network:
                 views.add(TensorId(index))
             elif not views.isdisjoint(node.sources):
                 leads = node.sources[0] in views and len(node.sources) > 1
-                starts = node.layer.name == FIRST_STATE
-                uses.append(self._continues(index) if leads else starts)
+                uses.append(self._continues(index) if leads else node.layer.starts_recurrence)
         return bool(uses) and all(uses)
 
     def _continues(self, index: int) -> bool:

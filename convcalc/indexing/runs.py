@@ -62,7 +62,3 @@ def members(runs: Runs) -> Iterator[int]:
 def holds(runs: Runs, index: int) -> bool:
     after = bisect_right(runs, index, key=lambda run: run[0])
     return after > 0 and index < runs[after - 1][1]
-
-
-def covers(outer: Runs, inner: Runs) -> bool:
-    return joined(outer + inner) == outer

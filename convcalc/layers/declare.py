@@ -226,6 +226,7 @@ class LayerType(NamedTuple):
     strict_dtype: bool = False  # its weights decide the dtype that it takes or gives
     function: str = ""  # the name of its `Function`, if masks can pass through it or hide its reads
     marks_mask: bool = False  # it only says that a mask applies here
+    starts_recurrence: bool = False  # it hands a given first state to a recurrent layer
     pointwise: bool = False  # each output element is a function of that input element alone
     view: bool = False  # its output is its first input's memory, seen in another way
     copies: bool = False  # its output is always new memory, which no gradient needs unchanged

@@ -67,7 +67,10 @@ def value_at(row: Figures, path: str) -> Value | list[Value]:
                 raise SpecError(
                     f"{row.name or 'the network'} has no {key}", fix="name a layer that has"
                 )
-            raise unknown("key", path, [f"{key}.{name}" for name in found])
+            names = [f"{key}.{name}" for name in found]
+            if not rest:
+                raise SpecError(f"{key} needs a name", fix=f"write {' or '.join(names[:8])}")
+            raise unknown("key", path, names)
         found, rest = _each(found[name]), rest[len(name) + 1 :]
     if not rest:
         return found

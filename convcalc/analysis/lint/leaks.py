@@ -131,7 +131,8 @@ class _Search:
             worst = next(tensor for tensor in path if self.lookahead(tensor) == inf)
             then = ": ".join(filter(None, advice_for(network, worst, inf, it=False)))
             return cause, f"{fix}. Then at {self.name(worst.node)}, {then}"
-        if fix and last > max(first, 0):
+        # What a border copies moves with every later window, and adds nothing once it is gone.
+        if fix and last > max(first, 0) and not network.reads.copies_borders:
             later = next(tensor for tensor in path if self.lookahead(tensor) > first)
             return (
                 cause,

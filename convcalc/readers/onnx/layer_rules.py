@@ -16,6 +16,7 @@ from convcalc.readers.onnx.lowering import Lowering, Rule
 from convcalc.readers.onnx.movement_rules import picked
 from convcalc.readers.onnx.values import NoRule, Op
 from convcalc.readers.ops import fallbacks
+from convcalc.readers.ops.composites import started
 
 # The layer of each, and the layer's names for its attributes.
 _ACTIVATIONS: dict[str, tuple[str, Mapping[str, str]]] = {
@@ -99,14 +100,8 @@ def _response_norm(low: Lowering, op: Op) -> TensorId:
 
 
 def _started(low: Lowering, op: Op, directions: int) -> TensorId:
-    """The input of a recurrent layer, with every step reading the first states."""
-    source, states = low.source(op[0]), [state for state in op.inputs[5:7] if state and state.live]
-    if directions > 1:  # each half of a state reaches other outputs
-        return low.also_reading("first_state", source, states)
-    for state in states:
-        each = low.add(fallbacks.reduction("first_state"), {"dim": 2, "keepdim": True}, state)
-        source = low.log.add(fallbacks.elementwise("first_state"), {}, source, each)
-    return source
+    states = [low.source(state) for state in op.inputs[5:7] if state and state.live]
+    return started(low.log, low.source(op[0]), states, directions == 1)
 
 
 def _recurrent(low: Lowering, op: Op) -> list[TensorId]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convcalc.graph import TensorId
+from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.log import LayerLog
 from convcalc.shapes import per_sample
 
@@ -31,6 +32,23 @@ def indices_of(log: LayerLog, pooled: TensorId) -> TensorId:
     """A max pool's indices read what its values do, and add the place of their window."""
     places = log.add("constant", {"shape": log.shapes[pooled]})
     return log.add("add", {}, pooled, places, stem="indices")
+
+
+def started(
+    log: LayerLog, x: TensorId, states: Sequence[TensorId], whole: bool, batch_first: bool = False
+) -> TensorId:
+    """The input of a recurrent layer, with every step reading the first states.
+
+    They are `whole` for one layer and one direction. Otherwise each part reaches other outputs.
+    """
+    if states and not whole:
+        return log.add(fallbacks.STATE_READ, {}, x, *states)
+    for state in states:
+        each = log.add(fallbacks.STATE_SUMMED, {"dim": 2, "keepdim": True}, state)
+        if batch_first:
+            each = log.add("transpose", {"dim0": 0, "dim1": 1}, each)
+        x = log.add(fallbacks.STATE_ADDED, {}, x, each)
+    return x
 
 
 def is_partial(view: View | None) -> bool:

@@ -159,6 +159,11 @@ def _bordered(call: Call, args: Args) -> Fit:
 BORDERED = recorded(
     "border_pad", _bordered, *layers.find("pad").params, keeps=layers.find("pad").memory
 )
+# A recurrent layer's first state: summed over its features, added to each step, or read at large.
+STATE_SUMMED, STATE_ADDED, STATE_READ = (
+    make("first_state")._replace(starts_recurrence=True)
+    for make in (reduction, elementwise, also_reading)
+)
 DISTANCES = recorded("distances", _distances)
 ANTIALIASED = recorded("antialiased_resize", antialiased, *UPSAMPLE.params, keeps=UPSAMPLE.memory)
 UNPOOLED = recorded(

@@ -91,7 +91,9 @@ def _read(text: str) -> list[LayerText]:
     name = _type_of_function(name)
     if call is None:
         return short_lines(name, short or "")
-    node = parse("layer" + call)
+    if re.search(r"\bfrom\s*=", call):  # Python's parser would stop at its keyword
+        raise _belongs_to_an_entry("from", name)
+    node = parse(re.sub(r"\W|^(?=\d)", "_", name) + call)
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
     line = line_of_call(name, node)
@@ -277,12 +279,18 @@ def _param(layer: LayerType, key: str) -> Param:
     if param := _find(layer, key):
         return param
     if folded(key) in _OF_AN_ENTRY:
-        fix = f'write it in a spec, as {{type: "{layer.name}(...)", {folded(key)}: ...}}'
-        raise SpecError(f"{key} is no argument of {layer.name}", fix=fix)
+        raise _belongs_to_an_entry(folded(key), layer.name)
     if not layer.params:
         raise SpecError(f"{layer.name} takes no arguments, so not {quoted(key)}")
     names = [*(param.name for param in layer.params), *_OF_AN_ENTRY]
     raise unknown(f"argument of {layer.name}:", key, names)
+
+
+def _belongs_to_an_entry(key: str, layer: str) -> SpecError:
+    fix = f'write it in a spec, as {{type: "{layer}(...)", {key}: ...}}'
+    if key in ("name", "from"):
+        fix += f", or in the short form, as {layer.lower()}:...,{key}=..."
+    return SpecError(f"{key} is no argument of {layer}", fix=fix)
 
 
 def _is_flag(param: Param) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -11,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from convcalc.graph import TensorId
-from convcalc.readers.ops import fallbacks
-from convcalc.readers.ops.composites import repeated
+from convcalc.readers.ops.composites import repeated, started
 from convcalc.readers.torch.executor import Executor
 from convcalc.readers.torch.lowering import Lowering, hiding
 from convcalc.readers.torch.operators import Named, OpCall
@@ -59,18 +59,11 @@ def _recurrent(executor: Executor, call: OpCall) -> Any:
 
 
 def _started(low: Lowering, named: Named, states: list[Tensor], x: TensorId) -> TensorId:
-    """The input of a recurrent layer, with every step reading the first states."""
-    if named.bidirectional or named.num_layers > 1:  # each part of a state reaches other outputs
-        return low.also_reading("first_state", x, states)
-    for state in states:
-        if not low.is_live(state):
-            low.count(low.tracker.value(state))
-            continue
-        each = low.add(fallbacks.reduction("first_state"), {"dim": 2, "keepdim": True}, state)
-        if named.batch_first:
-            each = low.log.add("transpose", {"dim0": 0, "dim1": 1}, each)
-        x = low.log.add(fallbacks.elementwise("first_state"), {}, x, each)
-    return x
+    for state in filterfalse(low.is_live, states):
+        low.count(low.tracker.value(state))
+    live = [low.source(state) for state in states if low.is_live(state)]
+    whole = not named.bidirectional and named.num_layers == 1
+    return started(low.log, x, live, whole, named.batch_first)
 
 
 def _by_torch(executor: Executor, call: OpCall, source: TensorId, operands: list[Tensor]) -> Any:
