@@ -4,6 +4,7 @@ make zoo                          everything
 make zoo ARGS='resnet50 vgg*'     the models whose names match
 make zoo ARGS='--log zoo.jsonl'   keep each result, and skip the models that already passed
 make zoo ARGS=--analysis-only     count the exact figures and the bounds, and measure nothing
+make zoo ARGS='--workers 1'       one model at a time, in half the memory
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +56,6 @@ def outcome(check: Callable[[], str]) -> str:
 
 
 def check_model(entry: Entry, measure: bool) -> Result:
-    torch.manual_seed(0)
     with QuickInit():
         model = entry.build().eval()
     try:
@@ -81,6 +83,38 @@ def check_spec(path: Path) -> Result:
     return {"trips": outcome(partial(checks.through_torch, path))}
 
 
+@cache
+def jobs(measure: bool) -> dict[str, tuple[str, Callable[[], Result]]]:
+    """Each check with its group, by name."""
+    found = {
+        entry.name: (entry.group, partial(check_model, entry, measure))
+        for entry in (*entries(), *zoo_small.entries())
+    }
+    for name, check in zoo_several.CHECKS.items():
+        found[name] = "several inputs or outputs", partial(check_several, check)
+    for name, case in zoo_memory.CASES.items() if measure else ():
+        found[f"memory.{name}"] = "memory", partial(check_several, partial(zoo_memory.check, case))
+    for path in sorted(SPECS.glob("*.yaml")):
+        found[f"specs/{path.name}"] = "example specs", partial(check_spec, path)
+    return found
+
+
+def start_worker() -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # much of a check is Python, so a core does more for another worker
+    torch.set_flush_denormal(True)
+
+
+def run(name: str, measure: bool) -> Result:
+    group, check = jobs(measure)[name]
+    torch.manual_seed(0)
+    start = time.process_time()
+    found = check()
+    seconds = round(time.process_time() - start, 1)
+    print(f"{name:30} {seconds:5} s ", *found.values(), sep="  ", flush=True)
+    return {"name": name, "group": group, **found}
+
+
 def failed(result: Result) -> bool:
     return any(str(value).startswith(FAILED) for value in result.values())
 
@@ -106,41 +140,26 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=["*"], help="patterns of model names")
     parser.add_argument("--log", type=Path, help="a file of results, one JSON object a line")
     parser.add_argument("--analysis-only", action="store_true", help="measure no field")
+    parser.add_argument("--workers", type=int, default=2, help="how many models to check at once")
     options = parser.parse_args()
     if options.analysis_only and options.log:
         parser.error("a log holds whole checks: leave out --log or --analysis-only")
-    warnings.simplefilter("ignore")
-    torch.set_flush_denormal(True)
-    jobs = [
-        (entry.name, entry.group, partial(check_model, entry, not options.analysis_only))
-        for entry in (*entries(), *zoo_small.entries())
-    ]
-    for name, check in zoo_several.CHECKS.items():
-        jobs.append((name, "several inputs or outputs", partial(check_several, check)))
-    for name, case in () if options.analysis_only else zoo_memory.CASES.items():
-        jobs.append(
-            (f"memory.{name}", "memory", partial(check_several, partial(zoo_memory.check, case)))
-        )
-    for path in sorted(SPECS.glob("*.yaml")):
-        jobs.append((f"specs/{path.name}", "example specs", partial(check_spec, path)))
-    jobs = [job for job in jobs if any(fnmatch(job[0], name) for name in options.names)]
-    if not jobs:
+    measure = not options.analysis_only
+    names = [name for name in jobs(measure) if any(fnmatch(name, one) for one in options.names)]
+    if not names:
         parser.error("no model has such a name")
     logged = options.log.read_text().splitlines() if options.log and options.log.exists() else []
     earlier = {result["name"]: result for result in map(json.loads, logged)}
-    results = []
-    for name, group, check in jobs:
-        result = earlier.get(name)
-        if result is None or failed(result):
-            start = time.process_time()
-            found = check()
-            seconds = round(time.process_time() - start, 1)
-            print(f"{name:30} {seconds:5} s ", *found.values(), sep="  ", flush=True)
-            result = {"name": name, "group": group, **found}
+    results = [earlier[name] for name in names if name in earlier and not failed(earlier[name])]
+    passed = {result["name"] for result in results}
+    waiting = [name for name in names if name not in passed]
+    with ProcessPoolExecutor(options.workers, get_context("spawn"), start_worker) as workers:
+        for result in workers.map(partial(run, measure=measure), waiting):
+            results.append(result)
             if options.log:
                 with options.log.open("a") as log:
                     print(json.dumps(result), file=log)
-        results.append(result)
+    results.sort(key=lambda result: names.index(result["name"]))
     print(f"\n{summary(results)}")
     return any(map(failed, results))
 
