@@ -43,9 +43,9 @@ clean:
 .venv-dev/ready: PACKAGES = $(TORCH) -e '.[torch,onnx,plot,dev]'
 .venv-bench/ready: PACKAGES = $(TORCH) -e '.[torch,onnx,plot]' torchinfo torchshapeflow onnx-tool
 .venv-zoo/ready: PACKAGES = $(ZOO_TORCH) -e '.[onnx]' timm transformers diffusers torchinfo \
-	torchlens monai einops segmentation_models_pytorch spandrel onnxruntime onnxscript
+	torchlens torchscan monai einops segmentation_models_pytorch spandrel onnxruntime onnxscript
 
-%/ready: pyproject.toml
+%/ready: pyproject.toml Makefile
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet $(PACKAGES)
 	$*/bin/python -m compileall -q convcalc

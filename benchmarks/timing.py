@@ -1,4 +1,7 @@
-"""Timing whole processes and calls side by side."""
+"""Timing whole processes and calls side by side.
+
+With BENCH_ONCE=1 each job runs once, which shows that it works but not how fast it is.
+"""
 
 import os
 import statistics
@@ -13,7 +16,7 @@ class Cost(NamedTuple):
 
     def __str__(self):
         duration = f"{self.seconds:.2f} s" if self.seconds >= 1 else f"{self.seconds * 1e3:.3g} ms"
-        return duration + (f", {self.mebibytes:.0f} MiB" if self.mebibytes else "")
+        return duration + (f", {self.mebibytes:,.0f} MiB" if self.mebibytes else "")
 
 
 def process(*command, status=0, **variables):
@@ -36,17 +39,19 @@ def process(*command, status=0, **variables):
     return run
 
 
-def call(function, *arguments, clock=time.perf_counter):
+def call(function, *arguments):
     def run():
-        start = clock()
+        start = time.perf_counter()
         function(*arguments)
-        return Cost(clock() - start)
+        return Cost(time.perf_counter() - start)
 
     return run
 
 
 def side_by_side(jobs, rounds, warm_up=True):
     """The median cost of each job, taking turns so that all meet the same machine."""
+    if os.environ.get("BENCH_ONCE"):
+        rounds, warm_up = 1, False
     runs = [[job() for job in jobs] for _ in range(rounds + warm_up)][warm_up:]
     return [
         Cost(*map(statistics.median, zip(*costs, strict=True))) for costs in zip(*runs, strict=True)
@@ -55,7 +60,15 @@ def side_by_side(jobs, rounds, warm_up=True):
 
 def ratio(ours, theirs):
     factor = theirs.seconds / ours.seconds
-    return f"{factor:,.1f}x faster" if factor > 1.5 else f"{1 / factor:.2f}x the time"
+    speed = f"{factor:,.1f}x faster" if factor > 1.5 else f"{1 / factor:.2f}x the time"
+    if not ours.mebibytes:
+        return speed
+    return f"{speed}, {ours.mebibytes / theirs.mebibytes:.2f}x the memory"
+
+
+def beside(work, ours, name, theirs, *target):
+    """A row that compares two costs."""
+    row(work, ours, f"{name}: {theirs}", ratio(ours, theirs), *target)
 
 
 def table(title, *headers):
