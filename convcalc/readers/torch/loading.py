@@ -22,6 +22,7 @@ from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.example_call import example_call
 from convcalc.readers.torch.model import Model
 from convcalc.readers.torch.scripts import choosing
+from convcalc.readers.torch.scripts.files import KeptFiles
 from convcalc.readers.torch.scripts.running import Ending, ScriptRun, failed_in_call
 from convcalc.readers.torch.scripts.source import read_source
 from convcalc.readers.torch.usercode import described, place_of_error, staying_here
@@ -35,7 +36,7 @@ def load(name: str, args: Mapping[str, str], words: Sequence[str]) -> Model:
     where, attribute = _split(name)
     arguments = {key: _literal(value) for key, value in args.items()}
     try:
-        with _as_if_alone([where, *words]), undrawn.building():
+        with _as_if_alone([where, *words]), KeptFiles().in_force(), undrawn.building():
             _make_importable(os.getcwd())
             if _is_file(where):
                 return _from_file(where, attribute, arguments)

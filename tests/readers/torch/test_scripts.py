@@ -205,7 +205,7 @@ def test_a_forward_that_asks_for_a_gpu(script):
         [NET, "class Outer(nn.Sequential):\n    def __init__(self): super().__init__(Net())"],
         ["open('data.csv')\nopen('later', 'w')", NET],
         ["open('data.csv')\nWIDTH = 4\nnet = nn.Sequential(nn.Conv1d(2, WIDTH, 3))"],
-        [NET, "net = Net()\ntorch.save(net.state_dict(), 'later')"],
+        [NET, "net = Net()\ntorch.save(net.state_dict(), 'net.pt')"],
         [NET, "torch.multiprocessing.Process(target=open, args=('later', 'w')).start()"],
     ],
 )

@@ -12,7 +12,7 @@ import inspect
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -35,9 +35,7 @@ from convcalc.readers.torch.undrawn import DrawingLater
 
 _CALLS = (nn.Module.__call__.__name__, "forward")
 _EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
-_SAVES = ("save", "save_file", "save_model", "save_pretrained", "save_weights")
-_WATCHED = frozenset((*_CALLS, *_EXPORTS, *_SAVES, "__init__", "backward", "start"))
-_SAVING_PACKAGES = ("torch", "keras", "safetensors", "transformers")
+_WATCHED = frozenset((*_CALLS, *_EXPORTS, "__init__", "backward", "start"))
 
 
 class Call(NamedTuple):
@@ -58,7 +56,7 @@ class Ending(NamedTuple):
 class ScriptRun:
     """A program stops at a call of its model, which is the variable `wanted` if that is given.
 
-    A file that runs as if imported stops only where it would train or save.
+    A file that runs as if imported stops only where it would train.
     """
 
     def __init__(self, source: Source, module: ModuleType, wanted: str) -> None:
@@ -76,15 +74,26 @@ class ScriptRun:
         self._over = threading.Event()
 
     def run(self) -> None:
+        self._until_stopped(self._execute)
+        if self._may_lack_its_model():
+            self._until_stopped(self._define_the_rest)
+
+    def _until_stopped(self, work: Callable[[], None]) -> None:
+        def then_end() -> None:
+            try:
+                with OnAvailableDevices(), DrawingLater():
+                    work()
+            finally:
+                self._over.set()
+
         tracer = threading.gettrace()
         threading.settrace(self._trace)
+        self._over.clear()
         try:
-            threading.Thread(target=self._execute, daemon=True).start()
+            threading.Thread(target=then_end, daemon=True).start()
             self._over.wait()
         finally:
             threading.settrace(tracer)
-        if self._may_lack_its_model():
-            self._define_the_rest()
 
     def _may_lack_its_model(self) -> bool:
         if self.ending is None or (self.call and self.stops_at_call):
@@ -97,15 +106,12 @@ class ScriptRun:
 
     def _execute(self) -> None:
         try:
-            with OnAvailableDevices(), DrawingLater():
-                for file, tree in self.source.cells:
-                    exec(compile(tree, file, "exec", dont_inherit=True), self.variables)
+            for file, tree in self.source.cells:
+                exec(compile(tree, file, "exec", dont_inherit=True), self.variables)
         except BaseException as error:
             sys.settrace(None)
             if not isinstance(error, SystemExit) or error.code:
                 self._note_failure(error)
-        finally:
-            self._over.set()
 
     def _note_failure(self, error: BaseException) -> None:
         self.ending = Ending(usercode.described(error), usercode.place_of_error(error), error)
@@ -141,8 +147,6 @@ class ScriptRun:
             self._stop(frame, "it starts to train")
         elif name == "start" and package == "multiprocessing":
             self._stop(frame, "it starts another process")
-        elif name in _SAVES and package in _SAVING_PACKAGES and any(map(has_weights, self.built)):
-            self._stop(frame, "it saves")
 
     def _on_call(self, frame: FrameType) -> None:
         module = _module_of(frame)
@@ -187,16 +191,23 @@ class ScriptRun:
     def _may_skip(self, arguments: list[Any]) -> bool:
         """Whether a call of something missing can have no part in the model or its input."""
         frame = sys._getframe(1)
-        if self._over.is_set() or any(_module_of(one) is not None for one in _callers(frame)):
+        if (
+            self._over.is_set()
+            or self.ending
+            or any(_module_of(one) is not None for one in _callers(frame))
+        ):
             return False
         self._on_handing_over(arguments, frame)
         return next(tensors_in(arguments), None) is None
 
     def _stop(self, frame: FrameType, cause: str, call: Call | None = None) -> NoReturn:
-        if not self._over.is_set():
+        if not self._over.is_set() and not self.ending:
             self.call, self.ending = call, Ending(cause, self._place(frame))
             self._note_position([(one, one.f_lineno) for one in _callers(frame)][::-1])
-            self._over.set()
+        for caller in _callers(frame):  # or importing a module that it was in would wait for ever
+            if getattr(spec := caller.f_globals.get("__spec__"), "_initializing", False):
+                vars(spec)["_initializing"] = False
+        self._over.set()
         # Python waits for a pool's threads as it exits, so those cannot be left asleep.
         if any(f.f_globals.get("__name__") == "concurrent.futures.thread" for f in _callers(frame)):
             raise SystemExit
