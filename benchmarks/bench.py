@@ -166,7 +166,7 @@ def scaling(folder, vision):
     for name, make in (("Chain", networks.chain), ("Dense skips", networks.dense_skips)):
         paths = [written(folder, f"{count}.yaml", make(count)) for count in counts]
         jobs = [convcalc(path, "--format", "json") for path in paths]
-        row(name, *side_by_side(jobs, 3, warm_up=False))
+        row(name, *side_by_side(jobs, 1, warm_up=False))
 
 
 def commands(folder, vision):
