@@ -107,6 +107,7 @@ class Executor:
         if isinstance(tensor, StandIn):
             return tensor.backing
         if self.compute:
+            draw([tensor])
             return tensor
         return meta_tensor(tensor.shape, tensor.dtype, tensor.stride())
 

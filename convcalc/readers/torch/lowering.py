@@ -265,6 +265,7 @@ def _is_mask(parameter: Tensor) -> bool:
         return False
     if is_undrawn(parameter):
         return False
+    draw([parameter])
     flat = parameter.detach().flatten()
     return all(((some == 0) | (some == 1) | some.isinf()).all() for some in (flat[:64], flat))
 

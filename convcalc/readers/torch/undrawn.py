@@ -38,6 +38,7 @@ _ADJUSTMENTS = (*_DRAWS, "erfinv", "mul", "div", "add", "clamp", "fill", "zero")
 
 
 class _Write(NamedTuple):
+    name: str
     op: Any
     dtype: torch.dtype
     view: tuple[Any, ...]  # offset, sizes and strides; the tensor itself would keep its storage
@@ -64,28 +65,32 @@ def _weight_in(tensor: Tensor) -> _Weight | None:
 
 
 def is_undrawn(tensor: Tensor) -> bool:
-    return bool((weight := _weight_in(tensor)) and weight.writes)
+    """Whether it is random throughout, and has no values yet."""
+    writes = weight.writes if (weight := _weight_in(tensor)) else ()
+    return bool(writes) and not any(write.name in _OVERWRITES for write in writes)
 
 
 def draw(tensors: Iterable[Tensor]) -> None:
     """Gives their values to those that still lack them."""
-    if not _WEIGHTS:
-        return
-    with internals.unrecorded():
-        waiting = {one.untyped_storage(): one.dtype for one in tensors if is_undrawn(one)}
-        count = sum(storage.nbytes() // dtype.itemsize for storage, dtype in waiting.items())
-        if count > limits.DRAWN_WEIGHTS:
-            raise LimitError(
-                f"this needs the values of {count:,} weights, past the limit of"
-                f" {limits.DRAWN_WEIGHTS:,}",
-                fix="build the model with fewer or narrower layers",
-            )
-        for storage in waiting:
-            (seed, writes), _WEIGHTS[storage] = _WEIGHTS[storage], _Weight()
-            with torch.random.fork_rng(devices=()):
-                torch.default_generator.manual_seed(seed)
-                for op, dtype, view, args in writes:
-                    op(torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view), *args)
+    if _WEIGHTS:
+        _draw(storage for storage in map(_storage, tensors) if storage is not None)
+
+
+def _draw(storages: Iterable[UntypedStorage]) -> None:
+    waiting = {one: weight for one in storages if (weight := _WEIGHTS.get(one)) and weight.writes}
+    count = sum(one.nbytes() // weight.writes[0].dtype.itemsize for one, weight in waiting.items())
+    if count > limits.DRAWN_WEIGHTS:
+        raise LimitError(
+            f"this needs the values of {count:,} weights, past the limit of"
+            f" {limits.DRAWN_WEIGHTS:,}",
+            fix="build the model with fewer or narrower layers",
+        )
+    for storage, (seed, writes) in waiting.items():
+        _WEIGHTS[storage] = _Weight()
+        with internals.unrecorded(), torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(seed)
+            for _, op, dtype, view, args in writes:
+                op(torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view), *args)
 
 
 def _is_whole(tensor: Tensor) -> bool:
@@ -129,7 +134,8 @@ def _write_later(call: OpCall) -> Tensor | None:
     if operands or name not in _ADJUSTMENTS or call.kwargs.keys() - {"generator"}:
         return None
     seed, writes = _WEIGHTS[storage]
-    write = _Write(call.op, x.dtype, (x.storage_offset(), x.shape, x.stride()), call.args[1:])
+    view = x.storage_offset(), x.shape, x.stride()
+    write = _Write(name, call.op, x.dtype, view, call.args[1:])
     _WEIGHTS[storage] = _Weight(seed, (*writes, write))
     return x
 
@@ -137,13 +143,13 @@ def _write_later(call: OpCall) -> Tensor | None:
 def _copy_later(call: OpCall) -> Tensor | None:
     """A copy or a cast of an undrawn weight is undrawn too."""
     x = call.tensors[0]
-    if call.sig.name not in COPIES or not (is_undrawn(x) and _is_whole(x)):
+    seed, writes = _WEIGHTS[x.untyped_storage()]
+    if call.sig.name not in COPIES or not (writes and _is_whole(x)):
         return None
     options = {name: call.kwargs.get(name) for name in ("dtype", "device", "memory_format")}
     copy: Tensor = torch.empty_like(x, **options)
     if not (copy.is_cpu and _is_whole(copy) and str(copy.dtype).removeprefix("torch.") in FLOATS):
         return None
-    seed, writes = _WEIGHTS[x.untyped_storage()]
     cast = tuple(write._replace(dtype=copy.dtype) for write in writes)
     _WEIGHTS[copy.untyped_storage()] = _Weight(seed, cast)
     return copy
@@ -165,7 +171,12 @@ class DrawingLater(TorchFunctionMode):
 @contextmanager
 def building() -> Iterator[None]:
     """While the user's code makes its model."""
-    real = internals.truncated_normal
+    real, start_script = internals.truncated_normal, torch.jit.ScriptModule.__init__
+
+    def scripted(module: torch.jit.ScriptModule) -> None:
+        """TorchScript copies and folds weights where no mode sees it."""
+        _draw(list(_WEIGHTS))
+        start_script(module)
 
     def truncated_normal(
         x: Tensor, mean: float, std: float, a: float, b: float, **more: Any
@@ -178,6 +189,7 @@ def building() -> Iterator[None]:
     with (
         register_module_parameter_registration_hook(_note_parameter),
         patch.object(nn.init, real.__name__, truncated_normal),
+        patch.object(torch.jit.ScriptModule, "__init__", scripted),
         DrawingLater(),
     ):
         yield

@@ -59,7 +59,6 @@ def test_a_read_sees_the_draw_and_every_write_since(read):
     with building():
         table = nn.Embedding(512, 512, padding_idx=0)
         table.weight.data.mul_(3)
-        assert is_undrawn(table.weight)
         values = read(table.weight)
     assert int((values == 0).sum()) == 512
     assert values.std().item() == pytest.approx(3, rel=0.02)
@@ -72,6 +71,7 @@ def test_a_copy_equals_its_original_and_a_seed_repeats():
 
     with building():
         first, again, other = built(), built(), nn.Linear(512, 512)
+        assert is_undrawn(first.weight)
         assert torch.equal(deepcopy(first).weight, again.weight)
         assert not torch.equal(first.weight, other.weight)
 
@@ -103,6 +103,30 @@ def test_a_large_mask_keeps_its_values():
     report = analyze(model, (1, 2, 256))
     assert report.causal is True
     assert report.verify().agrees
+
+
+def frozen(conv):
+    return conv.requires_grad_(False).eval()
+
+
+def filled_by_taps(conv):
+    for tap, value in enumerate((1, 1, 0)):
+        conv.weight.data[:, :, tap] = value
+    return frozen(conv)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    ("prepared", "rf"),
+    [(frozen, 3), (filled_by_taps, 2), (lambda conv: torch.jit.script(frozen(conv)), 3)],
+)
+def test_a_frozen_weight_is_a_mask_only_by_its_true_values(prepared, rf):
+    with building():
+        model = prepared(nn.Conv1d(512, 512, 3))
+    assert analyze(model, (1, 512, 8)).rf == [rf]
+    x = torch.zeros(1, 512, 8, requires_grad=True)
+    model(x)[0, 0, 2].backward()
+    assert int(x.grad.any(1).sum()) == rf
 
 
 class Branching(nn.Linear):
