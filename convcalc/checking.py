@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +11,8 @@ from convcalc.api import lower, report_of
 from convcalc.errors import Error, Place, SpecError
 from convcalc.graph import Expectation, Graph
 from convcalc.library import open_report_of
+from convcalc.readers.cases import request_for
+from convcalc.readers.folders import SUFFIXES, spec_files
 from convcalc.readers.opening import STDIN, is_onnx, open_file, open_source
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.readers.spec.reading import Case, Contract, Spec
@@ -22,9 +24,9 @@ from convcalc.verdict import ASSUMED, Verdict, judge
 if TYPE_CHECKING:
     from convcalc.verify import Verification
 
-_SUFFIXES = (".yaml", ".yml", ".json")
 _NO_FILE = "the command line"
-Identity = tuple[Place | None, str]  # of an expectation, whichever case it is read for
+# An expectation's place and key. Unlike its value, they are the same in every case of a spec.
+Identity = tuple[Place | None, str]
 
 
 class Checked(NamedTuple):
@@ -60,8 +62,9 @@ class Result(NamedTuple):
         verdicts = [checked.verdict for checked in self.networks]
         agreeing = [v.verification for v in verdicts if v.verification and v.verification.agrees]
         levels = [problem.level for problem in self.problems]
+        files = {checked.file for checked in self.networks if checked.verdict.report}
         return {
-            "files": len({checked.file for checked in self.networks if checked.verdict.report}),
+            "files": len(files - {_NO_FILE}),
             "networks": sum(verdict.report is not None for verdict in verdicts),
             "expectations": sum(len(verdict.outcomes) for verdict in verdicts),
             "verified": sum(verification.complete for verification in agreeing),
@@ -83,7 +86,7 @@ class Checker(NamedTuple):
 
     def run(self, paths: Sequence[str]) -> Result:
         """With no paths, the network is the model or the appended layers."""
-        networks = [checked for path in _files(paths) for checked in self._file(path)]
+        networks = [checked for path in spec_files(paths) for checked in self._file(path)]
         if not paths:
             networks += self._spec(Spec({}), _NO_FILE)
         return Result(networks, self.strict)
@@ -92,7 +95,7 @@ class Checker(NamedTuple):
         name = STDIN if path == "-" else path
         try:
             if os.path.isdir(path):
-                raise SpecError(f"the folder holds no spec ({', '.join(_SUFFIXES)})")
+                raise SpecError(f"the folder holds no spec ({', '.join(SUFFIXES)})")
             if is_onnx(path):
                 return self._replace(model=open_source(path))._spec(Spec({}), name)
             return self._spec(open_file(path), name)
@@ -112,17 +115,13 @@ class Checker(NamedTuple):
         checked = []
         for case in (*own, *cases):
             try:
-                graph = lower(origin, _merged(request, case))
+                graph = lower(origin, request_for(case, request) if case else request)
                 stated |= {_identity(e): e for e in graph.expectations}
                 if case is None and spec.has_input:
                     at_own_input = set(map(_identity, graph.expectations))
                 wanted = self._wanted(graph, case, at_own_input)
-                verdict = judge(
-                    partial(report_of if self.strict else open_report_of, graph),
-                    wanted,
-                    True,
-                    self.verify,
-                )
+                analyse = partial(report_of if self.strict else open_report_of, graph)
+                verdict = judge(analyse, wanted, verify=self.verify)
             except Error as error:
                 verdict = Verdict(None, error, (), [problem_of(error)])
             checked.append(_located(file, case, verdict))
@@ -190,26 +189,8 @@ def _wants_rejection(expectation: Expectation) -> bool:
     return expectation.key == "rejected" and bool(value) == (operator == "=")
 
 
-def _merged(run: Overrides, case: Case | None) -> Overrides:
-    if case is None:
-        return run
-    own = case.overrides
-    given = {key: value for key, value in own.keywords().items() if value is not None}
-    for key in ("input", "size", "layout", "rate"):
-        ours, theirs = getattr(run, key), given.get(key)
-        # Inputs that the case does not name keep what the command line gives them.
-        if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
-            by_name = all(isinstance(name, str) for name in (*ours, *theirs))
-            by_position = all(isinstance(name, int) for name in (*ours, *theirs))
-            given[key] = {**ours, **theirs} if by_name or by_position else theirs
-    if own.input is not None or own.size is not None:
-        run = run._replace(input=None, size=None)
-    given |= {"vars": {**run.vars, **own.vars}, "forward": {**run.forward, **own.forward}}
-    return run._replace(**{**given, "layers": run.layers})
-
-
 def _located(file: str, case: Case | None, verdict: Verdict) -> Checked:
-    """Every problem names its spec and case. Notes are left out: they are for a table's reader."""
+    """Name the spec and the case in each problem, and drop all notes but the assumptions."""
 
     def located(problem: Problem) -> Problem:
         place, labels = problem.place, [case.name] if case else []
@@ -222,32 +203,6 @@ def _located(file: str, case: Case | None, verdict: Verdict) -> Checked:
 
     problems = [located(p) for p in verdict.problems if p.level != "note" or p.code == ASSUMED]
     return Checked(file, case.name if case else None, verdict._replace(problems=problems))
-
-
-def _files(paths: Iterable[str]) -> Iterator[str]:
-    """Each spec once. A folder with none stands for itself, and is then refused."""
-    seen = set()
-    for path in paths:
-        for file in list(_specs_under(path)) or [path]:
-            if (real := os.path.realpath(file)) not in seen:
-                seen.add(real)
-                yield file
-
-
-def _specs_under(path: str) -> Iterator[str]:
-    unreadable: list[OSError] = []
-    seen = set()
-    for folder, inner, files in (
-        os.walk(path, onerror=unreadable.append, followlinks=True) if os.path.isdir(path) else ()
-    ):
-        if (real := os.path.realpath(folder)) in seen:
-            inner.clear()  # a link that leads back
-            continue
-        seen.add(real)
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        specs = (name for name in files if name.lower().endswith(_SUFFIXES) and name[0] != ".")
-        yield from (os.path.join(folder, name) for name in sorted(specs))
-    yield from (error.filename for error in unreadable)
 
 
 def check(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from convcalc.errors import Error, ShapeError
@@ -37,36 +37,32 @@ def judge(
     verify: Callable[[Report], Verification] | None = None,
 ) -> Verdict:
     """Analyse, and test the expectations. `advise` also looks for warnings and notes."""
-    error, report = None, None
+    error = None
+    report: Report | None
     try:
         report = analyse()
     except ShapeError as rejection:
         error, report = rejection, rejection.report
-    if error is None and report:
+        found, problems = _after_rejection(rejection, expectations)
+    else:
         found = outcomes(report, expectations)
         problems = failures(report, found)
         problems += advice(report) if advise else ()
-    else:
-        assert error
-        found, problems = _after_rejection(error, expectations)
-    verification = verify(report) if verify and report else None
-    for layer, message in verification.disagreements if verification else ():
-        assert verification
-        nodes = report.network.graph.nodes if report else ()
-        place = next((node.place for node in nodes if node.name == layer), None)
-        problems.append(
-            Problem(
-                "error",
-                "verify",
-                f"{verification.runtime} disagrees at {layer}: {message}",
-                place,
-                layer,
-            )
-        )
+    verification = None
+    if verify and report:
+        verification = verify(report)
+        problems += _disagreements(report, verification)
     assumptions = dict.fromkeys(report.network.graph.assumptions if report else ())
     assumptions |= dict.fromkeys(one for outcome in found for one in outcome.assumptions)
     problems += [Problem("note", ASSUMED, assumption) for assumption in assumptions]
     return Verdict(report, error, found, problems, verification)
+
+
+def _disagreements(report: Report, verification: Verification) -> Iterator[Problem]:
+    places = {node.name: node.place for node in report.network.graph.nodes}
+    for layer, how in verification.disagreements:
+        message = f"{verification.runtime} disagrees at {layer}: {how}"
+        yield Problem("error", "verify", message, places.get(layer), layer)
 
 
 def _with_sizes(error: ShapeError) -> Problem:
@@ -76,7 +72,7 @@ def _with_sizes(error: ShapeError) -> Problem:
     network = error.report.network if error.report else None
     if not (network and (sizes := nearest_sizes(network))):
         return problem_of(error)
-    # A model whose branches meet at other sizes is sound, and often a library's.
+    # The model works at other sizes and is often a library's, so the fix is to the input.
     if network.graph.frozen and is_merge(network.rejection):
         return problem_of(error)._replace(fix=f"resize or pad the input: {sizes}")
     return problem_of(error, [sizes])

@@ -51,7 +51,10 @@ Exit status: 0 fine, 1 the network is wrong, 2 the request is unusable.
 
 
 def _with_command(arguments: list[str]) -> list[str]:
-    """A bare word that names no network counts as a command, so a misspelt one gets a hint."""
+    """With `show` in front if they name no command.
+
+    A bare word that is no file or example counts as a command, so that a misspelt one gets a hint.
+    """
     first = arguments[0] if arguments else COMMANDS[0]
     named = first in (*COMMANDS, *_OWN_OPTIONS) or (first.isalpha() and not _is_source(first))
     return arguments if named else ["show", *arguments]
@@ -64,7 +67,7 @@ def _is_source(word: str) -> bool:
 
 
 def _with_script_words(arguments: list[str]) -> list[str]:
-    """After `--`, each word is the script's, and becomes a hidden option so that it is no FILE."""
+    """The words after `--` are for the script. A hidden option keeps them from being a FILE."""
     end = arguments.index("--") if "--" in arguments else len(arguments)
     if not any(word.partition("=")[0] == "--model" for word in arguments[:end]):
         return arguments
@@ -111,8 +114,8 @@ def _app(commands: tuple[str, ...]) -> typer.Typer:
 
 
 def _prepare_streams() -> None:
-    # Python leaves a closed stream as None, and then drops what is printed to it. A file that is
-    # open for reading only makes the loss of a result an error.
+    # Python leaves a closed stream as None, and silently drops what is printed to it. With a
+    # read-only file in place of standard output, printing a result fails, as it should.
     sys.stdout = sys.stdout or os.fdopen(os.open(os.devnull, os.O_RDONLY), "w")
     sys.stderr = sys.stderr or os.fdopen(os.open(os.devnull, os.O_WRONLY), "w")
     for stream in (sys.stdout, sys.stderr):

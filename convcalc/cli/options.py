@@ -19,10 +19,6 @@ Layer = Annotated[
     str | None,
     typer.Option("--layer", metavar="NAME", help="A layer, block or output. Default: the last."),
 ]
-Get = Annotated[
-    list[str] | None,
-    typer.Option("--get", metavar="KEY", help="Print one bare value, such as rf."),
-]
 Expect = Annotated[
     list[str] | None,
     typer.Option(
@@ -52,7 +48,7 @@ ModelArgs = Annotated[
 
 
 def format_option(*formats: str) -> Any:
-    """`--format`, whose first choice is the default to give it."""
+    """`--format`, with these choices."""
 
     def checked(value: str) -> str:
         if value.lower() not in formats:
@@ -66,6 +62,10 @@ def format_option(*formats: str) -> Any:
         callback=checked,
         autocompletion=lambda incomplete: [name for name in formats if name.startswith(incomplete)],
     )
+
+
+def get_option(example: str) -> Any:
+    return typer.Option("--get", metavar="KEY", help=f"Print one bare value, such as {example}.")
 
 
 def refuse_format_with_get(get: list[str] | None, form: str) -> None:
@@ -101,7 +101,7 @@ def _by_input(option: str, items: list[str] | None) -> dict[str | int, str]:
 
 
 def _one_or_by_input(option: str, items: list[str] | None) -> Any:
-    """A lone value with no name is for the input of --wrt."""
+    """As `_by_input`, but one value with no name is returned bare. It is for the input of --wrt."""
     found = _by_input(option, items)
     return found[0] if list(found) == [0] else found or None
 
@@ -206,7 +206,10 @@ def _settings(
 
 
 def _supplied_by(supply: Callable[..., Any], command: Callable[..., None]) -> Callable[..., None]:
-    """The command with the options of `supply` in place of its first parameter."""
+    """The command with the options of `supply` in place of its first parameter.
+
+    Typer has no shared options, so the two signatures are joined into one that it can read.
+    """
     shared = inspect.signature(supply).parameters
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
 

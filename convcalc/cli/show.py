@@ -1,12 +1,17 @@
 """`convcalc show`, the default command."""
 
 import sys
-from typing import Annotated
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from convcalc.cli import options
 from convcalc.errors import SpecError
+
+if TYPE_CHECKING:
+    from convcalc.graph import Expectation, Graph
+    from convcalc.report.problems import Problem
 
 SKIPPED = "skipped"
 
@@ -15,7 +20,7 @@ SKIPPED = "skipped"
 def show(
     request: options.Request,
     form: Annotated[str, options.format_option("table", "json", "csv", "markdown")] = "table",
-    get: options.Get = None,
+    get: Annotated[list[str] | None, options.get_option("rf")] = None,
     layer: options.Layer = None,
     expect: options.Expect = None,
     depth: Annotated[
@@ -44,8 +49,6 @@ def show(
     from convcalc.library import open_report_of
     from convcalc.output.problems import print_problem
     from convcalc.output.show import print_values, print_verdict
-    from convcalc.readers.spec.reading import Spec
-    from convcalc.report.problems import Problem
     from convcalc.verdict import ASSUMED, judge
 
     options.refuse_format_with_get(get, form)
@@ -53,23 +56,13 @@ def show(
         raise SpecError("--explain goes with the table")
     expectations = options.expectations(expect, layer)
     graph = lower(request.origin, request.overrides._replace(real_values=verify))
-    spec = request.origin if isinstance(request.origin, Spec) and graph.expectations else None
-    kept = list(graph.expectations)
-    if spec and spec.is_changed_by(request.overrides, graph):
-        changed = spec.is_changed_by(request.overrides, graph, but_for_wrt=True)
-        kept = [one for one in kept if not changed and one.key == "causal"]  # it covers every input
-    skipped = len(kept) < len(graph.expectations)
-    expectations += kept
+    own = _still_expected(request, graph)
     analyse = report_of if verify or strict or explain else open_report_of
     verdict = judge(
-        lambda: analyse(graph), expectations, strict or not get, options.verifier(verify)
+        lambda: analyse(graph), [*expectations, *own], strict or not get, options.verifier(verify)
     )
-    if skipped:
-        message = "skipped the spec's own expectations, because its network was changed"
-        fix = "add these settings to its `cases` and run `convcalc check`, or leave out --strict"
-        skip = Problem("note", SKIPPED, message)
-        skip = skip._replace(level="failed", fix=fix) if strict else skip
-        verdict = verdict._replace(problems=[*verdict.problems, skip])
+    if len(own) < len(graph.expectations):
+        verdict = verdict._replace(problems=[*verdict.problems, _skip(own, strict)])
     status = verdict.status(strict)
     if get:
         print_values(verdict, get, layer, status)
@@ -79,3 +72,28 @@ def show(
         if problem.fails(strict) or problem.code in (ASSUMED, SKIPPED) or not get:
             print_problem(problem, sys.stderr)
     raise typer.Exit(status)
+
+
+def _still_expected(request: options.Request, graph: "Graph") -> "Sequence[Expectation]":
+    """The spec's own expectations, without those that the request's settings make meaningless."""
+    from convcalc.readers.spec.reading import Spec
+
+    spec, overrides = request
+    if not (graph.expectations and isinstance(spec, Spec) and spec.is_changed_by(overrides, graph)):
+        return graph.expectations
+    if spec.is_changed_by(overrides, graph, but_for_wrt=True):
+        return []
+    # Only --wrt differs, and `causal` covers every input.
+    return [one for one in graph.expectations if one.key == "causal"]
+
+
+def _skip(kept: "Sequence[Expectation]", strict: bool) -> "Problem":
+    from convcalc.report.problems import Problem
+
+    message = "skipped the spec's own expectations, because its network was changed"
+    if kept:
+        message = "skipped the spec's own expectations except causal, because of --wrt"
+    if not strict:
+        return Problem("note", SKIPPED, message)
+    fix = "add these settings to its `cases` and run `convcalc check`, or leave out --strict"
+    return Problem("failed", SKIPPED, message, fix=fix)

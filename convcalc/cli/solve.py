@@ -38,10 +38,7 @@ def solve(
     ] = None,
     expect: options.Expect = None,
     layer: options.Layer = None,
-    get: Annotated[
-        list[str] | None,
-        typer.Option("--get", metavar="KEY", help="Print one bare value, such as min_size."),
-    ] = None,
+    get: Annotated[list[str] | None, options.get_option("min_size")] = None,
     form: Annotated[str, options.format_option("table", "json")] = "table",
 ) -> None:
     """Find input sizes that work, or a setting that meets a target.

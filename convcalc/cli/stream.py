@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Annotated
 
-import typer
-
 from convcalc.cli import options
 
 
@@ -13,10 +11,7 @@ from convcalc.cli import options
 def stream(
     request: options.Request,
     layer: options.Layer = None,
-    get: Annotated[
-        list[str] | None,
-        typer.Option("--get", metavar="KEY", help="Print one bare value, such as latency_ms."),
-    ] = None,
+    get: Annotated[list[str] | None, options.get_option("latency_ms")] = None,
     form: Annotated[str, options.format_option("table", "json")] = "table",
 ) -> None:
     """Plan how to run a network chunk by chunk.

@@ -33,10 +33,7 @@ def trace(
         ),
     ] = False,
     form: Annotated[str, options.format_option("table", "json")] = "table",
-    get: Annotated[
-        list[str] | None,
-        typer.Option("--get", metavar="KEY", help="Print one bare value, such as positions."),
-    ] = None,
+    get: Annotated[list[str] | None, options.get_option("positions")] = None,
 ) -> None:
     """Show exactly which inputs an output reads.
 

@@ -19,6 +19,7 @@ from convcalc.shapes import shape_text
 OPEN = "?"  # stands for a figure that depends on an input that was not given
 _WIDTHS_IN = ("in_channels", "in_features", "input_size", "num_embeddings")
 _WIDTHS_OUT = ("out_channels", "out_features", "hidden_size", "embedding_dim")
+_WIDTHS = (*_WIDTHS_IN, *_WIDTHS_OUT)
 # They change no shape and no field, so they are the first to go where space is short.
 _MINOR = ("bias", "inplace", "affine", "elementwise_affine", "dropout", "momentum", "scale")
 
@@ -30,7 +31,7 @@ def across(texts: Sequence[str], shorten: bool = True) -> str:
 
 
 def sizes_text(shape: Sequence[object]) -> str:
-    """A shape. Between formulas, × would read as a product."""
+    """A shape such as 1×3×8, or (N, C, L - 2) if it has formulas, where × would mean a product."""
     return f"({', '.join(map(str, shape))})" if has_formula(shape) else shape_text(shape)
 
 
@@ -95,17 +96,14 @@ def settings_text(row: Figures, brief: bool = False) -> str:
     if known := row.rows.open:
         inferred = known.inferred[row.tensor.node].items()
         values = values | {name: size if str(size).isalnum() else "?" for name, (size,) in inferred}
-    widths = [str(values[name]) for name in (*_WIDTHS_IN, *_WIDTHS_OUT) if name in values]
+    widths = [str(values[name]) for name in _WIDTHS if name in values]
     words = ["→".join(widths)] if widths else []
     for param in fitted.layer.params:
         value = _one_if_alike(values[param.name]) if param.kind.per_axis else values[param.name]
         minor = param.name in _MINOR or param.kind in (kinds.NUMBER, kinds.PROBABILITY)
-        if value != param.default and param.default is not INFERRED and not (brief and minor):
-            words += (
-                []
-                if param.name in (*_WIDTHS_IN, *_WIDTHS_OUT)
-                else [_setting(param, value, fitted)]
-            )
+        left_out = param.name in _WIDTHS or param.default is INFERRED or (brief and minor)
+        if value != param.default and not left_out:
+            words.append(_setting(param, value, fitted))
     return " ".join(words)
 
 

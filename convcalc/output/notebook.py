@@ -14,7 +14,7 @@ from convcalc.output import table, text
 from convcalc.output.difference import print_diff
 from convcalc.output.grid import Column
 from convcalc.output.outline import Outline
-from convcalc.output.problems import print_problem
+from convcalc.output.problems import print_assumptions, print_problem
 from convcalc.output.summary import summary
 from convcalc.report.display import Form
 from convcalc.report.problems import advice, problem_of
@@ -22,7 +22,7 @@ from convcalc.report.report import Report, Row
 from convcalc.report.tracing import NamedTrace
 from convcalc.words import visible
 
-# Or a notebook would typeset whatever lies between two dollar signs in the names of layers.
+# Keeps a notebook from typesetting what lies between two dollar signs in a layer's name.
 _PLAIN = 'class="tex2jax_ignore mathjax_ignore"'
 
 
@@ -51,14 +51,14 @@ def _print(result: Any) -> None:
         print_trace(result, result.name)
     elif isinstance(result, Diff):
         print_diff(result)
-        _print_assumptions(result.assumptions)
+        print_assumptions(result.assumptions, sys.stdout)
     elif result.error:
         print_problem(problem_of(result.error), sys.stdout)
     else:
         from convcalc.output.solution import print_solution
 
         print_solution(result)
-        _print_assumptions(result.assumptions)
+        print_assumptions(result.assumptions, sys.stdout)
 
 
 def _print_remarks(report: Report) -> None:
@@ -66,12 +66,7 @@ def _print_remarks(report: Report) -> None:
     error = report.network.error()
     for problem in [problem_of(error)] if error else advice(report):
         print_problem(problem, sys.stdout)
-    _print_assumptions(report.network.graph.assumptions)
-
-
-def _print_assumptions(assumptions: Sequence[str]) -> None:
-    for assumption in assumptions:
-        text.say(assumption, label="note")
+    print_assumptions(report.network.graph.assumptions, sys.stdout)
 
 
 def _printed(printing: Callable[[], None]) -> str:

@@ -48,7 +48,8 @@ class Outline:
         folds = long and (depth or 0) < self.full_depth and not report.network.rejection
         self.folding = Folding(report.network, folds)
         self.depth = self._fitting_depth() if depth is None else depth
-        self.folded = self.left_out = 0  # blocks that a greater depth opens; operations
+        self.folded = 0  # the blocks that a greater depth would open
+        self.left_out = 0  # the small operations that have no line
 
     def _fitting_depth(self) -> int:
         """The deepest level at which the table still fits a screen."""
@@ -138,18 +139,21 @@ class Outline:
         return "← " + ", ".join(self._nearby(name, tree) for name in names)
 
     def _nearby(self, name: str, tree: Tree) -> str:
-        """Modules nest deeply, so a long model's names leave out the path shared with `tree`."""
+        """In a long model, a name leaves out the start of the path that it shares with `tree`."""
         around = tree.block.name
         while self.folding.active and around:
             rest = name.removeprefix(f"{around}.")
-            # Seen from inside its neighbour, an item of a list keeps the list's name.
+            # From inside blocks.1, its neighbour is still blocks.0: a bare 0 would be unclear.
             if rest != name and (around == tree.block.name or not rest[0].isdigit()):
                 return rest
             around = around.rpartition(".")[0]
         return tree.local_name(name)
 
     def _name(self, source: TensorId, reader: int, tree: Tree) -> str:
-        """What the outermost block that ends before the node `reader` calls it, or its layer."""
+        """A tensor goes by the outermost block that has returned it before the node `reader`.
+
+        If there is none, it goes by its layer.
+        """
         for block, name in self.returning.get(source, ()):
             is_around = f"{tree.block.name}.".startswith(f"{block.name}.")
             if block.nodes.stop <= reader and not is_around:

@@ -23,11 +23,11 @@ def print_problem(problem: Problem, stream: TextIO) -> None:
         say(problem.fix, stream, "fix", indent=2)
 
 
-def print_assumptions(assumptions: Iterable[str]) -> None:
-    """What a network's source could not show. It goes to standard error, beside any format."""
+def print_assumptions(assumptions: Iterable[str], stream: TextIO | None = None) -> None:
+    """What a network's source could not show. By default it goes to standard error."""
     sys.stdout.flush()
     for assumption in assumptions:
-        say(assumption, sys.stderr, "note")
+        say(assumption, stream or sys.stderr, "note")
 
 
 def problem_dict(problem: Problem) -> dict[str, Any]:

@@ -14,7 +14,9 @@ from convcalc.words import counted, visible
 def summary(result: Result) -> str:
     counts = result.counts()
     checked = f"{counted(counts['expectations'], 'expectation')} checked"
-    scope = f"{counted(counts['networks'], 'network')} in {counted(counts['files'], 'file')}"
+    scope = counted(counts["networks"], "network")
+    if counts["files"]:
+        scope += f" in {counted(counts['files'], 'file')}"
     found = [
         counted(counts[f"{noun}s"], noun)
         for noun in ("failure", "error", "warning")

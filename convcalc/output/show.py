@@ -45,13 +45,15 @@ def print_verdict(
 def _print_table(
     verdict: Verdict, report: Report, layer: str | None, depth: int | None, explain: bool
 ) -> None:
-    from convcalc.output.table import print_explanation, print_report
+    from convcalc.output.table import print_report
 
     print_report(report, depth, layer)
     if verdict.outcomes:
         passed = sum(outcome.passed for outcome in verdict.outcomes)
         say_labelled([("Expected", f"{passed:,} of {len(verdict.outcomes):,} met")])
     if explain:
+        from convcalc.output.explanation import print_explanation
+
         print_explanation(report, layer)
     if verdict.verification:
         from convcalc.output.verification import print_verification

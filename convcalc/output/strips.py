@@ -63,7 +63,7 @@ class View(NamedTuple):
         return counts
 
     def edges(self, size: int) -> tuple[int, int]:
-        """The first and last position in its cells; past `size`, only padding that is shown."""
+        """The first and last position in its cells, with no more padding than the view shows."""
         end = min(self.cells.stop * self.scale, max(size, self.stop))
         return max(self.cells.start * self.scale, min(self.start, 0)), end - 1
 
@@ -104,7 +104,7 @@ def strip(held: Runs, field: Runs, size: int, room: int) -> tuple[list[str], lis
 
 
 def _plane(shown: Sequence[Runs], sizes: Sequence[int], room: int) -> list[View]:
-    """Rows and columns; at one scale, so that a square looks square, unless one would vanish."""
+    """The views down and across. They share a scale, unless that leaves one too few cells."""
     rooms = _ROWS, max((room - len(str(sizes[0])) - 3) // 2, 2)
     views = list(map(View.of, shown, sizes, rooms))
     alike = [view._replace(scale=max(view.scale for view in views)) for view in views]

@@ -19,12 +19,12 @@ _OPEN_VERDICT = "depends on the input's size"
 
 
 def ignores_input(row: Row) -> bool:
-    """Whether, of several inputs, the row does not read the one that its figures refer to."""
+    """Whether there are several inputs, and the row does not read the one of `--wrt`."""
     return len(row.network.graph.inputs) > 1 and not row.network.reads.depends(row.tensor)
 
 
 def unread_input(network: Network, tensor: TensorId, name: str) -> str | None:
-    """A sentence if, of several inputs, the tensor does not read the one that was asked about."""
+    """As `ignores_input`, but a sentence that names the inputs which the tensor does read."""
     if len(network.graph.inputs) == 1 or network.reads.depends(tensor):
         return None
     read = [each.graph.input.name for each in network.by_input if each.reads.depends(tensor)]
@@ -213,7 +213,7 @@ def _time_axis(network: Network) -> str:
 
 
 def _causal_up_to(row: Row) -> str:
-    """For a head on a causal body, the last layer that still runs along time."""
+    """Names the last layer with a time axis, if a head such as a pool removes that axis."""
     network, causal = row.network, not row.lacks("causal") and row.causal
     last = network.reads.last_with_axis(row.tensor, network.time or 0) if causal else None
     return f" up to {network.graph.name_of(last)}" if last and last != row.tensor else ""

@@ -172,7 +172,7 @@ def _pieces(some: Runs) -> Iterator[str]:
 
 
 def ranges_text(some: Runs) -> str:
-    """An ellipsis continues the step before it; a count stands for stretches that are left out."""
+    """Such as `0, 2, …, 40, 45–47`. Of very many stretches, only the first few are listed."""
     pieces = list(_pieces(some))
     if len(pieces) <= _MOST_PIECES:
         return ", ".join(pieces) or "none"
@@ -185,7 +185,7 @@ def position_text(trace: Trace) -> str:
 
 
 def value_text(trace: Trace, path: str) -> str:
-    """Commas part a list's entries, and spaces part lists: the axes, or the rows of the counts."""
+    """For `--get`. Commas separate entries, and spaces separate axes or rows of counts."""
     key, *indices = path.strip().split(".")
     figures = trace.to_dict()
     if key not in figures.keys() - {"boxes"}:

@@ -58,8 +58,8 @@ def _print_layers(verification: Verification) -> None:
     lines = [line for layer in verification.layers for line in _layer_lines(layer)]
     predicted, real = verification.params
     if rejection := verification.rejection:
-        outcome = {"confirmed": "rejected", "disagrees": "accepted", "unchecked": "not checked"}
-        shown = outcome.get(rejection.verdict, rejection.verdict)
+        outcome = {"confirmed": "rejected", "empty": "empty", "unchecked": "not checked"}
+        shown = outcome.get(rejection.verdict, "accepted")
         mark = _VERDICT_MARKS.get(rejection.verdict, "?")
         lines.append((rejection.name, "rejected", shown, "", "", mark))
     elif predicted and real is not None and len(verification.layers) > 1:

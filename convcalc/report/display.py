@@ -9,9 +9,10 @@ Form = Literal["text", "html"]
 
 
 class Displayed:
-    # The printers depend on the results, so the package hands them in as it is imported.
+    # The printers import the results, so the results cannot import them. convcalc/__init__.py
+    # sets this instead.
     render: ClassVar[Callable[[Any, Form], str]]
-    # Likewise the figures of `solve` and `stream`, for expectations.
+    # Set likewise: works out a figure of `solve` or `stream`, for an expectation.
     planned: ClassVar[Callable[[Any, str], Any]]
 
     def __str__(self) -> str:

@@ -74,7 +74,7 @@ def outcomes(report: Figures, expectations: Iterable[Expectation]) -> list[Outco
 
 
 def _subjects(report: Figures, expectation: Expectation) -> list[tuple[Figures, Expectation]]:
-    """The rows that must meet it. A figure of the field with no layer named is every output's."""
+    """The rows that must meet it. If it is on the field and names no layer, every output must."""
     if expectation.layer is not None:
         return [(report.rows.find(expectation.layer), expectation)]
     key = EXPECTABLE.get(expectation.key.partition(".")[0])
@@ -141,7 +141,7 @@ def _outcome(row: Figures, expectation: Expectation) -> Outcome:
 
 
 def _need_one_for_each(key: str, pattern: Condition, values: Sequence[Value]) -> None:
-    """A list of another length would differ from the figure whatever the figure is."""
+    """Refuse a list of the wrong length, with which `!=` would always pass."""
     if ANY_AXES not in pattern.value and len(pattern.value) != len(values):
         raise SpecError(
             f"{key} has {counted(len(values), 'value')} here, not {len(pattern.value)}",
@@ -168,7 +168,7 @@ def _words_outcome(row: Figures, expectation: Expectation, actual: Value | list[
 
 
 def _need_known(row: Figures, key: str, words: Iterable[str]) -> None:
-    """A misspelt word differs from everything, so `!=` would pass whatever the network is."""
+    """Refuse a misspelt word, with which `!=` would always pass."""
     from convcalc.analysis.lint.finding import WARNINGS
 
     for word in words:
@@ -226,11 +226,17 @@ def _all(truths: Sequence[Truth]) -> Truth:
     return False if False in truths else None if None in truths else True
 
 
+def spelt_out(pattern: Sequence[Any], length: int) -> list[Any]:
+    """With `...` replaced by as many `_` as make the pattern that long."""
+    parts = list(pattern)
+    if ANY_AXES in parts:
+        index = parts.index(ANY_AXES)
+        parts[index : index + 1] = [ANY] * (length - len(parts) + 1)
+    return parts
+
+
 def _matches(row: Figures, pattern: Condition, values: Sequence[Value]) -> Truth:
-    conditions = list(pattern.value)
-    if ANY_AXES in conditions:
-        index = conditions.index(ANY_AXES)
-        conditions[index : index + 1] = [ANY] * (len(values) - len(conditions) + 1)
+    conditions = spelt_out(pattern.value, len(values))
     truth: Truth = False
     if len(conditions) == len(values):
         pairs = zip(conditions, values, strict=True)
@@ -255,6 +261,7 @@ def _holds(row: Figures, condition: Condition, actual: Value) -> Truth:
     if not bound or value is None:
         # The JSON report has null both for no figure and for an unbounded one.
         return None if bound else _COMPARE[comparison](inf if value is None else value, wanted)
+    # A bound can only prove a comparison in its own direction: ≤5 proves <6, but never >2.
     toward = "<" if bound == "≤" else ">"
     proving = toward if comparison == "!=" else comparison
     return True if proving.startswith(toward) and _COMPARE[proving](value, wanted) else None

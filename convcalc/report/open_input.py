@@ -24,7 +24,7 @@ class Formula(str):
 
 
 class OpenFigures(NamedTuple):
-    """They take the place of what a report's network, fitted on a stand-in input, would say."""
+    """With no input, the network is fitted on a made-up one. These replace its figures."""
 
     rules: Mapping[str, str]  # by the name of each open axis, the sizes that work, in words
     has_other_sizes: bool  # some combinations outside those rules work too

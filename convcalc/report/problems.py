@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import floor, isfinite
+from math import ceil, floor, isfinite
 from typing import Any, Literal, NamedTuple
 
 from convcalc import limits
 from convcalc.errors import Error, Place, ShapeError, SpecError
 from convcalc.graph import Expectation
-from convcalc.readers.spec.expectations import ANY, ANY_AXES, expectations_of
-from convcalc.report.expect import Outcome, outcomes
+from convcalc.readers.spec.expectations import ANY, expectations_of
+from convcalc.report.expect import Outcome, outcomes, spelt_out
 from convcalc.report.rows import Figures
 from convcalc.shapes import Dim, N
 
@@ -65,11 +65,15 @@ def _failure(report: Figures | None, outcome: Outcome) -> Problem:
     allowed = _allowed_lookahead(expectation, report)
     if allowed is None:
         return problem
+    return _with_leak(problem, _row_of(report, expectation), expectation, allowed)
+
+
+def _with_leak(problem: Problem, row: Figures, expectation: Expectation, allowed: int) -> Problem:
+    """With the layer at which the row begins to read more than `allowed` steps ahead, and a fix."""
     from convcalc.analysis.lint.leaks import find_leak
 
-    row = _row_of(report, expectation)
     covered = row.timed if expectation.key == "causal" else [(row.network, row.tensor)]
-    # A certain leak says more than a bound that leaves one open.
+    # Certain leaks come first: they say more than those that a bound only leaves possible.
     for network, tensor in sorted(covered, key=lambda pair: pair[0].causal(pair[1]) is not False):
         if leak := find_leak(network, tensor, allowed):
             graph = network.graph
@@ -78,12 +82,10 @@ def _failure(report: Figures | None, outcome: Outcome) -> Problem:
                 way += f" from {graph.input.name}"
             if len(covered) > 1 and len(network.outputs) > 1:
                 way += f" to outputs.{next(o.name for o in network.outputs if o.tensor == tensor)}"
-            begins = f"the leak{way} begins at {node.name}" + (
-                f" ({node.place})" if node.place else ""
-            )
+            place = f" ({node.place})" if node.place else ""
+            begins = f"the leak{way} begins at {node.name}{place}: {leak.witness}"
             cause, fix = leak.advise()
-            details = [f"{begins}: {leak.witness}", *([] if fix else [cause])]
-            return problem._replace(details=details, fix=fix)
+            return problem._replace(details=[begins] if fix else [begins, cause], fix=fix)
     if expectation.key == "lookahead" and expectation.condition.operator == "=":
         from convcalc.analysis.lint.leak_fixes import less_delay_for
 
@@ -103,12 +105,8 @@ def _output_fix(row: Figures, expectation: Expectation) -> str | None:
     network, shape = row.network, row.network.tensor(row.tensor).shape
     if comparison != "=" or not isinstance(pattern, tuple):
         return None
-    parts = list(pattern)
-    if ANY_AXES in parts:
-        at = parts.index(ANY_AXES)
-        parts[at : at + 1] = [ANY] * (len(shape) - len(parts) + 1)
     wanted: list[Dim] = []
-    for axis, part in enumerate(parts):
+    for axis, part in enumerate(spelt_out(pattern, len(shape))):
         if part == ANY and axis < len(shape):
             wanted.append(shape[axis])
         elif part != ANY and part.operator == "=" and part.value == N and "N" in network.layout:
@@ -131,7 +129,7 @@ def _allowed_lookahead(expectation: Expectation, report: Figures) -> int | None:
         return None
     if milliseconds or expectation.key == "lookahead_ms":
         value = value * (report.network.rate or 0) / 1000
-    return int(-floor(-value) - 1 if comparison == "<" else floor(value))
+    return int(ceil(value) - 1 if comparison == "<" else floor(value))
 
 
 def advice(report: Figures) -> list[Problem]:

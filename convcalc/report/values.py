@@ -110,12 +110,12 @@ def _whole(row: Figures, key: str) -> Value | list[Value] | Mapping[str, Any]:
 
 
 def _refuse_a_guess(row: Figures, key: str) -> None:
+    """Refuse a figure that another possible layout of the input would change."""
+
     def figure(field: Field) -> Any:
         if key == "causal":
             return field.causal()
-        if key in ("exact", "listed"):
-            return field.numbers()
-        if key == "local_lookahead":
+        if key in ("exact", "listed", "local_lookahead"):
             return field.numbers()
         return getattr(field, key.removesuffix("_ms")), bool(field.doubt)
 
@@ -160,7 +160,7 @@ def in_milliseconds(row: Figures, positions: Value) -> Value:
     )
 
 
-def first_lacking(row: Figures, key: str) -> Figures:
+def _first_lacking(row: Figures, key: str) -> Figures:
     """The first of a row's layers that makes a cost only a bound."""
     layers: Iterable[Figures] = map(row.rows.layer, row.nodes)
     return next(layer for layer in layers if not getattr(layer, LACKS[key].flag))
@@ -171,7 +171,7 @@ def exact_value(row: Figures, path: str) -> Any:
     found = value_at(row, path)
     key = _BY_SPELLING.get(folded(path.strip()))
     if isinstance(found, Value) and found.bound and key in LACKS:
-        layer = first_lacking(row, key)
+        layer = _first_lacking(row, key)
         raise SpecError(
             f"{key} is not known exactly ({found}): {LACKS[key].reason.format(layer.name)}",
             layer.place,

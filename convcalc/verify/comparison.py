@@ -156,12 +156,12 @@ def _outcome(
 
 
 def _zeros(like: Tensor, shape: RealShape) -> Tensor:
-    """At the batch that was run they lie in memory as `like` does, which some layers mind."""
+    """If the shape is that of `like`, so are the strides. A `view`, for one, depends on them."""
     return torch.zeros_like(like) if like.shape == shape else like.new_zeros(shape)
 
 
 def _readings(node: Node, call: Call, setup: Setup) -> Iterator[Mapping[str, Any]]:
-    """A size that the rule had not yet inferred may be that of any axis."""
+    """The arguments to try. For a size that was not yet inferred, that of each axis is tried."""
     settled = {**node.args, **call.inferred}
     unsettled = [p.name for p in call.layer.params if p.default is INFERRED]
     sizes = setup.sizes(call.shape) or (1,)

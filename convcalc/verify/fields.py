@@ -6,19 +6,28 @@ is found by running the whole network.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from itertools import count
-from math import ceil, gcd, inf, lcm
+from math import inf
 
-from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
-from convcalc.errors import SpecError
 from convcalc.graph import Output, TensorId
 from convcalc.shapes import shape_text
+from convcalc.verify.resizing import resized
 from convcalc.verify.results import FieldCheck, Measurement, Progress
-from convcalc.verify.runners import Contradiction, ModuleRunner, Runner, Unmeasurable, runner_of
+from convcalc.verify.runners import (
+    Contradiction,
+    FileRunner,
+    ModuleRunner,
+    Runner,
+    Unmeasurable,
+    runner_of,
+)
 from convcalc.verify.watch import Number, Watch
+
+_OTHER_WEIGHTS = (
+    "random values stood in for the weights in another file, so the real model may read less"
+)
 
 
 def measure(network: Network, progress: Progress | None = None) -> Measurement:
@@ -27,10 +36,12 @@ def measure(network: Network, progress: Progress | None = None) -> Measurement:
     with runner_of(network) as runner:
         if isinstance(runner, ModuleRunner) and runner.captured.outputs:
             _compare_returned(runner, found)
+        if isinstance(runner, FileRunner) and runner.file.lacks_weights:
+            found.notes.append(_OTHER_WEIGHTS)
         for each in () if found.disagreements else network.judged:
             for output in each.outputs:
                 guessed = each.rests_on_a_guess(output.tensor)
-                # Under a guess, a leak along any axis that may be time is worth a witness.
+                # If the layout is a guess, leaks are looked for along each axis that may be time.
                 rivals = [reading.network for reading in each.readings if guessed]
                 for rival in dict.fromkeys([each, *rivals]):
                     for position in range(len(rival.position_axes)):
@@ -92,7 +103,7 @@ class Evidence:
         self.runs = count(1)
 
     def gather(self, runner: Runner) -> None:
-        """On the input as given, and then on one that is long enough to show what is left."""
+        """Measure on the given input, and then on a longer one for figures not yet confirmed."""
         watched = self._watched(runner)
         for tensor, keys in watched.items():
             self._watch(runner, self.network, tensor, keys)
@@ -100,7 +111,7 @@ class Evidence:
         for tensor, keys in () if self.field.listed else watched.items():
             if self.failed or self.field.doubt or self.field.rf == 0 or self.confirmed >= set(keys):
                 continue
-            if other := _resized(self.network, tensor, self.position):
+            if other := resized(self.network, tensor, self.position):
                 with runner_of(other[0]) as other_runner:
                     if other_runner.shows(other[1]):
                         self._watch(other_runner, *other, keys)
@@ -211,52 +222,6 @@ def _upstream(network: Network, end: TensorId) -> list[TensorId]:
         if index in needed:
             needed.update(source.node for source in graph.nodes[index].sources)
     return [TensorId(index) for index in reversed(graph.layers) if index in needed]
-
-
-def _resized(network: Network, tensor: TensorId, position: int) -> tuple[Network, TensorId] | None:
-    """The network and the tensor on an input that has room for the field, and little more."""
-    field, name = network.fields(tensor)[position], network.graph.nodes[tensor.node].name
-    sizes = network.input_sizes
-    # Other series must grow in proportion, if they are to be merged with this one.
-    series = [each for each in network.by_input if len(each.input_sizes) == len(sizes)]
-    periods = [
-        lcm(network.reads.period(axis), size // gcd(*(each.input_sizes[axis] for each in series)))
-        for axis, size in enumerate(sizes)
-    ]
-    reach = max(abs(field.start or 0), abs(field.lookahead or 0), field.local_rf or 0)
-    room = (field.local_rf or 0) + reach + 4 * max(periods[position], ceil(field.jump or 1))
-    least = [size % period or period for size, period in zip(sizes, periods, strict=True)]
-    for others in (0, 1, 2, 4, 8, 12, 16, 64, inf) if len(sizes) > 1 else (0,):
-        wanted = [int(min(least[axis] + others * periods[axis], n)) for axis, n in enumerate(sizes)]
-        wanted[position] = least[position] + ceil(room / periods[position]) * periods[position]
-        for growing in dict.fromkeys([tuple(series), (network,)]):
-            with suppress(SpecError):
-                other = _scaled(network, growing, wanted)
-                names = [node.name for node in other.graph.nodes[: len(other.fitted)]]
-                same = TensorId(names.index(name), tensor.state) if name in names else None
-                if same and _alike(other.fields(same)[position], field):
-                    return other, same
-    return None
-
-
-def _scaled(network: Network, growing: Sequence[Network], sizes: Sequence[int]) -> Network:
-    """With its input at these sizes, and the other inputs of `growing` in proportion."""
-    graph = network.graph
-    pairs = zip(graph.inputs, network.layouts, strict=True)
-    inputs = [one._replace(layout=layout) for one, layout in pairs]
-    for each in growing:
-        shape = list(each.input)
-        for position, axis in enumerate(each.position_axes):
-            size = each.input_sizes[position] * sizes[position] // network.input_sizes[position]
-            shape[axis] = max(size, 1)
-        inputs[each.graph.wrt] = inputs[each.graph.wrt]._replace(shape=tuple(shape), example=None)
-    if source := graph.captured or graph.exported:
-        graph = source.record(inputs)
-    return Network(graph._replace(inputs=inputs, wrt=network.graph.wrt))
-
-
-def _alike(first: Field, second: Field) -> bool:
-    return first._replace(global_from=None) == second._replace(global_from=None)
 
 
 def _text(key: str, number: Number) -> str:

@@ -161,7 +161,7 @@ class Probe:
         return Edge(found, False) if masked else Edge(predicted, True)
 
     def _outermost(self, output: int, start: int, side: int, level: int, *draws: int) -> int:
-        """Given that the inputs from `start` outwards change the output as much as `level`."""
+        """The outermost input that changes the output by `level`, at `start` or further out."""
         edges = range(start, self.length if side > 0 else -1, side)
         beyond = bisect_left(
             edges, True, 1, key=lambda e: self.level(output, e, side, *draws) < level

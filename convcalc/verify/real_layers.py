@@ -84,7 +84,7 @@ class RealLayer:
 
     @classmethod
     def of(cls, node: Node, fitted: Fitted, setup: Setup, shared: Weights) -> RealLayer:
-        """Of what was computed, this takes only the rank, the time axis and the inferred sizes."""
+        """It takes only the rank, the time axis and inferred sizes from the analysis it checks."""
         return cls(fitted.layer, {**node.args, **fitted.inferred}, fitted.time_axis, setup, shared)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Ran:

@@ -23,7 +23,7 @@ from convcalc.readers.torch import usercode
 from convcalc.readers.torch.forward import named_tensors
 from convcalc.readers.torch.state import preserved
 from convcalc.readers.torch.undrawn import draw
-from convcalc.shapes import Shape, batch_axes, per_sample, shape_text
+from convcalc.shapes import Shape, batch_axes, elements, per_sample, shape_text
 from convcalc.verify import memory
 from convcalc.verify.real_layers import RealLayer, Setup, complaint, token_ids
 
@@ -48,7 +48,8 @@ def run_cost(network: Network, tensor: TensorId) -> float:
     if 2 * memory.FLOAT_BYTES * sum(layer.params for layer in layers) > memory.allowance():
         return inf
     work = sum(layer.fit.macs + _ELEMENT_COST * layer.activations for layer in layers)
-    return work + _LAYER_COST * len(layers)
+    inputs = sum(elements(one.shape or ()) for one in network.graph.inputs)
+    return work + inputs + _LAYER_COST * len(layers)
 
 
 def folds_batch(shape: Shape) -> bool:
@@ -123,7 +124,7 @@ class Runner(ABC):
         return Unmeasurable(f"on dummy values {problem}")
 
     def _first_run(self, tensor: TensorId) -> tuple[list[Tensor], Tensor]:
-        """Ids and masks are all ones, or zeros if the network makes nothing of ones."""
+        """Integer inputs are all ones, or all zeros if ones give an error or no finite result."""
         if not all(map(has_fractions, self.dtypes)):
             with suppress(Exception):
                 if (result := self.run(inputs := self.dummies(1), tensor)).isfinite().all():
@@ -211,7 +212,10 @@ class LayerRunner(Runner):
 
 
 def _cheapest_batch(network: Network) -> int:
-    """What a free N runs as: 1 where that is cheaper or plainer, if no layer can tell."""
+    """The batch size for a free N.
+
+    It is 1 if the network is costly or folds the batch into another axis, and keeps its shapes.
+    """
     graph, folds = network.graph, any(folds_batch(one.output.shape) for one in network.fitted)
     if not graph.train and (folds or run_cost(network, network.output) > _COSTLY):
         inputs = [one._replace(shape=per_sample(one.shape or ())) for one in graph.inputs]

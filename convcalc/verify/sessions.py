@@ -33,8 +33,10 @@ class Runnable:
         tensors = list(_tensors_in(self.model))
         if (needed := memory.FLOAT_BYTES * sum(prod(t.dims) for t in tensors)) > memory.allowance():
             raise memory.too_large("its weights", needed, "verify a smaller model")
+        self.lacks_weights = False
         for tensor in tensors:
             external = tensor.data_location == onnx.TensorProto.EXTERNAL
+            self.lacks_weights |= external
             # A field holds for any weights, so those that start at zero get other values too.
             if external or (tensor.name in weights and _is_untrained(tensor)):
                 tensor.CopyFrom(onnx.numpy_helper.from_array(_noise(tensor, random), tensor.name))

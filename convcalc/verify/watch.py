@@ -106,7 +106,7 @@ class Watch:
         return lcm(steps.numerator, width or 1)
 
     def _showing(self, claims: Mapping[str, Number]) -> dict[int, bool]:
-        """Few outputs that would confirm the claims, and whether their first input matters."""
+        """A few outputs that would confirm the claims, each with whether both its ends matter."""
         telling = self.network.reads.telling_outputs(self.tensor, self.position)
         chosen: dict[int, bool] = {}
         for key, claim in claims.items():
@@ -121,7 +121,7 @@ class Watch:
         return chosen
 
     def _more_outputs(self, probe: Probe, cuts: int) -> list[int]:
-        """Those that change the earliest when the end of the input does, then the usual ones."""
+        """The output that is seen to read furthest ahead, then those that the analysis suggests."""
         ahead = {}
         for cut in range(self.length - 1, 0, -max(self.length // max(cuts, 1), 1))[:cuts]:
             changes = probe.changes(cut, self.length, 0) or []

@@ -15,16 +15,18 @@ from convcalc.graph.tree import Tree
 from convcalc.layers.merge import CONSTANT
 from convcalc.shapes import N
 from convcalc.writers import syntax
-from convcalc.writers.syntax import CODE_NAMES, INDENT, Namespace, call, expression, snake_case
+from convcalc.writers.syntax import CODE_NAMES, Namespace, call, expression, snake_case
 from convcalc.writers.torch_layers import Slot
 from convcalc.writers.torch_modules import Instance, Statement, instances_of, sequential
+from convcalc.writers.wrapping import INDENT, WIDTH, wrapped
 
 _IMPORTS = {
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
     "nn": "from torch import nn",
 }
-# Arguments that may be one quantity, by their last word. Others agree only by chance.
+# Arguments with equal values share a parameter of their class only if they mean the same, as
+# out_channels and num_features do. This gives the meaning by the last word of the name.
 _MEANINGS = {
     **dict.fromkeys(("channels", "features", "groups", "dim", "model", "shape"), "width"),
     **dict.fromkeys(("padding", "dilation"), "reach"),
@@ -46,7 +48,7 @@ def torch_code(network: Network) -> str:
             written = Class(instance, network)
             alike.setdefault(written.blanked(), []).append(written)
         for first, *others in alike.values():
-            # A Sequential that holds a function call is one no longer.
+            # A block that needs a class is no Sequential, even if it was one in the source.
             label = "" if first.name == "Sequential" else first.name
             first.stand_for(others, names.fresh(syntax.camel_case(label, "Block")))
             classes.append(first)
@@ -210,11 +212,9 @@ class Class:
 
 
 def _method(name: str, parameters: Sequence[str], body: Body) -> Iterator[str]:
-    yield from syntax.wrapped(
-        INDENT, "def ", call(name, *map(ast.Name, ["self", *parameters])), ":"
-    )
+    yield from wrapped(INDENT, "def ", call(name, *map(ast.Name, ["self", *parameters])), ":")
     for lead, value in body:
-        yield from syntax.wrapped(INDENT * 2, lead, value)
+        yield from wrapped(INDENT * 2, lead, value)
 
 
 def _walk(body: Body) -> Iterator[ast.AST]:
@@ -262,7 +262,7 @@ def _docstring(network: Network, parameters: Sequence[str]) -> list[str]:
         taken = [f"token ids {shape(TensorId(0))}"]
     made = [shape(output.tensor) for output in graph.outputs]
     text = f'"""Maps {" and ".join(taken)} to {" and ".join(made)}.'
-    lines = wrap(text, syntax.WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
+    lines = wrap(text, WIDTH - 3, initial_indent=INDENT, subsequent_indent=INDENT)
     notes = ["Sizes that the captured forward computed are frozen at that input."] * graph.frozen
     if any(one.layer is CONSTANT and one.args.value is None for one in network.fitted):
         notes.append("The buffers hold ones, in place of their real values.")

@@ -121,7 +121,7 @@ class Recorder:
     def __init__(self, given: Mapping[str, Any], fitted: Fitted, snippet: Snippet) -> None:
         self.given, self.fitted, self.snippet = given, fitted, snippet
         self.definitions: dict[ast.Name, ast.expr] = {}
-        # Options that a form passes on although torch assumes them anyway.
+        # Defaults that a torch form passes explicitly, and that written code leaves out.
         self.unset = {p.name: p.default for p in fitted.layer.params if p.default in (None, False)}
         self.torch, self.F = StandIn(self, ast.Name("torch")), StandIn(self, ast.Name("F"))
         self.own = StandIn(self, snippet.own)

@@ -165,7 +165,7 @@ class _Arranger:
 
 
 def _crossed_by_sharing(graph: Graph, owners: dict[int, int]) -> set[int]:
-    """The blocks that hold just one of two layers with the same weights. A class needs both."""
+    """The blocks that get no class, as they hold just one of two layers that share weights."""
 
     def around(block: int | None) -> set[int]:
         return set() if block is None else {block} | around(graph.blocks[block].block)

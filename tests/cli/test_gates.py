@@ -308,3 +308,14 @@ def test_a_case_that_changes_one_input_keeps_the_others_from_the_command_line(cl
     spec += "cases: [{inputs: {b: [1, 3, 8]}, expect: {output: [1, 5, 8]}}]"
     result = cli("check", "-", "-i", "a=1,2,8", stdin=spec)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_another_wrt_says_that_causal_is_still_checked(cli):
+    result = cli("specs/vocoder.yaml", "--wrt", "mel")
+    assert "1 of 1 met" in result.stdout
+    assert "except causal, because of --wrt" in result.stderr
+
+
+def test_a_check_of_the_command_line_alone_counts_no_file(cli):
+    result = cli("check", "-l", "conv:k3", "--size", "9", "--expect", "rf=3")
+    assert result.stdout == "ok: 1 expectation checked on 1 network\n"

@@ -145,3 +145,9 @@ def test_a_planted_figure_is_not_confirmed(monkeypatch, figure, error):
     verification = analyze(["conv:k3,s2 convtranspose:k3,s2"], input=(1, 2, 64)).verify()
     assert not verification.complete
     assert verification.agrees == (error > 0)  # an output that reads too little is no proof
+
+
+def test_a_longer_input_that_torch_cannot_hold_is_no_disagreement():
+    found = measured(f"conv:k1,s{2**63 - 1}", (1, 1, 6))
+    assert found.disagreements == []
+    assert "jump L was not measured" in found.notes[0]

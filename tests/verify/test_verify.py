@@ -14,6 +14,7 @@ from convcalc import layers
 from convcalc.layers.declare import Fit, State, cannot_rebuild
 from convcalc.layers.kinds import Misfit
 from convcalc.output import verification as output
+from convcalc.output.progress import progress_reporter
 from convcalc.verify import memory, verify
 from tests.conftest import ROOT
 
@@ -200,8 +201,8 @@ def test_progress_shows_on_a_terminal_once_it_is_slow(monkeypatch, terminal):
     monkeypatch.setenv("COLUMNS", "60")
     monkeypatch.setattr(sys, "stderr", stream)
     now = [100]
-    monkeypatch.setattr(output, "monotonic", lambda: now[0])
-    with output.progress_reporter() as progress:
+    monkeypatch.setattr("convcalc.output.progress.monotonic", lambda: now[0])
+    with progress_reporter() as progress:
         step = partial(progress, "running layers", total=4)
         step(done=1)
         now[0] += 1
@@ -226,3 +227,10 @@ def test_the_command_confirms_a_rejection_in_json(cli):
     result = cli("-i", "1,3,9", "-l", "Conv1d(4, 4, 3)", "--verify", "--format", "json")
     assert result.returncode == 1
     assert json.loads(result.stdout)["verify"]["rejection"]["verdict"] == "confirmed"
+
+
+def test_the_table_says_that_torch_accepts_what_is_refused_on_purpose(cli):
+    result = cli("-i", "8,8", "-l", "AdaptiveAvgPool2d(1)", "--verify")
+    assert ["rejected", "accepted", "?"] in [
+        line.split()[1:] for line in result.stdout.splitlines()
+    ]

@@ -1,7 +1,8 @@
 import ast
 import random
 
-from convcalc.writers.syntax import WIDTH, call, expression, wrapped
+from convcalc.writers.syntax import call, expression
+from convcalc.writers.wrapping import WIDTH, wrapped
 
 OPERATORS = [ast.Add(), ast.Sub(), ast.Mult(), ast.Div(), ast.Pow(), ast.MatMult()]
 

@@ -122,6 +122,13 @@ def test_cases_keep_their_own_settings_and_take_the_rest_from_the_request(cli):
     assert cli("check", "-", stdin=text).returncode == 0
 
 
+def test_a_case_takes_the_requests_input_if_the_spec_has_none(cli):
+    spec = {"layers": ["conv:k3"], "cases": [{"train": True, "expect": {"output": [1, 1, 7]}}]}
+    text = convert(spec, input=(1, 1, 9), expect=True)
+    assert len(reread(text).cases()) == 1
+    assert cli("check", "-", stdin=text).returncode == 0
+
+
 def test_todays_figures_catch_a_later_change(cli):
     text = convert(["conv:k3,d1/2/4,causal"], size=47, expect=True)
     assert "  rf: [15]\n" in text

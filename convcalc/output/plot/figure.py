@@ -32,7 +32,7 @@ _MOST_STAGES = 40
 
 def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
     stages = _stages_to(report.network, source)
-    # A summary reads everything alike; the last layer that has positions tells more.
+    # A global pool reads all inputs alike, so the last layer that has positions is drawn instead.
     spread = [
         stage for stage in stages[1:] if prod(report.network.reads.places(stage.last).sizes) > 1
     ]
@@ -49,7 +49,7 @@ def picture(report: Report, source: TensorId, at: Any, form: str) -> bytes:
 
 
 def _short(name: str, length: int = _NAME_LENGTH, start: int = 0) -> str:
-    """With its middle cut out. What is kept before the cut begins at `start`."""
+    """A long name with its middle cut out. The first piece that is kept begins at `start`."""
     if len(name) <= length:
         return name
     head = "…" * bool(start) + name[start : start + length // 3]
@@ -123,7 +123,10 @@ def _figure(report: Report, stages: list[Stage], found: Trace) -> Figure:
 
 
 def _settled(network: Network, path: list[TensorId]) -> list[TensorId]:
-    """A path back to the input, less the scores that a mask narrows and the insides of windows."""
+    """A path back to the input, without the tensors whose field a later one narrows again.
+
+    Attention scores before their mask are such tensors.
+    """
     kept = path[:1]
     for tensor in path[1:-1]:
         pairs = zip(network.fields(tensor), network.fields(kept[-1]), strict=True)

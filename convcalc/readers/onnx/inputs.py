@@ -114,7 +114,7 @@ def all_completed(
 def _completed(
     one: Declared, given: Input, named: Mapping[str, Dim], size: Shape | None, place: Place
 ) -> Input:
-    """With `size` along the open axes that have none by name, and a batch of one."""
+    """An open axis takes its size from `named`, or else from `size`. An open batch is 1."""
     if given.shape is not None:
         return given
     if one.sizes is None or 0 in one.sizes:
@@ -128,11 +128,12 @@ def _completed(
         names = [one.sizes[axis] for axis in axes]
         example = ",".join("256" if axis in axes else str(n) for axis, n in enumerate(shape))
         by_name = "".join(f" --set {name}=256" for name in dict.fromkeys(names))
+        made_up = any(_PLAIN.fullmatch(str(name)) for name in names)
         by_size = "--size 256 or " * (least == 1)
         raise NoInput(
             f"the input {one.key} is {one.text()}, which leaves its size open",
             place,
-            f"give one, as in {by_size}-i {one.key}={example}" + f" or{by_name}" * all(names),
+            f"give one, as in {by_size}-i {one.key}={example}" + f" or{by_name}" * (not made_up),
         )
     for index, axis in enumerate(axes):
         shape[axis] = (size or ())[index % len(size or ())]

@@ -6,14 +6,14 @@ import numpy as np
 
 from convcalc.readers.onnx.values import Array, Value
 
-# Added before a softmax, the first hides entries as infinity does. So does the second beside zeros.
-_HIDING, _DIMMING = 1e4, 90
+_HIDING = 1e4  # added before a softmax, a value this large hides entries as infinity does
+_DIMMING = 90  # so does one this large, if other entries are near zero
 _CHANCE = 10_000  # among this many weights, one may be zero by chance
 _SAMPLE = 1024
 
 
 def may_hide_by_zeros(value: Value) -> bool:
-    """As a factor. Weights that are zero throughout have only been initialised so."""
+    """Whether it may be a mask as a factor. A weight of zeros alone is merely untrained."""
     if value.values is None:
         return not (value.live or value.free)
     zeros = value.size - np.count_nonzero(value.values)
@@ -21,7 +21,7 @@ def may_hide_by_zeros(value: Value) -> bool:
 
 
 def may_hide_by_size(value: Value) -> bool:
-    """As an addend."""
+    """Whether it may be a mask when it is added, as -inf is before a softmax."""
     if not value.is_float or value.values is None:
         return value.is_float and not (value.live or value.free)
     sizes = np.abs(floats(value))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -105,21 +105,7 @@ class OnnxModel:
             notes.append(self._ending(end, counts, bool(walk.unfinished())))
             ends, whole = self._outputs(walk, walk.unfinished()[:_MOST_ENDS]), False
             outputs = [one._replace(name=str(index)) for index, one in enumerate(ends)]
-        notes += [
-            f"{described(node)} follows ONNX's definition of auto_pad, from which onnxruntime may"
-            " differ here; --verify compares them"
-            for node in walk.low.disputed[:1]
-        ]
-        if used := [
-            f"{name} gives {counts[name.lower()]:,} entries"
-            for name in self._counting()
-            if name.lower() in counts
-        ]:
-            notes.append(f"sizes that depend on values are as set: each {', and each '.join(used)}")
-        if any(
-            value.values is None and value.rank > 1 for value in self.file.initializers.values()
-        ):
-            notes.append(_UNREAD)
+        notes += self._caveats(walk, counts)
         makers = walk.makers + [None] * (len(log.entries) - len(walk.makers))
         scopes = scopes_of(makers, self.file.model.producer_name)
         exported = Exported(
@@ -135,6 +121,18 @@ class OnnxModel:
         )
         shapes = [shape for tensor, shape in log.shapes.items() if not tensor.state]
         return Recording(Naming(log, scopes, settings).graph(outputs), shapes, False, (), whole)
+
+    def _caveats(self, walk: Walk, counts: Mapping[str, int]) -> Iterator[str]:
+        if disputed := walk.low.disputed:
+            yield (
+                f"{described(disputed[0])} follows ONNX's definition of auto_pad, from which"
+                " onnxruntime may differ here; --verify compares them"
+            )
+        counted = [name for name in self._counting() if name.lower() in counts]
+        if used := [f"{name} gives {counts[name.lower()]:,} entries" for name in counted]:
+            yield f"sizes that depend on values are as set: each {', and each '.join(used)}"
+        if any(one.values is None and one.rank > 1 for one in self.file.initializers.values()):
+            yield _UNREAD
 
     def _stated(self, inputs: Sequence[Input]) -> dict[str, tuple[int, tuple[int, ...]]]:
         """The dtypes and the whole shapes that the file states for its tensors."""

@@ -29,7 +29,7 @@ def _scope(node: onnx.NodeProto, from_tensorflow: bool) -> list[str] | None:
     name = str(node.name)
     owner = re.fullmatch(r"([\w.]+)\.weight", str(node.input[1])) if node.input[1:] else None
     if owner and node.op_type.startswith("Conv") and not name.startswith("/"):
-        return owner[1].split(".")  # one that took in a norm has the norm's scope
+        return owner[1].split(".")  # a conv with a norm folded in has the norm's scope
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             paths = re.findall("'([^']*)'", str(entry.value))

@@ -80,7 +80,7 @@ class Walk:
         self.values |= file.initializers | {value.name: value for value in inputs}
         self.makers: list[onnx.NodeProto | None] = [None] * len(inputs)  # by entry of the log
         self.tensors: dict[TensorId, str] = {}  # the file's name for each
-        self.counted = False  # a count was used, which a real run need not arrive at
+        self.counted = False  # a size came from --set, so a real run may give other shapes
         self.folding = limits.Budget(limits.COMPUTED_ELEMENTS, limits.Exhausted)
 
     def through(self, graph: onnx.GraphProto) -> None:
@@ -178,7 +178,7 @@ class Walk:
         results = [self._result(op, name, types.get(name)) for name in op.node.output]
         if not any(value.live for value in operands):
             free = op.type.startswith("Random") or any(value.free for value in operands)
-            # A position table that is resized, for one, is as little a mask as it was.
+            # What is made from weights that are no masks, as a resized position table is, is none.
             weights = [value for value in operands if value.stored and value.size > 8]
             free |= (
                 bool(weights)
@@ -199,7 +199,7 @@ class Walk:
         return results
 
     def _folded(self, op: Op, types: Mapping[str, onnx.TypeProto]) -> list[Array] | None:
-        if op.type not in inference.FOLDED or op.node.domain not in ("", "ai.onnx"):
+        if op.type not in inference.FOLDED or domain_of(op.node.domain):
             return None
         if any(one.t.data_location == onnx.TensorProto.EXTERNAL for one in op.node.attribute):
             return None  # the evaluator would open that file

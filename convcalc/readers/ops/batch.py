@@ -15,7 +15,8 @@ from convcalc.layers.kinds import Misfit
 from convcalc.readers.ops.log import fitted
 from convcalc.shapes import Dim, Shape, at_batch, elements, times_batch
 
-# Two to tell the batch from other sizes; then the ends, where code often takes another path.
+# Two batch sizes show which sizes follow the batch. A batch of 1 and a large one are then checked
+# too, since code often takes another path there.
 _FIRST, _SECOND, _LARGE = 2, 3, 257
 _CONSTANT, _EXPAND, _RESHAPE = map(layers.find, ("constant", "expand", "reshape"))
 
@@ -53,7 +54,7 @@ def with_free_batch(
         if not at(1).failed:
             raise _refusal((first if first.failed else second).graph.nodes[-1])
     else:
-        # Real values make a large batch dear, and batch statistics may reject a batch of one.
+        # A large batch is too costly on real values. A batch of one may fail, as in BatchNorm.
         others = [1] + [_LARGE] * (not first.computed)
         runs += [(batch, at(batch)) for batch in others]
         runs = [(batch, run) for batch, run in runs if batch > 1 or not run.failed]
@@ -66,7 +67,7 @@ def with_free_batch(
 
 
 def _outline(node: Node) -> tuple[Any, ...]:
-    """All but its sizes, which show in its shape."""
+    """Its type and arguments, without the sizes: those are compared through its shape."""
     sizes = [param.name for param in node.layer.params if param.kind is kinds.SIZES]
     return node.layer.name, {name: value for name, value in node.args.items() if name not in sizes}
 

@@ -83,9 +83,8 @@ class _Reader:
         self.rows, self.file = rows, file
         self.constants = Constants(settings)
         self.imported: dict[str, str] = {}
-        # Modules and lists of them. Why a name holds neither is said only if it is used.
-        self.held: dict[str, Any] = {}
-        self.unreadable: dict[str, SpecError] = {}
+        self.held: dict[str, Any] = {}  # the names of modules and of lists of them
+        self.unreadable: dict[str, SpecError] = {}  # other names, and the error if used as a layer
         self.loose: dict[Module, None] = {}  # not yet inside a Sequential
         self._arguments: dict[str, dict[str, Any]] = {}
         self._spend = limits.Budget(5 * limits.LAYERS, too_many).spend

@@ -61,7 +61,9 @@ def test_an_export_has_the_names_and_figures_of_its_module(dynamo, tmp_path):
         mine, theirs = ours.row(name), module.row(name)
         assert (mine.output, mine.rf, mine.macs) == (theirs.output, theirs.rf, theirs.macs)
     assert bool(ours.network.graph.assumptions) == dynamo
-    assert ours.verify().complete
+    verification = ours.verify()
+    assert verification.agrees and all(one.agrees for one in verification.measurement.figures)
+    assert verification.complete != dynamo
 
 
 @pytest.mark.parametrize(
@@ -360,3 +362,18 @@ def test_an_input_of_no_known_type_is_refused(tmp_path):
     onnx.save(model, path)
     with pytest.raises(convcalc.Error, match="no known type"):
         convcalc.analyze(path)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_run_without_the_real_weights_is_no_complete_verification(external, tmp_path):
+    path = save(tmp_path / "a.onnx", [node("Conv", "x,w")], [1, 16, 20], w=weights(16, 16, 3))
+    onnx.save(onnx.load(path), path, save_as_external_data=external)
+    verification = convcalc.analyze(path).verify()
+    assert (verification.agrees, verification.complete) == (True, not external)
+
+
+def test_an_axis_with_a_made_up_name_is_not_offered_to_set():
+    with pytest.raises(convcalc.SpecError) as refusal:
+        convcalc.analyze(ROOT / "tests/readers/onnx/keras_unet.onnx")
+    assert "--size 256" in refusal.value.fix
+    assert "--set" not in refusal.value.fix
