@@ -25,11 +25,14 @@ def stream(
     """
     from convcalc.output import stream as printing
     from convcalc.output.problems import print_assumptions
+    from convcalc.output.progress import progress_reporter
     from convcalc.output.text import print_json
+    from convcalc.solver import progress
     from convcalc.streaming import planning
 
     options.refuse_format_with_get(get, form)
-    plan = planning.stream(request.origin, **request.overrides.keywords(), layer=layer)
+    with progress_reporter() as reporter, progress.told_to(reporter):
+        plan = planning.stream(request.origin, **request.overrides.keywords(), layer=layer)
     if form == "json":
         print_json(plan.to_dict())
     print_assumptions(plan.assumptions)

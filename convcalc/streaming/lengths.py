@@ -11,7 +11,7 @@ import numpy as np
 from convcalc.analysis.network import Network, shapes_of
 from convcalc.graph import Node, TensorId
 from convcalc.indexing.maps import Resample, Spread, Take, Window
-from convcalc.indexing.steps import Along
+from convcalc.indexing.steps import Along, Route
 from convcalc.shapes import with_axis
 from convcalc.solver.tiling import has_same_numbers
 from convcalc.solver.trials import Trials, wiring
@@ -29,11 +29,8 @@ class Lengths:
         for each, rate in self.rates.items():
             scale = 1 / rate
             self.period = lcm(self.period, (each.reads.period(each.time or 0) * scale).numerator)
-            for field in (each.fields(target)[each.time or 0] for target in targets):
-                figures = field.local_rf, field.start, field.lookahead, field.jump
-                reach = max(reach, *(abs(Fraction(n or 0)) * scale for n in figures))
-                self.listed |= field.listed
-            reach = max(reach, _extent_of_layers(each, summed=self.listed) * scale)
+            self.listed |= any(each.fields(target)[each.time or 0].listed for target in targets)
+            reach = max(reach, _reach(each, self.listed) * scale)
         # Masks may differ further on, so listed reads are never taken from a shorter input.
         self.needed = ceil(3 * reach) + 6 * self.period
         self.least = max(self.needed * 4 // 3 + 24, self.given * self.listed)
@@ -89,21 +86,32 @@ def _length(network: Network) -> int:
     return network.input_sizes[network.time or 0]
 
 
-def _extent_of_layers(network: Network, summed: bool) -> Fraction:
-    """In input steps, what the field may not show on a short input.
+def _reach(network: Network, listed: bool) -> Fraction:
+    """How far from the input's ends, in its steps, some layer may not be in its steady state.
 
-    That is a slice of the last steps, and if `summed` all kernels, as listed fields omit padding.
+    A layer is steady once its own cache is full, so in a deep causal stack this is far less than
+    the field. Listed fields do not show a layer's share, so there the whole field counts.
     """
-    total = Fraction(0)
-    for node, fitted in zip(network.graph.nodes, network.fitted, strict=False):
-        if node.sources and network.reads.depends(node.sources[0]):
-            maps = [step.map for step in fitted.fit.routes[0] or () if type(step) is Along]
-            spans = [one.span - 1 for one in maps if summed and isinstance(one, Window | Spread)]
-            steps = max([*spans, -(node.args.get("start") or 0), 0])
-            total += steps and steps * (
-                network.fields(node.sources[0])[network.time or 0].jump or 1
-            )
-    return total
+    time = network.time or 0
+    back = ahead = unseen = Fraction(0)
+    for index in filter(lambda i: network.reads.depends(TensorId(i)), network.graph.layers):
+        node, routes = network.graph.nodes[index], network.fitted[index].fit.routes
+        field = network.fields(TensorId(index))[time]
+        ahead = max(ahead, Fraction(abs(field.lookahead or 0) + (field.jump or 0)))
+        for source, route in zip(node.sources, routes, strict=True):
+            if route and network.reads.depends(source):
+                before = network.fields(source)[time]
+                own = field.local_rf if listed else (field.start or 0) - (before.start or 0)
+                back = max(back, Fraction(abs(own or 0)))
+                unseen += _unseen_steps(node, route, listed) * (before.jump or 1)
+    return max(back + ahead, unseen)
+
+
+def _unseen_steps(node: Node, route: Route, listed: bool) -> int:
+    """What a field may not show on a short input: a slice of the last steps, or listed padding."""
+    maps = [step.map for step in route if type(step) is Along]
+    spans = [one.span - 1 for one in maps if listed and isinstance(one, Window | Spread)]
+    return max([*spans, -(node.args.get("start") or 0), 0])
 
 
 def need_same_layers(short: Network, long: Network) -> None:

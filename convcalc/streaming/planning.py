@@ -23,7 +23,7 @@ from convcalc.report.report import Report
 from convcalc.shapes import Shape, elements, with_axis
 from convcalc.solver.question import Unsolvable
 from convcalc.solver.solving import lowered
-from convcalc.solver.trials import OpenInput, Trials
+from convcalc.solver.trials import OpenInput, Trials, open_input_of, working_size
 from convcalc.streaming import lengths
 from convcalc.streaming.plan import Kept, Stream
 from convcalc.streaming.schedule import Schedule, Wait, is_attention
@@ -56,7 +56,17 @@ def stream(
     overrides = Overrides(
         input, size, layout, vars or {}, train, rate, layers, forward or {}, wrt, dtype
     )
-    return stream_of(report_of(lowered(origin, overrides)[0]), origin, overrides, layer)
+    return stream_of(report_of(_with_an_input(origin, overrides)), origin, overrides, layer)
+
+
+def _with_an_input(origin: Origin, overrides: Overrides) -> Graph:
+    """The graph on the user's input, or else on one that fits."""
+    graph, given = lowered(origin, overrides)
+    if given or len(graph.inputs) > 1:
+        return graph
+    trials = Trials(origin, overrides, graph, open_input_of(graph, graph.input.shape or ()))
+    size = working_size(trials)
+    return trials.graph(size) if size else graph
 
 
 def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str | None) -> Stream:

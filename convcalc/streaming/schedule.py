@@ -20,6 +20,7 @@ from convcalc.analysis.shapes import Fitted
 from convcalc.graph import TensorId
 from convcalc.indexing.maps import Border, IndexMap, Prefix
 from convcalc.indexing.steps import Along
+from convcalc.solver import progress
 from convcalc.solver.matching import Run
 
 
@@ -34,6 +35,8 @@ class Wait(NamedTuple):
 
     def kept(self, times: Array) -> Array:
         """At each time, how many of the latest steps reach back to the oldest that is needed."""
+        if self.needed is self.ready:
+            return np.zeros_like(times)
         done = np.searchsorted(np.maximum.accumulate(self.needed), times, "right")
         return np.asarray(np.maximum(np.searchsorted(self.ready, times, "right") - done, 0))
 
@@ -52,8 +55,11 @@ class Schedule:
         self.waits: list[Wait] = []
         self.carrying: dict[int, int] = {}  # the layers that carry a state, each with its time axis
         self._labels: dict[TensorId, Array] = {}  # the step of each element
+        # The steps that a mask decides alone, as a softmax over one key. Nothing has to keep them.
+        self._fixed: dict[TensorId, Array] = {}
         rates = rates_of(network, targets)
         self._series, self.targets = list(rates), targets
+        self._masked = any(each.reads.listing.masks.applied for each in self._series)
         self._matters = self._elements_behind(targets)
         for each, rate in rates.items():
             counts = np.arange(1, each.input_sizes[each.time or 0] + 1)
@@ -63,6 +69,7 @@ class Schedule:
         for made, links in self.run.links.items():
             live = [link for link in links if link.source in self.ready]
             if live and made in self._matters:
+                progress.tell("scheduling layers", made.node, len(network.graph.nodes))
                 self._visit(made, live)
 
     @property
@@ -76,11 +83,10 @@ class Schedule:
 
     def _elements_behind(self, targets: Sequence[TensorId]) -> dict[TensorId, Array]:
         """Those that no mask hides, as it hides the scores of later keys."""
-        masked = any(each.reads.listing.masks.applied for each in self._series)
         held = {target: self._all_of(target) for target in targets}
         for made, links in reversed(self.run.links.items()):
             for source, route in links if made in held else ():
-                read = self.run.mover.backward(held[made], route) if masked else None
+                read = self.run.mover.backward(held[made], route) if self._masked else None
                 if read is None or not any(each.reads.depends(source) for each in self._series):
                     held[source] = self._all_of(source)
                 else:
@@ -91,7 +97,12 @@ class Schedule:
         return np.ones([1] * (len(self.run.shape(tensor)) + 1), bool)
 
     def _visit(self, made: TensorId, links: Sequence[Link]) -> None:
-        mover = self.run.mover
+        mover, source = self.run.mover, links[0].source
+        if links == [(source, ())] and not self._masked:  # it passes each step on as it comes
+            self.ready[made] = ready = self.ready[source]
+            self._labels[made] = self._labels[source]
+            self.waits.append(Wait(made.node, source, ready, ready, 0))
+            return
         arrays = [mover.forward(self._times(source), route) for source, route in links]
         self._note(made, mover.union(arrays))
         times = self._counted(made, self._times(made))
@@ -99,6 +110,8 @@ class Schedule:
             routes = [self._less_state(made, *link) for link in links if link.source == source]
             last = mover.union([mover.backward(times, route) for route in routes])
             needed = _by_step(last, self._labels[source])
+            if source in self._fixed:
+                needed[self._fixed[source]] = 0
             borders = [one for route in routes for one in self._along_time(source, route, Border)]
             copied = max((_copied_at_the_end(step.map) for step in borders), default=0)
             self.waits.append(Wait(made.node, source, self.ready[source], needed, copied))
@@ -114,18 +127,25 @@ class Schedule:
         if labels is None:  # elements that are ready together then count as one step
             labels = np.unique(times, return_inverse=True)[1].reshape(times.shape)
         self._labels[tensor] = labels = np.maximum(labels, 0)
-        self.ready[tensor] = np.maximum.accumulate(_by_step(self._counted(tensor, times), labels))
+        ready = _by_step(self._counted(tensor, times), labels)
+        self.ready[tensor] = np.maximum.accumulate(ready)
+        if self._is_partly_hidden(tensor):
+            self._fixed[tensor] = ready == 0
 
     def _times(self, tensor: TensorId) -> Array:
         return np.asarray(self.ready[tensor][self._labels[tensor]])
 
+    def _is_partly_hidden(self, tensor: TensorId) -> bool:
+        """Whether a mask hides parts of its steps. Whole steps are computed even if unread."""
+        along_time = varying_axes(self._labels[tensor])
+        return any(axis not in along_time for axis in varying_axes(self._matters[tensor]))
+
     def _counted(self, tensor: TensorId, times: Array) -> Array:
-        """Zero where a mask hides the element. A step that a stride skips is computed even so."""
-        matters, labels = self._matters[tensor], self._labels[tensor]
-        if set(varying_axes(matters)) <= set(varying_axes(labels)):
+        """The times, with zero where a mask hides the element."""
+        if not self._is_partly_hidden(tensor):
             return times
-        self.run.mover.afford(matters.shape, times.shape)
-        return narrowed(times * matters)
+        self.run.mover.afford(self._matters[tensor].shape, times.shape)
+        return narrowed(times * self._matters[tensor])
 
     def _along_time(self, source: TensorId, route: Sequence[Move], kind: type) -> list[Along]:
         steps = [step for step in route if type(step) is Along and type(step.map) is kind]

@@ -178,6 +178,36 @@ def test_attention_written_out_keeps_the_keys_that_its_mask_still_shows(allowed,
     assert max(layer.first for layer in plan.layers) == allowed(steps[-1], steps[:cut]).sum()
 
 
+@pytest.mark.parametrize(
+    ("allowed", "chunk", "cache"),
+    [
+        (lambda t, s: (s <= t) & (s >= t - 9) & ((t - s) % 3 == 0), 1, 9),
+        (lambda t, s: (s <= t) & (s // 8 == t // 8), 8, 0),
+    ],
+)
+def test_a_step_with_one_key_holds_nothing_up(allowed, chunk, cache):
+    plan = stream(attention(allowed, depth=1), (1, 64, 4), layout="NTC")
+    assert (plan.chunk, plan.first_chunk) == (chunk, chunk)
+    assert plan.state_bytes == cache * 2 * 4 * 4  # keys and values of four floats
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        " ".join(["conv:k2,d9,causal tanh"] * 8),
+        "crop(20,0) pad((0,20)) conv:k2 pad((20,0)) crop(0,20)",
+        "identity:name=a conv:k3,d7,same conv:k3,d9,same,padding_mode=reflect add:from=a",
+    ],
+)
+def test_fields_that_are_far_longer_than_any_cache(layers):
+    hold([layers], (1, 2, 110))
+
+
+def test_with_no_input_a_length_that_fits_is_found():
+    plan = stream(["conv:k512,s256 conv:k3"])
+    assert (plan.chunk, plan.latency, plan["conv1"].cache) == (256, 512 + 2 * 256, 256)
+
+
 def test_a_second_series_is_cut_in_step_and_holds_the_first_back():
     layers = ["conv:4,k3,causal,name=dry", "conv:4,k5,same,from=mel upsample:4 add:from=dry"]
     plan = stream({"inputs": {"wave": [1, 1, 64], "mel": [1, 5, 16]}, "layers": layers})
