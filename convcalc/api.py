@@ -57,6 +57,11 @@ def _resized(graph: Graph, size: Shape) -> Input:
     return given._replace(shape=tuple(old if letter == "N" else new for letter, old, new in axes))
 
 
+def takes_any_input(graph: Graph) -> bool:
+    """Whether the input has no shape, and the graph can be analysed without one."""
+    return graph.input.shape is None and len(graph.inputs) == 1 and not graph.frozen
+
+
 def need_shapes(graph: Graph) -> None:
     missing = [one.name for one in graph.inputs if one.shape is None]
     if missing and len(graph.inputs) > 1:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from convcalc.api import lower, report_of, with_known_time
+from convcalc.api import lower, report_of, takes_any_input, with_known_time
 from convcalc.graph import Graph
 from convcalc.readers.opening import open_source
 from convcalc.readers.origin import Overrides
@@ -14,7 +14,7 @@ from convcalc.report.report import Report
 
 def open_report_of(graph: Graph) -> Report:
     """As `report_of`, except that a lone input needs no shape."""
-    if graph.input.shape is not None or len(graph.inputs) > 1 or graph.frozen:
+    if not takes_any_input(graph):
         return report_of(graph)
     from convcalc.solver.any_input import report_for_any_input
 

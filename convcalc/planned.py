@@ -8,10 +8,12 @@ from convcalc.api import report_of
 from convcalc.errors import SpecError, quoted
 from convcalc.keys import PLANNED
 from convcalc.report.expect import Figure
+from convcalc.report.open_input import depends_on_input
 from convcalc.report.rows import Figures
 from convcalc.report.values import UNPROVEN, Value
 from convcalc.solver.solution import Solution
-from convcalc.solver.solving import lowered, sizes_of
+from convcalc.solver.solving import sizes_of
+from convcalc.solver.tiling import Tiling
 
 _UNKNOWN = Value(None, UNPROVEN)
 
@@ -28,6 +30,8 @@ def figure(row: Figures, path: str) -> Figure:
     plan = row.rows.plans[command, layer]
     if command == "solve":
         found = _of_solution(plan, key, index)
+        if row.rows.open and key in Tiling._fields and set(plan.tiled_remainder) != {None}:
+            raise depends_on_input(key)
     elif plan.error and key != "streams":
         found = Figure(_UNKNOWN, plan.error.problem)
     else:
@@ -39,8 +43,6 @@ def _plan(row: Figures, command: str, layer: str | None) -> object:
     graph, given = row.network.graph, not row.rows.open
     origin, overrides = graph.request
     overrides = overrides._replace(real_values=False)  # huge sizes are tried, with no memory
-    if not given:
-        graph, given = lowered(origin, overrides)
     if command == "solve":
         return sizes_of(origin, overrides, graph, given, None, layer)
     from convcalc.streaming.planning import stream_of  # it imports numpy
@@ -59,8 +61,8 @@ def _of_solution(solution: Solution, key: str, index: str) -> Figure:
         value, reason = _entry(solution, f"{key}.{axis}", key)
         if solution.is_bound(key, axis):
             value, reason = Value(getattr(solution, key)[axis], "≤"), "a shorter one may do"
-        elif value.value == inf and key != "max_size":
-            reason = solution.no_halo[axis]
+        elif value.value == inf:
+            reason = "there is no largest size" if key == "max_size" else solution.no_halo[axis]
         values.append(value)
         reasons.append(reason)
     return Figure(values[0] if index else values, next(filter(None, reasons), ""))

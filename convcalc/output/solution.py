@@ -49,9 +49,10 @@ def print_solution(solution: Solution) -> None:
 def _smallest(solution: Solution) -> str:
     assert solution.range
     first, last = solution.range
-    tried = f"; every value from {first} to {last} was tried" if first < last else ""
-    smallest = "the smallest that works" if tried else "the first value tried"
-    return f"{solution.variable} = {solution.value} is {smallest}{tried}"
+    found = f"{solution.variable} = {solution.value}"
+    if first == last:
+        return f"{found} works"
+    return f"{found} is the smallest that works; every value from {first} to {last} was tried"
 
 
 def _largest(solution: Solution) -> str:

@@ -31,6 +31,10 @@ _STEPS_PER_LAYER = 8
 _ARGUMENT = "="  # before the name of an inferred argument, which is kept among the weights
 
 
+class NoInputFits(NoInput):
+    """No input of the layout that was guessed fits the layers."""
+
+
 class OpenPass(ShapePass):
     """Leaves open every axis but the batch, and keeps what each layer made of them."""
 
@@ -116,7 +120,7 @@ def fitting_form(graph: Graph) -> OpenPass:
     if error is None:
         raise Undecided("they do not show which axes hold positions")
     problem = f"there is no input shape, and none of layout {letters} fits: on {shape_text(shape)}"
-    raise NoInput(f"{problem}, {error.problem}", error.place, GIVE_ONE)
+    raise NoInputFits(f"{problem}, {error.problem}", error.place, GIVE_ONE)
 
 
 def _rank_of_arguments(graph: Graph) -> int:

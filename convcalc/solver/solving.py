@@ -219,5 +219,5 @@ def _value(
     # The value stands even if the sizes cannot be solved for.
     with suppress(SpecError):
         found = variable.overrides_at(ends[1])
-        solution = sizes_of(origin, found, report.network.graph, True, None, layer)
+        solution = sizes_of(origin, found, report.network.graph, not report.rows.open, None, layer)
     return replace(solution, variable=shown, value=ends[1], range=ends, report=report, error=None)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from math import ceil, lcm
 from typing import NamedTuple
 
@@ -141,9 +141,10 @@ class Tiler:
         ]
         before, after, *certain = map(max, zip(*halos, strict=True))
         if graph.frozen:  # its code may take another path from some size on
-            tile = self._at_least(before + after + 4 * align)
-            for point in chain([tile], self.trials.huge_sizes(graph, self._at_least)):
-                self._strands_at(point[self.axis])
+            self._strands_at(self._at_least(before + after + 4 * align)[self.axis])
+            for point in self.trials.huge_sizes(graph, self._at_least):
+                # Growing every axis lets the axes share their recordings.
+                self._strands_at(point[self.axis], every_axis=True)
         remainder_matters = not aligned or self._remainder_matters()
         streams = self.axis == self.network.time and not (after or self.local)
         return Tiling(
@@ -229,11 +230,11 @@ class Tiler:
                     shapes[cut.input][each.position_axes[axis]] = max(size + int(more), 1)
         return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
 
-    def _strands_at(self, size: int) -> _Strands | None:
+    def _strands_at(self, size: int, every_axis: bool = False) -> _Strands | None:
         """None if that length does not fit. Raises NoHalo if the network computes otherwise."""
         network, extra = self.network, size - self.size
         # Some models take only squares.
-        other = self._longer(extra, every_axis=False) or self._longer(extra, every_axis=True)
+        other = self._longer(extra, every_axis) or self._longer(extra, not every_axis)
         if other is None:
             return None
         if wiring(other.graph) != wiring(network.graph):

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Rejection
-from convcalc.api import lower, need_shapes, with_known_time
-from convcalc.errors import Error, LimitError, SpecError
+from convcalc.api import lower, need_shapes, takes_any_input, with_known_time
+from convcalc.errors import Error, LimitError, NoInput, SpecError
 from convcalc.graph import Expectation, Graph
+from convcalc.indexing.maps import Window
 from convcalc.keys import EXPECTABLE
+from convcalc.layers.causes import Channels
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.report.expect import Outcome, figure_at, outcomes
 from convcalc.report.report import Report
 from convcalc.shapes import per_sample
 from convcalc.solver import progress
+from convcalc.solver.any_input import report_for_any_input
+from convcalc.solver.open_pass import NoInputFits
 
-_OVERHEAD = 8  # what one network costs beside its layers, counted in layers
-_LARGEST_LEAP = 6_000  # likewise
-_FEWEST_VALUES = 32  # that are tried, whatever they cost
-_ENTRIES_PER_LAYER = 5  # of a table of reads, for the same cost
-_SIZING = 30  # the search for an input of a size that none fits
-_LISTED = 100  # times the usual cost, where reads are listed element by element
-_RECORDED = 30  # likewise for a model
-_STREAMED = 10  # for each step of the field
-_PLANNED = 30  # likewise for each run of solve or stream
+# Work is counted in layers built, so that every machine stops a search at the same value.
+_PER_NETWORK = 8  # on top of its layers
+_PER_SIZING = 30  # for the search for an input, where --size gives none that fits
+_ENTRIES_PER_LAYER = 5  # of a table of reads, which cost as much as one layer
+_READS_PER_LAYER = 40  # likewise for the reads that a stream schedules: taps times the field
+# How many times more a layer costs:
+_FOR_FIELDS, _IF_LISTED, _IF_RECORDED, _FOR_ANY_INPUT, _FOR_A_PLAN = 2, 100, 30, 30, 30
+
+_LARGEST_LEAP = 12_000  # the work of one value
+_FEWEST_VALUES = 10  # a search may always do the work of this many of its cheapest values
 _WITH_A_VALUE_IN_SIGHT = 60  # times the usual work
 
 
@@ -65,26 +71,47 @@ class VariableSearch(NamedTuple):
 
     def smallest(self, values: range | None) -> Searched:
         """Tries every value in turn, since nothing says that more of it is better."""
-        known, work = None, inf
-        if values is None:
+        known, allowed = None, inf
+        if values is None and (needed := self._needed_by_a_layer()):
+            values = range(needed, needed + 1)
+        elif values is None:
             known = self._leap()
             values = range((known or limits.SOLVE_VALUES) + 1)
-            work = limits.SOLVE_LAYERS * (_WITH_A_VALUE_IN_SIGHT if known else 1)
-        attempts: list[_Attempt] = []
+            allowed = limits.SOLVE_LAYERS * (_WITH_A_VALUE_IN_SIGHT if known else 1)
+        attempts, spent = list[_Attempt](), 0
         for attempt in map(self._attempt, values):
             progress.tell("trying values", len(attempts), len(values))
             if attempt.report:
                 return Searched(range(values.start, attempt.value + 1), attempt.report)
+            if isinstance(attempt.error, NoInput):
+                raise attempt.error
             if attempt.unproven:
                 problem = f"cannot tell whether {attempt.value} works: {attempt.miss}"
                 raise SpecError(problem, fix="search past it with --range, or expect less")
             if attempt.past_a_limit and attempts:
                 break
             attempts.append(attempt)
-            if (work := work - attempt.work) < 0 and len(attempts) >= _FEWEST_VALUES:
+            spent += attempt.work
+            if spent > allowed and spent >= _FEWEST_VALUES * _cheapest(attempts):
                 break
         _refuse_if_unusable(attempts)
         return Searched(values[: len(attempts)], None, _misses(attempts), known)
+
+    def _needed_by_a_layer(self) -> int | None:
+        """The only value that can fit, where the variable is a layer's input size and no more."""
+        with suppress(Error):
+            graph = lower(self.origin, self.overrides_at(1))
+            need_shapes(graph)
+            if not (rejection := Network(graph).rejection):
+                return None
+            for cause in rejection.misfit.causes:
+                if isinstance(cause, Channels) and cause.wanted == 1:
+                    size = per_sample(rejection.call.shape)[cause.axis]
+                    other = lower(self.origin, self.overrides_at(size))
+                    *earlier, last = _settings(graph, rejection.index)
+                    if _settings(other, rejection.index) == [*earlier, last | {cause.name: size}]:
+                        return size
+        return None
 
     def _leap(self) -> int | None:
         """Some value that meets them, looked for in doubling steps, to know how far to search."""
@@ -94,7 +121,9 @@ class VariableSearch(NamedTuple):
             attempts.append(attempt := self._attempt(2**power))
             if attempt.report:
                 return attempt.value
-            if attempt.work > _LARGEST_LEAP or attempt.past_a_limit:
+            # At worst the work is exponential in the value, as it is in the depth of a TCN.
+            growth = attempt.work / attempts[-2].work if power and not attempts[-2].error else 1
+            if attempt.work * growth**2 > _LARGEST_LEAP or attempt.past_a_limit:
                 break
         # The value may be a size that a layer is given, as the features of a Linear are.
         for value in attempts[0].suggested:
@@ -106,20 +135,26 @@ class VariableSearch(NamedTuple):
         return None
 
     def _attempt(self, value: int) -> _Attempt:
-        work = _OVERHEAD
+        work = _PER_NETWORK
         try:
             graph = lower(self.origin, self.overrides_at(value))
-            work += len(graph.nodes) * (_RECORDED if graph.frozen else 1)
-            need_shapes(graph)
-            network = Network(graph)
-            if network.rejection:
-                work += _SIZING * (self.overrides.size is not None)
-                return _rejected(value, work, graph, network.rejection)
-            report = with_known_time(Report(network))
-            found = outcomes(report, self.wanted or graph.expectations)
+            work += len(graph.nodes) * (_IF_RECORDED if graph.frozen else 1)
+            wanted = self.wanted or graph.expectations
+            if wanted and takes_any_input(graph):
+                report = report_for_any_input(graph)
+                work += (_PER_NETWORK + len(graph.nodes)) * (_FOR_ANY_INPUT + _stride(report))
+            else:
+                need_shapes(graph)
+                report = Report(Network(graph))
+            if rejection := report.network.rejection:
+                work += _PER_SIZING * (self.overrides.size is not None)
+                return _rejected(value, work, graph, rejection)
+            found = outcomes(with_known_time(report), wanted)
+        except NoInputFits as error:
+            return _Attempt(value, work, None, error.problem, Error(error.problem))
         except Error as error:
-            # Without its frames and its report, since thousands of these may be kept.
-            kind = type(error) if type(error) in (SpecError, LimitError) else Error
+            # A copy without the traceback and the report, since thousands of these may be kept.
+            kind = type(error) if type(error) in (SpecError, LimitError, NoInput) else Error
             bare = kind(error.problem, error.place, error.fix)
             return _Attempt(value, work, None, error.problem, bare)
         work += _work_on_figures(report, found)
@@ -130,8 +165,24 @@ class VariableSearch(NamedTuple):
         return _Attempt(value, work, None, str((refuted or missed)[0]), unproven=not refuted)
 
 
+def _stride(report: Report) -> int:
+    """With no input, each remainder by it may have been probed."""
+    return max((int(field.jump or 0) for field in report.fields), default=0)
+
+
+def _cheapest(attempts: Sequence[_Attempt]) -> int:
+    """The least work that a value took, among those that fit if any did."""
+    return min((one.work for one in attempts if not one.error), default=attempts[-1].work)
+
+
+def _settings(graph: Graph, last: int) -> list[dict[str, Any]]:
+    """The shape of each input, then the arguments of each layer up to the node `last`."""
+    shapes = [{"shape": one.shape} for one in graph.inputs]
+    return shapes + [dict(node.args) for node in graph.nodes[len(shapes) : last + 1]]
+
+
 def _rejected(value: int, work: int, graph: Graph, rejection: Rejection) -> _Attempt:
-    """Without a fix, which would cost more than all the rest."""
+    """The error has no fix, since finding one would cost more than the attempt."""
     call, name = rejection.call, graph.nodes[rejection.index].name
     problem = f"{name} ({call.layer.name}): {rejection.misfit.problem}"
     sizes = sorted({size for shape in call.shapes for size in per_sample(shape)})
@@ -141,18 +192,20 @@ def _rejected(value: int, work: int, graph: Graph, rejection: Rejection) -> _Att
 def _work_on_figures(report: Report, found: Sequence[Outcome]) -> int:
     """Counted in layers. A large stride costs far more than the layer that has it."""
     network, layers = report.network, len(report.network.graph.nodes)
-    work = len(report.rows.plans) * layers * _PLANNED
+    work = len(report.rows.plans) * (_PER_NETWORK + layers) * _FOR_A_PLAN
     keys = (EXPECTABLE.get(one.expectation.key.partition(".")[0]) for one in found)
     if not any(key and key.topic not in ("cost", "") for key in keys):
         return work
     reads, axes = network.reads, range(len(network.position_axes))
-    if any(command == "stream" for command, _ in report.rows.plans):  # it lists a few fields
-        work += _STREAMED * sum(field.local_rf or 0 for field in report.fields)
     ends = [reads.strand(one.tensor, axis) for one in network.outputs for axis in axes]
-    tables = (strand.table for strand in reads.upstream(list(filter(None, ends))))
+    strands = list(reads.upstream(list(filter(None, ends))))
+    if any(command == "stream" for command, _ in report.rows.plans):
+        taps = sum(one.map.kernel if isinstance(one.map, Window) else 1 for one in strands)
+        work += taps * sum(field.local_rf or 0 for field in report.fields) // _READS_PER_LAYER
+    tables = (strand.table for strand in strands)
     work += sum(len(table.firsts) for table in tables if table) // _ENTRIES_PER_LAYER
     is_listed = any(reads.is_listed(one.tensor) for one in network.outputs)
-    return work + _OVERHEAD + layers * (_LISTED if is_listed else 2)
+    return work + _PER_NETWORK + layers * (_IF_LISTED if is_listed else _FOR_FIELDS)
 
 
 def _is_exact(report: Report, expectation: Expectation) -> bool:

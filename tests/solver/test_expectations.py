@@ -67,6 +67,14 @@ def test_what_is_not_known_passes_nothing(layers, lines, reason):
             report(layers).expect(line)
 
 
+def test_a_halo_that_depends_on_the_size_needs_one():
+    layers = ["conv:k3,s2,tf_same"]  # it pads at the start only on an odd length
+    report(layers, size=64).expect(halo_before=0)
+    report(layers, size=65).expect(halo_before=2)
+    with pytest.raises(convcalc.SpecError, match="depends on the input"):
+        report(layers, size=None).expect(halo_before=0)
+
+
 def test_a_bound_passes_only_what_it_proves():
     layers = ["convt:k1,s4", "conv:k3,p1"]
     solution = convcalc.solve(layers, size=64)

@@ -53,6 +53,35 @@ def test_with_no_expectation_the_network_only_has_to_fit():
     assert convcalc.solve(["conv:6,k5 flatten Linear(?,10)"], (1, 1, 12, 12)).value == 384
 
 
+def test_the_features_of_a_linear_are_found_however_many_they_are():
+    features = nn.Conv2d(3, 64, 3)(torch.ones(1, 3, 100, 100)).numel()
+    solution = convcalc.solve(["conv:64,k3 flatten Linear(?,10)"], (1, 3, 100, 100))
+    assert (solution.value, solution.range) == (features, [features, features])
+
+
+def test_a_value_that_also_changes_the_features_is_searched_for():
+    # At 1 the Linear asks for 11 features, but a kernel of k leaves 12 - k.
+    assert convcalc.solve(["conv:k? flatten Linear(?,10)"], (1, 1, 11)).value == 6
+
+
+def test_a_field_needs_no_input():
+    solution = convcalc.solve(["conv:k3,s2 conv:k?"], expect="rf>=10")
+    assert (solution.value, solution.report.rf, solution.size) == (5, [11], [None])
+
+
+@pytest.mark.parametrize(
+    ("layers", "expect"), [("conv:k?", "macs>=100"), ("conv:k3 flatten Linear(?,10)", None)]
+)
+def test_what_depends_on_the_input_needs_one(layers, expect):
+    with pytest.raises(convcalc.SpecError, match="input"):
+        convcalc.solve([layers], expect=expect)
+
+
+def test_a_search_ends_before_its_streams_grow_long():
+    solution = convcalc.solve("specs/tcn.yaml", variable="depth", expect="latency>=2")
+    assert not solution.solved and solution.range[1] < 13
+
+
 def test_a_wanted_output_counts_as_an_expectation():
     assert convcalc.solve(["conv:k5,p?"], size=(28, 28), output=(28, 28)).value == 2
 
