@@ -1,19 +1,22 @@
 """The largest batch, size or variable at which a network stays within limits on its cost.
 
-Costs never fall as one of those grows. So the search closes in on the limit from both sides, and
-guesses where it lies from the last two values that it tried.
+Costs mostly rise as one of those grows. So the search closes in on the limit from both sides, and
+guesses where it lies from the last two values that it tried. They can also fall, as they do with a
+stride, so it then looks further on, and starts again from any value that is within the limit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from math import exp, log
+from contextlib import suppress
+from itertools import count
+from math import ceil, exp, log
 from typing import Any, NamedTuple
 
 from convcalc.analysis.layout import layouts_of
 from convcalc.analysis.network import Network
 from convcalc.api import lower
-from convcalc.errors import SpecError, unknown
+from convcalc.errors import LimitError, SpecError, unknown
 from convcalc.graph import Expectation, Graph, Input
 from convcalc.keys import KEYS
 from convcalc.readers.origin import Origin, Overrides
@@ -25,15 +28,17 @@ from convcalc.shapes import Dim, holds_batch, per_sample, shape_text
 from convcalc.solver.question import Unsolvable
 from convcalc.solver.sizes import END, Sizes, Stretch
 from convcalc.solver.solution import Solution
-from convcalc.words import in_words
+from convcalc.words import bytes_text, in_words
 
 BATCH, SIZE = "batch", "size"
 _COSTS = [name for name, key in KEYS.items() if key.kind in ("count", "bytes")]
 _MOST = 2**32
 _GUESSES = 10  # after that many, it halves what is left
 _MOST_GROWTH = 64  # in one step, since a model may loop over its input
-_MISFITS_IN_A_ROW = 64
+_MISFITS_IN_A_ROW = 64  # of the given network's length; fewer if the value makes it longer
 _LAYERS_FITTED = 15_000  # a spec is quick to try, so its misfits may add up to so many layers
+_DOUBLINGS = 6  # it looks so far past the limit for a cost that falls again,
+_HOPELESS = 8  # but not once the cost is so many times the limit
 
 
 def need_limits(expectations: Sequence[Expectation]) -> None:
@@ -138,11 +143,21 @@ def _stretch(data: dict[str, Any]) -> Stretch:
     return Stretch(data["from"], (data["to"] or END - 1) + 1, data["period"], residues)
 
 
+def _cost(report: Report, limit: Expectation) -> int:
+    return int(getattr(report.row(limit.layer), limit.key))
+
+
+def _meets(report: Report, limit: Expectation) -> bool:
+    """By the figure alone, even if that is only a lower bound."""
+    cost, (operator, most, _) = _cost(report, limit), limit.condition
+    return bool(cost <= most if operator == "<=" else cost < most)
+
+
 class Point(NamedTuple):
     value: int
     report: Report
     load: float  # the largest share of a limit that it takes
-    within: bool  # by the figures, even if they are only lower bounds
+    within: bool
 
 
 class Search:
@@ -153,7 +168,7 @@ class Search:
         self.points: list[Point] = []
         self.misfits: set[int] = set()
         self.proven = False  # whether the solver has said which sizes work
-        self.spare = 0 if scale.first.frozen else _LAYERS_FITTED // len(scale.first.nodes)
+        self.wasted = 0  # the layers of all the misfits
 
     def _at(self, value: int) -> Point | None:
         if value in self.misfits:
@@ -164,18 +179,20 @@ class Search:
             if resizes and not (self.misfits or self.scale.tied):
                 self.proven = self.scale.learn(self.solve_sizes())
             self.misfits.add(value)
+            # A model's recording ends at the misfit, but costs as much as a whole one.
+            self.wasted += max(len(network.graph.nodes), len(self.scale.first.nodes))
             return None
-        report, load, within = Report(network), 0.0, True
-        for key, (operator, limit, _), _, layer, _ in self.limits:
-            figure = getattr(report.row(layer), key)
-            load = max(load, figure / max(float(limit), 0.5))
-            within &= figure < limit or (figure == limit and operator == "<=")
+        report = Report(network)
+        load = max(_cost(report, one) / max(float(one.condition.value), 0.5) for one in self.limits)
+        within = all(_meets(report, one) for one in self.limits)
         self.points.append(Point(value, report, load, within))
         return self.points[-1]
 
     def _nearest(self, value: int, step: int, stop: int) -> Point | None:
         """The first that fits from `value` on, short of `stop`."""
-        for _ in range(max(self.spare - len(self.misfits), _MISFITS_IN_A_ROW)):
+        first = self.scale.first
+        allowed = self.wasted + _MISFITS_IN_A_ROW * len(first.nodes)
+        while self.wasted < max(allowed, 0 if first.frozen else _LAYERS_FITTED):
             # A misfit may teach the scale its sizes, so it is asked anew each time.
             near = next(self.scale.values(value, step), stop)
             if (stop - near) * step <= 0:
@@ -198,18 +215,41 @@ class Search:
 
     def _guess(self, low: int, high: int) -> int:
         """Where a power law through the last two points meets the limit."""
-        guess: float = (low + high) // 2 if high <= _MOST else 2 * low
-        if 2 <= len(self.points) <= _GUESSES or (high > _MOST and self.points[1:]):
-            (a, _, at_a, _), (b, _, at_b, _) = self.points[-2:]
-            power = log(at_b / at_a) / log(b / a) if at_a and at_b else 0
-            steps = -log(at_b) / power if power > 0 else log(_MOST) if high > _MOST else None
-            guess = guess if steps is None else b * exp(min(steps, log(_MOST_GROWTH)))
+        unbounded = high > _MOST
+        guess: float = 2 * low if unbounded else (low + high) // 2
+        if len(self.points) >= 2 and (unbounded or len(self.points) <= _GUESSES):
+            before, last = self.points[-2:]
+            rise = log(last.load / before.load) if before.load and last.load else 0
+            power = rise and rise / log(last.value / before.value)
+            if power > 0:
+                guess = last.value * exp(min(-log(last.load) / power, log(_MOST_GROWTH)))
+            elif unbounded:
+                guess = last.value * _MOST_GROWTH
         return min(max(int(guess), low + 1), high - 1)
 
     def ends(self) -> tuple[Point | None, Point | None]:
         """The largest that is within the limits, and the next that fits."""
-        best = past = None
-        low, high, guess = 0, _MOST + 1, self.scale.start
+        best, past = self._closed_in(None, self.scale.start)
+        while past and (again := self._within_again(past)):
+            best, past = self._closed_in(again, 2 * again.value)
+        return best, past
+
+    def _within_again(self, past: Point) -> Point | None:
+        if self.scale.name == BATCH and not self.scale.is_variable:
+            return None
+        with suppress(LimitError):
+            for value in (past.value * 2**doubling for doubling in range(_DOUBLINGS)):
+                # A model takes long to record, so the values below a misfit are not tried.
+                stop = 2 * value - 1 if self.scale.first.frozen else value
+                point = self._nearest(2 * value, -1, stop)
+                if point is None or point.load > _HOPELESS:
+                    break
+                if point.within:
+                    return point
+        return None
+
+    def _closed_in(self, best: Point | None, guess: int) -> tuple[Point | None, Point | None]:
+        past, low, high = None, best.value if best else 0, _MOST + 1
         while low + 1 < high:
             point = self._around(guess, low, high)
             if point is None:
@@ -230,10 +270,8 @@ def largest(
     wanted = in_words(f"{one.key} {one.text}" for one in limits)
     solution = Solution(name=scale.first.name, variable=name, largest=True, layer=limits[0].layer)
     if past:
-        missed = [one for one in outcomes(past.report, limits) if not one.passed]
-        solution.past = f"at {_text(scale, past)}, " + in_words(
-            f"{one.expectation.key} is {one.actual.partition(', which')[0]}" for one in missed
-        )
+        excesses = (_excess(past.report, one) for one in limits if not _meets(past.report, one))
+        solution.past = f"at {_text(scale, past)}, {in_words(excesses)}"
     if past and search.untried(best.value if best else 0, past.value):
         least = f"at least {_text(scale, best)} and " if best else ""
         problem = f"the largest {name} is {least}below {_text(scale, past)}"
@@ -260,9 +298,18 @@ def largest(
         Values(network.graph.assumptions),
     )
     if not (past or search.proven):
-        note = f"no larger {name} that was tried fits, the next {_MISFITS_IN_A_ROW} among them"
+        tried = next(more for more in count() if best.value + more + 1 not in search.misfits)
+        note = f"no larger {name} that was tried fits, the next {tried:,} among them"
         solution.assumptions = Values((*solution.assumptions, note))
     return solution
+
+
+def _excess(report: Report, limit: Expectation) -> str:
+    """By how much it is missed, since a rounded figure may look the same as its limit."""
+    figure = _cost(report, limit)
+    over = ceil(figure - limit.condition.value)
+    text = bytes_text if KEYS[limit.key].kind == "bytes" else "{:,}".format
+    return f"{limit.key} is {text(over)} over" if over > 0 else f"{limit.key} is {text(figure)}"
 
 
 def _text(scale: Scale, point: Point) -> str:

@@ -72,6 +72,7 @@ def test_a_bound_gives_no_answer():
         ("-i N,1,10 --expect macs<=1000 --get batch", 0, "100"),
         ("-i 1,1,10,20 --largest size --expect macs<=800 --get size", 0, "20,40"),
         ("-i 1,1,10,20 --largest H --expect macs<=800", 0, "H = 40 is the largest"),
+        ("-i N,1,10 --expect macs<=1005", 0, "at 101, macs is 5 over"),
         ("-i N,1,10 --expect macs<10", 1, "no batch meets macs <10: at 1, macs is 10"),
         ("-i 1,1,10 --expect macs<=1000", 2, "--largest batch"),
         ("-i 1,1,10 --largest batch", 2, "nothing limits"),
@@ -111,6 +112,41 @@ def test_widths_that_lie_far_apart():
         for w in (width, width + 256)
     )
     assert fits <= 100_000 < too_many
+
+
+@pytest.mark.parametrize(
+    ("line", "limit", "make"),
+    [
+        ("conv:8,k=v,s=v", 1100, lambda v: nn.Conv1d(4, 8, v, v)),
+        ("conv:8,k=v", 1500, lambda v: nn.Conv1d(4, 8, v)),
+    ],
+)
+def test_a_cost_that_falls(line, limit, make):
+    x, spec = torch.zeros(1, 4, 64), {"input": [1, 4, 64], "vars": {"v": 2}, "layers": [line]}
+    wanted = max(v for v in range(1, 65) if measured.peak_bytes(make(v), [x]) <= limit)
+    assert convcalc.solve(spec, largest="v", expect=f"peak_bytes<={limit}").value == wanted
+
+
+class Windowed(nn.Linear):
+    def forward(self, x):
+        if x.size(1) > 64:
+            x = nn.functional.pad(x, (0, 0, 0, -x.size(1) % 16)).reshape(-1, 16, 8)
+        return (super().forward(x) @ x.mT).softmax(-1) @ x
+
+
+def test_a_model_that_saves_memory_on_long_inputs():
+    model, limit = Windowed(8, 8), 30_000
+    peaks = {n: measured.peak_bytes(model, [torch.zeros(1, n, 8)]) for n in range(1, 250)}
+    found = convcalc.solve(
+        model, (1, 32, 8), layout="NTC", largest="size", expect=f"peak_bytes<={limit}"
+    )
+    assert peaks[64] > limit
+    assert found.value == max(n for n, peak in peaks.items() if peak <= limit)
+
+
+def test_a_depth_that_ends_at_a_misfit():
+    spec = {"input": [1, 1, 64], "vars": {"v": 2}, "layers": [{"type": "conv:k3", "repeat": "v"}]}
+    assert convcalc.solve(spec, largest="v", expect="macs<=1M").value == (64 - 1) // 2
 
 
 def test_a_variable():

@@ -11,6 +11,7 @@ from convcalc.analysis.shapes import Fitted
 from convcalc.indexing.maps import Window
 from convcalc.indexing.steps import Along
 from convcalc.shapes import shape_text
+from convcalc.words import counted
 
 
 def wasted_taps(network: Network) -> Iterator[Finding]:
@@ -19,7 +20,7 @@ def wasted_taps(network: Network) -> Iterator[Finding]:
     known: dict[tuple[int, int], tuple[str, str] | None] = {}
     for index in network.graph.layers:
         node, own = nodes[index], fitted[index]
-        # Where else its weights are used, they may all matter.
+        # Shared weights may all matter in the other layer.
         if own.params and own.layer.rank and index not in shared and node.shares is None:
             before = fitted[node.sources[0].node]
             if (key := (id(own), id(before))) not in known:
@@ -45,7 +46,7 @@ def _waste(conv: Fitted, before: Fitted) -> tuple[str, str] | None:
     weights = prod(conv.fit.weights["weight"]) // taps * wasted
     message = (
         f"its input is only {shape_text(window.size_in for window in windows)}, so {wasted:,} of"
-        f" its {taps:,} taps, with {weights:,} weights, can only ever read padding"
+        f" its {taps:,} taps, with {counted(weights, 'weight')}, can only ever read padding"
     )
     fix = "use a larger input, or less stride or dilation up to here"
     if not pads and (smaller := _smaller(windows, live, conv.args.padding == "causal")):
@@ -59,6 +60,7 @@ def _only_pads(fitted: Fitted, window: Window) -> bool:
 
 
 def _through(pad: Window | None, window: Window) -> Window:
+    """The convolution's window over the padding layer's input."""
     if pad is None or pad.size_out != window.size_in:  # the convolution first pads with copies
         return window
     left, right = pad.left + window.left, pad.right + window.right
@@ -66,7 +68,7 @@ def _through(pad: Window | None, window: Window) -> Window:
 
 
 def _live_taps(window: Window) -> range:
-    """Others lie before the input even for the last output, or past it even for the first."""
+    """From the first tap that reaches the input for some output, to the last that does."""
     first = -((window.left - (window.size_out - 1) * window.stride) // -window.dilation)
     last = (window.size_in - 1 + window.left) // window.dilation
     return range(max(first, 0), min(last + 1, window.kernel))
@@ -74,7 +76,7 @@ def _live_taps(window: Window) -> range:
 
 def _smaller(windows: Sequence[Window], live: Sequence[range], causal: bool) -> str | None:
     """The arguments of a kernel of just the live taps, if it gives the same outputs."""
-    pads, keeps_word = [], causal and len(windows) == 1
+    pads, keeps_word = [], causal and len(windows) == 1  # padding="causal" follows the kernel
     for window, taps in zip(windows, live, strict=True):
         left = window.left - taps.start * window.dilation
         right = 0 if keeps_word else left
