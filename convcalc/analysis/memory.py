@@ -36,7 +36,7 @@ def float_dtype(graph: Graph) -> str:
 
 
 def memory_of(graph: Graph, fitted: Sequence[Fitted]) -> list[LayerMemory]:
-    """For each node that fits."""
+    """One entry for each node, as far as the network fits."""
     return _Pass(graph, fitted).layers()
 
 
@@ -55,9 +55,8 @@ class _Pass:
         for index, one in enumerate(self.graph.inputs):
             dtype = one.dtype or ("int64" if index in ids else self.dtype)
             dtype = (self.graph.nodes[index].footprint or _UNSEEN).dtype or dtype
-            operand = _new(
-                one.shape or (), dtype if dtype in dtypes.ITEMSIZES else self.dtype, False
-            )
+            dtype = dtype if dtype in dtypes.ITEMSIZES else self.dtype
+            operand = _new(one.shape or (), dtype, False)
             self._hold(TensorId(index), Held(operand, TensorId(index), operand.bytes))
         found = [LayerMemory(0, self.alive, 0, True, True)] * len(self.graph.inputs)
         return found + [self._layer(index) for index in range(len(found), len(self.fitted))]
@@ -83,18 +82,17 @@ class _Pass:
         self._release(index)
         learns = operand.learns and output.operand.learns
         saved = self._saved(use, seen, inputs, output) if learns and seen.autograd else 0
-        # Work of unknown cost may have gone on out of sight.
+        # An operation whose MACs are unknown may be a whole computation, with tensors of its own.
         hidden = rule is None and not fitted.fit.macs_exact
-        declared = rule is not None and seen.autograd is not None
-        declared &= not (seen.keeps_more or use.keeps_more)
-        held = rule is not None or (seen.single and not hidden)
+        knows_held = rule is not None or (seen.single and not hidden)
+        knows_kept = rule is not None and seen.autograd is not None and not use.keeps_more
         weights = fitted.params * dtypes.ITEMSIZES[self.dtype]
         return LayerMemory(
             weights if seen.weight_bytes is None else seen.weight_bytes,
             peak,
             saved,
-            held and not (seen.holds_more or use.holds_more),
-            declared or not (learns or seen.keeps_more),
+            knows_held and not (seen.holds_more or use.holds_more),
+            (knows_kept or not learns) and not seen.keeps_more,
         )
 
     def _use(
@@ -125,9 +123,11 @@ class _Pass:
     ) -> Held:
         if use.shares:
             return Held(operand, inputs[0].storage, inputs[0].bytes)
-        # A row between two others of one recorded operation was never a tensor, unless it copies.
+        # One recorded operation may give several rows. No tensor ever lay between those, unless a
+        # view had to copy. A constant counts as a buffer.
         imagined = seen.moment is not None and not self.fitted[index].layer.view
-        return Held(operand, TensorId(index), operand.bytes if inputs and not imagined else 0)
+        size = max(operand.bytes, use.room) if inputs and not imagined else 0
+        return Held(operand, TensorId(index), size)
 
     def _hold(self, tensor: TensorId, held: Held) -> None:
         self.held[tensor] = held
@@ -145,7 +145,7 @@ class _Pass:
                 self.alive -= 0 if self.readers[held.storage] else held.bytes
 
     def _saved(self, use: Use, seen: Footprint, inputs: Sequence[Held], output: Held) -> int:
-        saved, kept = use.saved, list(seen.made_weights)
+        saved, kept = use.saved, list(seen.also_kept)
         for key in use.kept:
             if isinstance(key, str):
                 kept.append(output if key == OUTPUT else seen.unlisted[key])

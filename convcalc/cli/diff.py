@@ -173,6 +173,11 @@ def diff(
     else:
         (difference.print_diff if form == "table" else difference.print_markdown)(result, labels)
     print_assumptions(result.assumptions)
-    if exit_code and keys and not result.differs and (result.undecided or result.undecided_layers):
-        raise SpecError("not all that --only names could be compared, so the check proves nothing")
+    # Equal layers have equal figures, so an unknown figure matters only if it is asked for.
+    unproven = result.undecided_layers or (keys and result.undecided)
+    if exit_code and unproven and not result.differs:
+        raise SpecError(
+            "not everything could be compared, so the networks may still differ",
+            fix="name what matters, and can be compared, with --only",
+        )
     raise typer.Exit(int(bool(result.misfits) or (exit_code and result.differs)))

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from convcalc.diffing.figures import Compared, Figure, figure_of, why_none
-from convcalc.diffing.layers import Pairing, changed_settings, has_unknown_settings, settings_of
+from convcalc.diffing.layers import Pairing, has_unknown_settings, settings_of, shown_settings
 from convcalc.errors import Error, ShapeError, SpecError, unknown
 from convcalc.keys import KEYS, keys_about
 from convcalc.library import analyze
@@ -28,13 +28,14 @@ class LayerChange(NamedTuple):
     change: Literal["added", "removed", "changed", "affected"]
     old: Row | None
     new: Row | None
-    settings: Sequence[str]  # the arguments that differ, and `type`, `values` and `from` if they do
+    settings: Sequence[str]  # those that differ, as `Pairing.changes` names them
     figures: Sequence[Compared]  # those that differ
 
     def to_dict(self) -> dict[str, Any]:
         def described(row: Row) -> dict[str, Any]:
             sources = list(map(row.network.graph.name_of, row.sources))
-            return {"name": row.name, "type": row.type, "from": sources, "args": settings_of(row)}
+            args = settings_of(row) | shown_settings(row, self.settings)
+            return {"name": row.name, "type": row.type, "from": sources, "args": args}
 
         return {
             "change": self.change,
@@ -60,13 +61,7 @@ class Diff(Displayed):
         if not self.misfits:
             self._pairing = Pairing(old, new)
             if LAYERS in only or not only:
-                self.layers = list(self._layers(affected))
-                changed = {one.new.name for one in self.layers if one.new and one.settings}
-                self.undecided_layers = [
-                    str(row.name)
-                    for before, row in self._pairing.pairs
-                    if before and row and row.name not in changed and has_unknown_settings(row)
-                ]
+                self.layers = [*self._layers(affected), *self._outputs()]
             compared = list(self._figures(only))
         self.figures = [one for one in compared if one.differs]
         # The same bound on both sides, or no figure on either, does not make them equal.
@@ -105,6 +100,7 @@ class Diff(Displayed):
             one = self._compared(old, new, key)
             if only and (why := why_none(old, key)) and not one.differs:
                 one = Compared(key, Figure(unknown=why), Figure(unknown=why))
+            # With one input, `inputs` only repeats `input`. Likewise for outputs.
             repeats = key in ("inputs", "outputs") and key[:-1] in keys
             if not (repeats and len(one.old.entries) == len(one.new.entries) == 1):
                 yield one
@@ -115,7 +111,9 @@ class Diff(Displayed):
 
     def _layers(self, affected: bool) -> Iterator[LayerChange]:
         for old, new in self._pairing.pairs:
-            settings = self._settings(old, new) if old and new else []
+            settings = self._pairing.changes(old, new) if old and new else []
+            if old and new and not settings and has_unknown_settings(old, new):
+                self.undecided_layers.append(str(new.name))
             if old and new and not (settings or affected):
                 continue
             compared = (self._compared(old, new, key) for key in _LAYER_KEYS)
@@ -126,18 +124,15 @@ class Diff(Displayed):
                 yield LayerChange(
                     "changed" if settings else "affected", old, new, settings, figures
                 )
+
+    def _outputs(self) -> Iterator[LayerChange]:
+        """They are paired by place. A new name is no change, unless another output had it."""
+        names = {row.name for row in self.old.outputs}
         for old, new in zip_longest(self.old.outputs, self.new.outputs):
             if not (old and new):
                 yield LayerChange("added" if new else "removed", old, new, [], [])
-            elif self._pairing.is_rewired(old, new):
+            elif self._pairing.is_rewired(old, new) or new.name in names - {old.name}:
                 yield LayerChange("changed", old, new, ["from"], [])
-
-    def _settings(self, old: Row, new: Row) -> list[str]:
-        alike = old.type == new.type and old.kind == new.kind
-        settings = changed_settings(old, new) if alike else ["type"]
-        # A split layer lists what it reads in another way.
-        rewired = old.kind == new.kind and self._pairing.is_rewired(old, new)
-        return [*settings, "from"] if rewired else settings
 
     def to_dict(self) -> dict[str, Any]:
         return {

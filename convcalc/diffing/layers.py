@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from convcalc.analysis.shapes import Fitted
 from convcalc.diffing.matching import Traits, matched
-from convcalc.graph import TensorId
-from convcalc.indexing.maps import IndexMap, Shuffled, Take, Window
+from convcalc.graph import Node, TensorId
+from convcalc.graph.footprints import Held
+from convcalc.indexing.maps import Shuffled, Take
 from convcalc.indexing.steps import Along, Opaque, Step
 from convcalc.report.report import Report, Row
 from convcalc.report.values import bare
+from convcalc.shapes import Shape
+
+BESIDE = "beside"  # stands among the settings for `Footprint.beside`
+# These only say what a layer reads, and have several spellings: padding="same" may be padding=1.
+_SPELLINGS = {"padding", "stride", "shape", "dim", "dims", "dim0", "dim1", "start_dim", "end_dim"}
 
 
 def settings_of(row: Row) -> dict[str, str]:
@@ -26,58 +33,113 @@ def settings_of(row: Row) -> dict[str, str]:
     return {name: bare(value) for name, value in values.items()}
 
 
-def _inferred(row: Row) -> set[str]:
-    return set(row.network.fitted[row.tensor.node].inferred)
+def shown_settings(row: Row, names: Sequence[str]) -> dict[str, str]:
+    """The value of each of those settings that has one."""
+    values, owner = settings_of(row) | _recorded_settings(row), _node(row).shares
+    if owner is not None:
+        values["shares"] = row.network.graph.nodes[owner].name
+    return {name: values[name] for name in names if values.get(name)}
+
+
+def _recorded_settings(row: Row) -> dict[str, str]:
+    """What a reader saw of a layer beyond its settings: further arguments, and work beside it."""
+    footprint, own = _node(row).footprint, settings_of(row)
+    if footprint is None or row.kind != "layer":
+        return {}
+    given = {name: value for name, value in footprint.unlisted.items() if name not in own}
+    arguments = {name: bare(value) for name, value in given.items() if not isinstance(value, Held)}
+    return arguments | {BESIDE: ", ".join(footprint.beside)}
+
+
+def _node(row: Row) -> Node:
+    return row.network.graph.nodes[row.tensor.node]
+
+
+def _fitted(row: Row) -> Fitted:
+    return row.network.fitted[row.tensor.node]
 
 
 def _steps(row: Row) -> list[Step]:
-    routes = row.network.fitted[row.tensor.node].fit.routes
-    return [step for route in routes for step in route or ()]
+    return [step for route in _fitted(row).fit.routes for step in route or ()]
 
 
-def _maps(row: Row, kind: type[IndexMap]) -> list[object]:
-    alongs = [step for step in _steps(row) if isinstance(step, Along)]
-    return [(step.axis, step.map.key) for step in alongs if isinstance(step.map, kind)]
+def _reads(row: Row) -> list[object]:
+    """Which inputs each output reads, in a form that can be compared."""
+    return [
+        (step.axis, type(step.map), step.map.key) if isinstance(step, Along) else (type(step), step)
+        for step in _steps(row)
+    ]
 
 
-def has_unknown_settings(row: Row) -> bool:
-    """Whether it is an operation with no rule, whose arguments a reader does not keep."""
-    if row.kind != "layer" or row.network.fitted[row.tensor.node].layer.memory:
+def _has_no_rule(row: Row) -> bool:
+    if row.kind != "layer" or _fitted(row).layer.memory:
         return False
-    return any(isinstance(step, Opaque) for step in _steps(row)) or bool(_maps(row, Shuffled))
+    return any(
+        isinstance(step, Opaque) or (isinstance(step, Along) and isinstance(step.map, Shuffled))
+        for step in _steps(row)
+    )
+
+
+def _are_read_alike(old: Row, new: Row) -> bool:
+    """Whether one reader gave both. Each notes other things about a layer."""
+    first, second = old.network.graph, new.network.graph
+    return (not first.exported, not first.captured) == (not second.exported, not second.captured)
+
+
+def _have_one_size(old: Row, new: Row) -> bool:
+    def shapes(row: Row) -> list[Shape]:
+        return [one.shape for one in _fitted(row).inputs] or [_fitted(row).output.shape]
+
+    return shapes(old) == shapes(new)
+
+
+def has_unknown_settings(old: Row, new: Row) -> bool:
+    """Whether they are an operation with no rule, whose arguments cannot be compared."""
+    return _has_no_rule(new) and not (old.network.graph.captured and new.network.graph.captured)
+
+
+def _written_changes(old: Row, new: Row) -> list[str]:
+    before, after = settings_of(old), settings_of(new)
+    # What a layer takes from its input is a figure, and no setting.
+    ignored = set(_fitted(old).inferred) & set(_fitted(new).inferred)
+    if old.network.graph.exported or new.network.graph.exported:
+        ignored.add("inplace")  # ONNX has no such thing
+    if _has_no_rule(old):
+        ignored.add("shape")  # it is the output's, as torch gave it
+    elif _steps(old) and _reads(old) == _reads(new) and old.output == new.output:
+        # An average counts a padding that is a number, and leaves out that of tf_same.
+        ignored |= _SPELLINGS - {"padding"} if "count_include_pad" in before else _SPELLINGS
+    names = [name for name in before | after if name not in ignored]
+    return [name for name in names if before.get(name) != after.get(name)]
+
+
+def _recorded_changes(old: Row, new: Row) -> list[str]:
+    before, after = _recorded_settings(old), _recorded_settings(new)
+    modes = {(row.network.graph.train, row.dtype) for row in (old, new)}
+    # The arguments of a call follow the mode and the dtype, and many follow the size too.
+    if len(modes) > 1 or not _have_one_size(old, new):
+        unaffected = before.keys() - {BESIDE, "dtype", "train", "training"}
+        before = {name: before[name] for name in unaffected if _has_no_rule(old)}
+    return [name for name in after if before.get(name, after[name]) != after[name]]
 
 
 def _values_differ(old: Row, new: Row) -> bool:
-    """In what no argument holds: the indices taken, a fixed mask, or an operation's numbers."""
-    graphs = [row.network.graph for row in (old, new)]
-    before, after = graphs[0].nodes[old.tensor.node], graphs[1].nodes[new.tensor.node]
-    shapes = [
-        [row.network.fitted[one.node].output.shape for one in row.sources] or row.output
-        for row in (old, new)
-    ]
-    if old.kind != "layer" or shapes[0] != shapes[1] or graphs[0].exported != graphs[1].exported:
-        return False  # indices and masks follow the size, and each reader has its own checksums
-    fixed = all(one.checksum is not None and (one.sources or one.mask) for one in (before, after))
-    return _maps(old, Take) != _maps(new, Take) or (fixed and before.checksum != after.checksum)
+    """Whether they take other indices, or are fixed constants with other values."""
+    if not _have_one_size(old, new):
+        return False  # indices and masks follow the size
+    first, second = _node(old), _node(new)
+    # A constant that has no mask was made from weights or from noise.
+    fixed = all(one.checksum is not None and (one.sources or one.mask) for one in (first, second))
+    takes = any(isinstance(step, Along) and isinstance(step.map, Take) for step in _steps(old))
+    return (fixed and first.checksum != second.checksum) or (takes and _reads(old) != _reads(new))
 
 
-def changed_settings(old: Row, new: Row) -> list[str]:
-    """Of two layers of one type. Those that follow from the input are figures, not settings."""
-    before, after = settings_of(old), settings_of(new)
-    ignored = _inferred(old) & _inferred(new)
-    if old.network.graph.exported or new.network.graph.exported:
-        ignored.add("inplace")  # ONNX has no such thing
-    if has_unknown_settings(old):
-        ignored.add("shape")  # it is the output's, as torch gave it
-    if (windows := _maps(old, Window)) and windows == _maps(new, Window):
-        # Such as padding="same" and padding=1, which are two spellings of one window.
-        ignored |= {"padding", "stride"}
-    changed = [
-        name
-        for name in before | after
-        if before.get(name) != after.get(name) and name not in ignored
-    ]
-    return changed or ["values"] * _values_differ(old, new)
+def _changed_settings(old: Row, new: Row) -> list[str]:
+    if (old.type, old.kind) != (new.type, new.kind):
+        return ["type"]
+    if (written := _written_changes(old, new)) or not _are_read_alike(old, new):
+        return written
+    return _recorded_changes(old, new) or (["values"] if _values_differ(old, new) else [])
 
 
 def _units(report: Report, other: Report) -> list[Row]:
@@ -98,7 +160,7 @@ def _traits(units: list[Row], other: Report) -> Iterator[Traits]:
     for row in units:
         name = str(row.name)
         like = row if row.kind == "layer" else other[name]
-        settings, inferred = settings_of(like), _inferred(like)
+        settings, inferred = settings_of(like), _fitted(like).inferred
         settings.pop("inplace", None)
         yield Traits(
             name,
@@ -113,14 +175,17 @@ def _traits(units: list[Row], other: Report) -> Iterator[Traits]:
 
 
 class Pairing:
+    """The layers of both sides in order. A pair has None on a side that lacks the layer."""
+
     def __init__(self, old: Report, new: Report) -> None:
         before, after = _units(old, new), _units(new, old)
         self.pairs = [
             (None if a is None else before[a], None if b is None else after[b])
             for a, b in matched(list(_traits(before, new)), list(_traits(after, old)))
         ]
-        # For each side, by node: the number of its pair, and the numbers of the pairs whose
-        # results it stands for. A layer that only one side has stands for all that it reads.
+        # Each pair has a number, and inputs have negative ones. For each side, `_numbers` has the
+        # number of each node. `_origins` has the same, but looks through added and removed layers
+        # to what they read, so that the layer after an inserted one is not taken for rewired.
         inputs = [range(len(report.inputs)) for report in (old, new)]
         self._numbers = [{index: ~index for index in side} for side in inputs]
         self._origins = [{index: {~index} for index in side} for side in inputs]
@@ -134,6 +199,27 @@ class Pairing:
     def are_one(self, old: Row, new: Row) -> bool:
         return self._numbers[0][old.tensor.node] == self._numbers[1][new.tensor.node]
 
+    def changes(self, old: Row, new: Row) -> list[str]:
+        """The names of the settings that differ, and `type`, `values`, `shares` and `from`."""
+        changed = _changed_settings(old, new)
+        if old.kind != new.kind:  # a split layer lists what it reads in another way
+            return changed
+        # An inserted layer may come between an operation with no row and the row that notes it.
+        number = self._numbers[1][new.tensor.node]
+        if BESIDE in changed and not all(map(all, self.pairs[max(number - 1, 0) : number + 2])):
+            changed.remove(BESIDE)
+        if self._shares_otherwise(old, new):
+            changed.append("shares")
+        return [*changed, "from"] if self.is_rewired(old, new) else changed
+
+    def _shares_otherwise(self, old: Row, new: Row) -> bool:
+        if old.network.graph.exported or new.network.graph.exported:
+            return False  # an exporter merges weights that happen to be equal
+        first, second = _node(old).shares, _node(new).shares
+        if first is None or second is None:
+            return first != second
+        return self._numbers[0][first] != self._numbers[1][second]
+
     def is_rewired(self, old: Row, new: Row) -> bool:
         """Whether it reads other tensors, beyond what added and removed layers explain."""
 
@@ -142,5 +228,6 @@ class Pairing:
             return before.state == after.state and (first == second or bool(first & second))
 
         before, after = old.sources, new.sources
-        orders = [after, after[::-1]] if new.type in ("add", "mul") else [after]
+        commutes = new.type in ("add", "mul") and _node(new).checksum is None  # as alpha= has one
+        orders = [after, after[::-1]] if commutes else [after]
         return len(before) != len(after) or not any(all(map(agree, before, o)) for o in orders)

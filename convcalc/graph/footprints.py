@@ -38,8 +38,9 @@ class Footprint(NamedTuple):
     moment: Moment | None = None
     inputs: Sequence[Held | None] = ()
     output: Held | None = None
-    made_weights: Sequence[Held] = ()  # computed in the run, as by a weight norm
+    also_kept: Sequence[Held] = ()  # what its row does not read: computed weights, and indices
     unlisted: Mapping[str, Any] = {}  # for `Run.unlisted`, with a Held for each tensor
+    beside: Sequence[str] = ()  # the operations next to it that have no row, such as a cast
     returns_more: bool = False
     train: bool | None = None  # the mode that the call itself names, whatever the model's is
     holds_more: bool = False  # in inference torch may run a fused kernel in its place
@@ -48,9 +49,9 @@ class Footprint(NamedTuple):
 
 
 def for_one_sample(two: Any, three: Any) -> Any:
-    """A footprint, or a part of one, from those of batches of two and three.
+    """A footprint, or a part of one, for a batch of one, from those for batches of two and three.
 
-    What grows with the batch is counted once, and so is what does not.
+    Each size is taken to be a fixed part plus a part for each sample.
     """
 
     def size(at_two: int, at_three: int) -> int:

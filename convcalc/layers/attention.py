@@ -177,7 +177,7 @@ def _attention_use(run: Run, heads: int, source: int = 0) -> Use:
         return use
     length, masked = x.sizes[1], _is_masked(run.args)
     scores = x.bytes_without(slice(-1, None)) * heads * length
-    if run.unlisted.get("need_weights"):  # they outlast the scores' use, or are themselves a result
+    if run.unlisted.get("need_weights"):  # the weights are then a result, and counted as that
         scores = x.bytes + (scores if run.unlisted["average_attn_weights"] else x.bytes)
     # A masked softmax makes a second matrix, and the mask is spread out to one of booleans.
     scores += masked * (scores + scores // x.itemsize)
@@ -187,21 +187,34 @@ def _attention_use(run: Run, heads: int, source: int = 0) -> Use:
 
 def _unfused_use(run: Run, heads: int, source: int) -> Use:
     x, other, args, given = run.input, run.inputs[source], run.args, run.unlisted
-    queries, keys = x.bytes_without(slice(-1, None)) * heads, other.sizes[_time_first(run)[0]]
+    queries, keys = x.elements // x.sizes[-1] * heads, other.sizes[_time_first(run)[0]]
     projected, dropout = x.bytes + 2 * other.bytes, bool(run.train and args.dropout)
     mask = given.get("attn_mask")
     # A mask of booleans is first made one of floats.
-    masking = memory.own(keys * keys * x.itemsize * (not source and _is_masked(args)))
+    pairs = keys * keys * (not source and _is_masked(args))
+    masking = Use(saved=pairs * x.itemsize, passing=pairs * (x.itemsize + 1))
     if mask and mask.floats:
         masking = Use(("attn_mask",))
-    if dropout or given.get("need_weights"):
-        # The queries are scaled in a copy. So are the keys, unless the weights are asked for.
-        scaled = x.bytes + other.bytes * (not given.get("need_weights"))
-        use = unfused_attention(projected, queries * keys, dropout)
-        saved = scaled + x.bytes * (not source)
-        use = use._replace(passing=max(use.passing, 2 * projected))
-        return use.plus(Use(saved=saved, passing=masking.passing - x.bytes))
-    use = Use(saved=projected + x.bytes + queries, passing=2 * projected - x.bytes)
+    # A learned or a zero key is appended in a copy of the keys and the values.
+    added = bool(vars(args).get("add_bias_kv")) + bool(vars(args).get("add_zero_attn"))
+    longer = other.elements // keys * (keys + added)
+    copies = 2 * longer * x.itemsize * bool(added)
+    scores, projecting = queries * (keys + added), 2 * projected - x.bytes
+    if given.get("need_weights"):  # it does the products itself, and scales only the queries
+        size = scores * x.itemsize
+        mean = size // heads * given["average_attn_weights"]
+        saved = 2 * x.bytes + (copies or projected) + size * (1 + 2 * dropout)
+        # What lies beside the scores during the first product, the softmax and the last steps:
+        moments = copies + x.bytes, copies // 2 + size * (1 + dropout), x.bytes + max(x.bytes, mean)
+        passing = max(projected + size + masking.passing + max(moments) - x.bytes, projecting)
+        return Use(saved=saved, passing=passing - (mean or size))  # the weights are a result
+    if dropout:
+        use = unfused_attention(run, x.elements, longer, longer, scores)
+        values = (copies // 2 or (2 * other.bytes if source else projected)) * (x.itemsize >= 4)
+        passing = max(use.passing + projected + copies + masking.passing, projecting)
+        return Use(saved=use.saved + values + x.bytes, passing=passing)
+    saved = projected + copies + x.bytes + queries * max(x.itemsize, 4)
+    use = Use(saved=saved, passing=max(projecting, projected + copies))
     return use if given.get("is_causal") else use.plus(masking)
 
 
@@ -229,9 +242,9 @@ def _transformer_memory(run: Run) -> Use:
     saved = blocks * ((2 + dropout) * x.bytes + 2 * rows) - x.bytes
     saved += inner * (1 + (args.activation == "gelu") + dropout * (1 + (args.activation == "relu")))
     fused = blocks == 2 and _is_fused(run, args.nhead)  # its activation then works in place
-    passing = max(
-        inner + x.bytes if fused else (2 + dropout) * inner, *(one.passing for one in attentions)
-    )
+    mask = _is_masked(args) * x.sizes[_time_first(run)[0]] ** 2 * (x.itemsize + 1)
+    feeding = mask + (inner + x.bytes if fused else (2 + dropout) * inner)
+    passing = max(feeding, *(one.passing for one in attentions))
     passing += x.bytes * args.norm_first
     return Use(use.kept, use.saved + saved + sum(one.saved for one in attentions), passing)
 

@@ -190,30 +190,43 @@ def _matmul_memory(run: Run) -> Use:
     return _batched(0, left, batch, right.learns).plus(_batched(1, right, batch, left.learns))
 
 
-def unfused_attention(operands: int, scores: int, dropout: bool) -> Use:
-    """Attention as two products and a softmax, on copies of the `operands`. All are in bytes."""
-    return Use(
-        saved=operands + scores * (1 + 2 * dropout), passing=operands + scores * (2 + dropout)
-    )
+def unfused_attention(run: Run, queries: int, keys: int, values: int, scores: int) -> Use:
+    """Attention as two products and a softmax, which torch works out in float32 at least.
+
+    The numbers count elements. Values are counted only where they have to be widened.
+    """
+    dropout = bool(run.unlisted.get("dropout_p") or (run.train and vars(run.args).get("dropout")))
+    size, wide = run.input.itemsize, max(run.input.itemsize, 4)
+    widened, output = (queries + keys + values) * (wide > size), run.output.elements
+    # The scaled queries stay throughout. Beside them lie in turn:
+    moments = [
+        (keys + scores) * wide,  # the scaled keys and their product,
+        scores * (2 + dropout) * wide,  # the scores, their softmax and a dropout mask,
+        (scores + output) * (wide + size * (wide > size)),  # and the results, in both dtypes
+    ]
+    saved = queries + keys + values * (wide > size) + scores * (1 + 2 * dropout)
+    passing = (widened + queries) * wide + max(moments) - run.output.bytes
+    return Use(saved=saved * wide, passing=passing)
 
 
 def _attend_memory(run: Run) -> Use:
     """Torch fuses attention where it can, but not for the gradient of a learned mask."""
     # A recorded call's own operands are not yet repeated for groups of heads, nor is its mask gone.
-    key, value, mask = ("key", "value", "attn_mask") if run.unlisted else (1, 2, 3)
+    key, value, mask = ("key", "value", "attn_mask") if "key" in run.unlisted else (1, 2, 3)
     operands: Mapping[Any, Any] = {**dict(enumerate(run.inputs)), **run.unlisted}
     three, hiding = (run.input, operands[key], operands[value]), operands.get(mask)
-    wide, queries = max(run.input.itemsize, 4), run.output.elements // run.output.sizes[-1]
-    unfused = _unfused_memory(run, value, operands[value], queries * wide)
+    unfused = _unfused_memory(run, value, operands[value])
     if (
         any(len(one.sizes) != 4 or one.strides[-1] != 1 for one in three)
         or len({(one.sizes[0], one.sizes[-1]) for one in three}) > 1
+        or (len({one.sizes[1] for one in three}) > 1 and not run.unlisted.get("enable_gqa"))
         or run.unlisted.get("dropout_p")
         or (hiding and len(hiding.sizes) == 3)
     ):
         return unfused
     # It never holds the scores, but only their log-sum-exp for each query.
-    use = Use((0, key, value, OUTPUT)).plus(memory.own(queries * wide))
+    queries = run.output.elements // run.output.sizes[-1]
+    use = Use((0, key, value, OUTPUT)).plus(memory.own(queries * max(run.input.itemsize, 4)))
     if hiding:  # one of booleans is first made one of floats
         floats = memory.own(hiding.elements * run.input.itemsize)
         use = use.plus(Use((mask,)) if hiding.floats else floats)
@@ -221,17 +234,22 @@ def _attend_memory(run: Run) -> Use:
     return memory.in_input_order(run._replace(inputs=[run.input]), use)
 
 
-def _unfused_memory(run: Run, name: int | str, values: Operand, each_key: int) -> Use:
-    """It scales copies of the queries and the keys, in float32 at least."""
-    wide, scores = max(run.input.itemsize, 4), each_key * values.sizes[-2]
-    queries, keys, copied = (one.elements * wide for one in run.inputs[:3])
-    use = unfused_attention(queries + keys, scores, bool(run.unlisted.get("dropout_p")))
-    widened = (queries + keys) * (wide > run.input.itemsize)
-    # The scaled keys are gone before the softmax, and the output comes after it.
-    use = use.plus(Use(passing=widened - min(keys + run.output.bytes, scores)))
-    if copied != values.bytes:  # they are widened, or repeated for a group of heads
-        return use.plus(memory.own(copied))
-    return use.plus(_batched(name, values, run.output.sizes[:-2], True))
+def _unfused_memory(run: Run, name: int | str, given: Operand) -> Use:
+    """`given` has the values as the call got them, before any are repeated for groups of heads."""
+    size, batch = run.input.itemsize, run.output.sizes[:-2]
+    queries, keys, values = (one.elements for one in run.inputs[:3])
+    scores = run.output.elements // run.output.sizes[-1] * given.sizes[-2]
+    use = unfused_attention(run, queries, keys, values, scores)
+    mask = run.output.sizes[-2] * given.sizes[-2] * size * run.args.is_causal
+    use = use.plus(Use(passing=mask))
+    if values != given.elements:
+        use = use.plus(Use(saved=values * size * (size >= 4), passing=(keys + values) * size))
+    elif size >= 4:
+        use = use.plus(_batched(name, given, batch, True)._replace(passing=0))
+    # A product may also copy an operand that it broadcasts.
+    if any(prod(one.sizes[:-2]) < prod(batch) for one in run.inputs[:3]):
+        return use._replace(holds_more=True, keeps_more=True)
+    return use
 
 
 def _attend(call: Call, args: Args) -> Fit:

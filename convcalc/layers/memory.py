@@ -21,9 +21,9 @@ NEGLIGIBLE = 100  # a tensor may go uncounted if it is less than one part in so 
 class Operand(NamedTuple):
     """A tensor as it lies in memory."""
 
-    sizes: tuple[int, ...]  # a free batch counts as two here, since one sample can lie any way
+    sizes: tuple[int, ...]  # with a free batch as two, since an axis of size one has no true stride
     strides: Strides
-    elements: int  # and as one here
+    elements: int  # with a free batch as one
     itemsize: int
     floats: bool
     learns: bool  # gradients flow back through it, to some weight
@@ -37,7 +37,7 @@ class Operand(NamedTuple):
         return strides.is_dense(self.sizes, self.strides)
 
     def bytes_without(self, axes: slice) -> int:
-        """Of a tensor that has all its axes but those."""
+        """The bytes of a tensor like this one, but without those axes."""
         return self.bytes // prod(self.sizes[axes])
 
     def merges(self, axes: slice) -> bool:
@@ -55,7 +55,7 @@ class Run(NamedTuple):
     output: Operand  # as it would be if it were new and contiguous
     routes: Sequence[Route | None]
     learns: bool  # it has weights, and they are not frozen
-    # Of a recorded call, the arguments that its row leaves out: numbers, flags and operands.
+    # A recorded call's own arguments, which its row may leave out. Attention has its tensors too.
     unlisted: Mapping[str, Any]
     returns_more: bool  # the recorded call has further results, such as indices
 
@@ -72,10 +72,11 @@ class Use(NamedTuple):
     saved: int = 0  # it also keeps this much in tensors of its own
     passing: int = 0  # the most that tensors of its own hold in inference, beside the output
     shares: bool = False  # the output lies in the first input's storage
+    room: int = 0  # the output's storage has at least this size, even if the output needs less
     strides: Strides | None = None  # of the output, unless it is contiguous
     dtype: str | None = None  # of the output, where that does not follow from the inputs
     holds_more: bool = False  # `passing` is only a lower bound
-    keeps_more: bool = False  # and so is what it keeps
+    keeps_more: bool = False  # `kept` and `saved` are only a lower bound
 
     def plus(self, other: Use) -> Use:
         """With another part of the same layer, whose tensors are alive at the same time."""
@@ -96,8 +97,13 @@ def keeps(*kept: int | str) -> Rule:
 KEEPS_NOTHING, KEEPS_INPUT, KEEPS_OUTPUT = keeps(), keeps(0), keeps(OUTPUT)
 
 
+def allocated_as_input(run: Run) -> Use:
+    """Torch makes the output like the input and then resizes it, which never frees any room."""
+    return Use(room=run.input.bytes)
+
+
 def unless_frozen(run: Run, use: Use) -> Use:
-    """For a layer of several parts, which keep less in unknown ways once its weights are frozen."""
+    """A frozen layer of several parts keeps less than `use` says, and no rule says how much."""
     return use if run.learns else use._replace(kept=(), saved=0, keeps_more=True)
 
 
@@ -122,7 +128,7 @@ def in_input_order(run: Run, use: Use) -> Use:
 
 
 def channels_last(operand: Operand) -> list[int] | None:
-    """That order of axes, if an image or a volume lies so."""
+    """The order of its axes in memory, if it is an image or a volume in channels-last format."""
     order = [0, *range(2, len(operand.sizes)), 1]
     lies_so = len(order) in (4, 5) and strides.is_dense(operand.sizes, operand.strides, order)
     return order if lies_so and not operand.is_contiguous else None

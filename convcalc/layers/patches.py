@@ -11,7 +11,7 @@ from convcalc.layers.causes import Wants
 from convcalc.layers.conv import DILATION, KERNEL, PADDING, STRIDE
 from convcalc.layers.declare import Args, Call, Fit, LayerType, Param
 from convcalc.layers.kinds import Misfit
-from convcalc.layers.memory import KEEPS_NOTHING
+from convcalc.layers.memory import KEEPS_NOTHING, allocated_as_input
 from convcalc.shapes import shape_text, with_axis
 
 _Pair = tuple[int, int]
@@ -148,6 +148,7 @@ _TYPES = [
         _unfold,
         rank=2,
         other_dtypes=("bool",),
+        memory=allocated_as_input,
     ),
     LayerType(
         "Fold",
@@ -155,6 +156,7 @@ _TYPES = [
         (Param("output_size", KERNEL.kind), *_WINDOW),
         _fold,
         rank=2,
+        memory=allocated_as_input,
     ),
     LayerType(
         "ChannelShuffle",
@@ -164,4 +166,4 @@ _TYPES = [
         keeps_integers=True,
     ),
 ]
-TYPES = [layer._replace(memory=KEEPS_NOTHING) for layer in _TYPES]
+TYPES = [layer._replace(memory=layer.memory or KEEPS_NOTHING) for layer in _TYPES]

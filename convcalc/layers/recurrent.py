@@ -142,12 +142,18 @@ def _memory(gates: int, run: Run) -> Use:
         first = batch * hidden * (gates == 1)
         saved = args.num_layers * directions * (steps * each + first) * size
         saved += (args.num_layers - 1) * between * (1 + dropped)
+        saved += use.saved * (directions - 1)  # each direction makes its own copy of the input
         # A copy of the input is gone by the time that the steps are stacked.
         waiting = between * (directions + (args.num_layers > 1))
         passing = steps * gates * hidden * size + max(waiting - use.passing, -between)
     use = memory.unless_frozen(run, use.plus(Use(saved=saved, passing=passing)))
-    # Left out are the tensors of one step, and what one direction leaves to the other.
-    use = use._replace(holds_more=not fused and (directions > 1 or length < _MANY_STEPS))
+    # Left out are the states, the tensors of one step, and what one direction leaves to the other.
+    if length < _MANY_STEPS or (directions > 1 and not fused):
+        gating = steps * gates * hidden * size
+        use = use._replace(passing=passing if fused else gating, holds_more=True)
+    # Some CPUs run half floats in the one kernel too. Given no bias, it makes one of zeros.
+    if gates == 4 and not projected and (size < 4 or not args.bias):
+        use = use._replace(passing=0, holds_more=True, keeps_more=True)
     return use._replace(strides=strides.dense(run.output.sizes, order))
 
 

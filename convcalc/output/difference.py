@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from convcalc.diffing.comparing import SIDES, Diff, LayerChange
 from convcalc.diffing.figures import Compared, Figure, figure_of
-from convcalc.diffing.layers import settings_of
+from convcalc.diffing.layers import BESIDE, shown_settings
 from convcalc.keys import KEYS
 from convcalc.output import text
 from convcalc.output.figures import across, settings_text, sizes_text
@@ -76,8 +76,9 @@ def _layer_text(row: Row | None, change: LayerChange) -> str:
         words.append(settings_text(row))
         other = change.new if row is change.old else change.old
         if other and other.kind == "layer" and settings_text(other) == words[-1]:
-            values = settings_of(row)
-            words += [f"{name}={values[name]}" for name in change.settings if name in values]
+            values = shown_settings(row, change.settings)
+            words += [f"{name}={value}" for name, value in values.items() if name != BESIDE]
+            words += [f"beside {values[BESIDE]}"] if BESIDE in values else []
         words += ["with other values"] * ("values" in change.settings and row is change.new)
     if "from" in change.settings or row.kind == "output":
         words.append("← " + ", ".join(map(row.network.graph.name_of, row.sources)))

@@ -38,6 +38,9 @@ def of_lines(old, new, input=(1, 2, 32), **keywords):
         ("conv:k3,same maxpool:2", "conv:k3,p1,name=renamed maxpool:2,s2", []),
         ("conv:k3,same", "conv:k3,causal", [("changed", "conv1", "padding")]),
         ("conv:k3", "Conv1d(2, 2, 3)", []),
+        ("softmax:2 transpose(1,2)", "softmax:-1 transpose(-1,-2)", []),
+        ("softmax:2", "softmax:1", [("changed", "softmax1", "dim")]),
+        ("avgpool:3,s1,p1", "avgpool:3,s1,tf_same", [("changed", "avgpool1", "padding")]),
         ("ZeroPad2d((1,1,0,0))", "ZeroPad2d((0,0,1,1))", [("changed", "zeropad1", "padding")]),
         ("relu tanh add:from=input", "relu tanh add:from=relu1", [("changed", "add1", "from")]),
         ("relu tanh sigmoid", "relu tanh add:from=input sigmoid", [("added", "add1")]),
@@ -137,20 +140,77 @@ UNLIKE = {
     "an axis": (lambda x: x.flip(0), lambda x: x.flip(1)),
     "a fill": (lambda x: x.masked_fill(x > 0, 0), lambda x: x.masked_fill(x > 0, 1)),
     "no rule": (lambda x: x.sort(1)[0], lambda x: x.sort(1, descending=True)[0]),
+    "a factor": (lambda x: x.add(x.sin(), alpha=2), lambda x: x.add(x.sin())),
+    "its operand": (lambda x: x.add(x.sin(), alpha=2), lambda x: x.sin().add(x, alpha=2)),
+    "a cast": (lambda x: x.sin().half().float(), lambda x: x.sin().bfloat16().float()),
+    "another result": (lambda x: x.aminmax(dim=1)[0], lambda x: x.aminmax(dim=1)[1]),
+    "noise": (lambda x: x + torch.rand_like(x), lambda x: x + torch.randn_like(x)),
+    "attention's dropout": (lambda x: attend(x, dropout_p=0.1), lambda x: attend(x, dropout_p=0.5)),
+    "attention's bias": (
+        lambda x: attend(x, attn_mask=torch.ones(8, 8).tril()),
+        lambda x: attend(x, attn_mask=torch.ones(8, 8).triu()),
+    ),
 }
+
+
+def attend(x, **options):
+    return nn.functional.scaled_dot_product_attention(x, x, x, **options)
 
 
 @pytest.mark.parametrize("name", UNLIKE)
 def test_layers_with_other_results_never_pass_as_equal(name):
-    (old, new), x = map(Applying, UNLIKE[name]), torch.arange(256.0).view(2, 2, 8, 8)
+    (old, new), x = map(Applying, UNLIKE[name]), torch.linspace(-1, 1, 256).view(2, 2, 8, 8)
     assert not torch.equal(old(x), new(x))
-    result = convcalc.diff(old, new, input=x.shape, only="layers")
-    assert result.undecided_layers == ["sort1"] if name == "no rule" else result.differs
-    assert str(result) != "No differences."
-    if name != "a mask":  # whose constant has the input's size
+    assert convcalc.diff(old, new, input=x.shape, only="layers").differs
+    if name not in ("a mask", "noise", "attention's bias"):  # whose constants have the input's size
         larger = {"input": (2, 2, 9, 9)}
         assert not convcalc.diff(old, old, input=x.shape, new=larger, only="layers").differs
-    assert not convcalc.diff(old, old, input=x.shape).differs
+    same = convcalc.diff(old, old, input=x.shape)
+    assert not (same.differs or same.undecided_layers)
+
+
+@pytest.mark.parametrize("name", ["a mask", "indices", "no rule"])
+def test_nor_do_their_exports(cli, tmp_path, name):
+    x = torch.zeros(2, 2, 8, 8)
+    old, new = (export(Applying(f), x, tmp_path / f"{i}.onnx") for i, f in enumerate(UNLIKE[name]))
+    assert cli("diff", old, new, "--exit-code").returncode == (2 if name == "no rule" else 1)
+
+
+class Scaled(nn.Linear):
+    def __init__(self, factor, *more):
+        super().__init__(8, 8)
+        self.factor, self.more = factor, nn.Sequential(*more)
+
+    def forward(self, x):
+        weight = self.weight * self.factor
+        return nn.functional.linear(self.more(x.tanh()), weight)
+
+
+def test_work_on_weights_is_compared_and_stays_apart_from_an_inserted_layer():
+    result = convcalc.diff(Scaled(2), Scaled(3), input=(1, 8))
+    assert "beside mul(other=3)" in str(result)
+    result = convcalc.diff(Scaled(2), Scaled(2, nn.ReLU()), input=(1, 8))
+    assert [one.change for one in result.layers] == ["added"]
+
+
+def test_the_mode_and_the_dtype_change_no_layer():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), Scaled(2))
+    for setting in ({"train": True}, {"dtype": "float64"}):
+        assert not convcalc.diff(model, input=(2, 8), new=setting, only="layers").differs
+
+
+def test_whose_weights_are_shared():
+    first, second = nn.Linear(8, 8), nn.Linear(8, 8)
+    old, new = (nn.Sequential(first, second, last) for last in (first, second))
+    assert [one.settings for one in convcalc.diff(old, new, input=(1, 8)).layers] == [["shares"]]
+
+
+def test_outputs_that_swap_their_names():
+    old, new = (
+        Applying(lambda x, names=names: dict(zip(names, (x.tanh(), x.relu()), strict=True)))
+        for names in ("ab", "ba")
+    )
+    assert convcalc.diff(old, new, input=(1, 8)).differs
 
 
 def test_a_lost_output_differs_in_its_figures():

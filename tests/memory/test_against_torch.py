@@ -157,6 +157,42 @@ def test_the_fast_path_of_attention_against_the_allocator(layer, causal, steps):
     assert_within(recorded, model, x)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its LSTM and attention keep more")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "LSTM(32,48,batch_first=True)",
+        "LSTM(32,48,bias=False)",
+        "RNN(32,4,batch_first=True,bidirectional=True)",
+        "MultiheadAttention(32,4,dropout=0.1,batch_first=True)",
+        "MultiheadAttention(32,4,add_bias_kv=True,add_zero_attn=True,batch_first=True)",
+        "TransformerEncoderLayer(32,4,64,batch_first=True,causal=True)",
+        "Unfold(3) Fold((40,32),3) gelu",
+        "unsqueeze:0 CrossMapLRN2d(3)",
+    ],
+)
+def test_training_in_each_dtype(layer, dtype):
+    line, x = f"linear:32 {layer}", torch.randn(3, 40, 32, dtype=getattr(torch, dtype))
+    model = module_of(line, x.shape, True).to(x.dtype)
+    for source in ([line], model):
+        report = convcalc.analyze(source, x.shape, train=True, dtype=dtype)
+        assert_within(report, model, x, allocator=True)
+        assert report.saved_exact or "LSTM" in layer or "LRN" in layer
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its attention holds tensors for longer")
+@pytest.mark.parametrize("seed", range(16))
+def test_attention_that_returns_its_weights(seed):
+    pick = random.Random(seed).choice
+    options = pick([{}, {"add_bias_kv": True}, {"dropout": 0.1}])
+    module, average = nn.MultiheadAttention(16, pick([1, 4]), **options), pick([True, False])
+    model = Behind(lambda m, x: m(x, x, x, average_attn_weights=average)[0], module)
+    x = torch.randn(pick([8, 64]), 3, 16)
+    report = convcalc.analyze(model, x.shape, train=True)
+    assert_measured(report, model, x, saved=0.05, peak=0.1)
+
+
 def test_every_layer_type_says_what_it_keeps():
     types = [layer for family in layers.FAMILIES.values() for layer in family]
     assert [layer.name for layer in types if layer.memory is None] == ["EmbeddingBag"]
@@ -283,10 +319,23 @@ EXACT = {
     "live dropout": Behind(lambda _, x: F.dropout(x)),
     "a new leaf": Behind(lambda _, x: x.detach().requires_grad_().tanh().exp()),
     "a softmax that casts": Behind(lambda _, x: (x @ x.mT).bfloat16().softmax(-1, torch.float32)),
+    "folded patches": Behind(lambda _, x: F.fold(F.unfold(x[None], 3), (64, 16), 3).sin()),
+    "few patches": Behind(lambda _, x: F.unfold(x[None], 1, stride=4).sin()),
+    "a fixed index": Behind(lambda _, x: x.gather(0, torch.zeros(3, 64, 16, dtype=torch.long))),
+    "attention to few keys": Behind(
+        lambda _, x: F.scaled_dot_product_attention(x, *[x[:, :4]] * 2)
+    ),
+    "a causal mask of its own": Behind(
+        lambda _, x: F.scaled_dot_product_attention(*[x[:1]] * 3, is_causal=True)
+    ),
     "attention's weights": attention(),
     "those of each head": attention(average_attn_weights=False),
 }
 MAY_BE_BOUNDS = {
+    "a loss": Behind(lambda _, x: F.mse_loss(x, x + 1)),
+    "one head of keys": Behind(
+        lambda _, x: F.scaled_dot_product_attention(x[None], *[x[None, :1]] * 2)
+    ),
     "autocast": Behind(autocast, nn.Linear(16, 16)),
     "enable_grad": Behind(turned_on_again),
     "only a bias learns": Behind(lambda m, x: m(x), frozen(nn.Linear(16, 16), "weight")),

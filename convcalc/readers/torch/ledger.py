@@ -16,21 +16,18 @@ from torch import Tensor, nn
 from convcalc.graph import TensorId
 from convcalc.graph.footprints import Footprint, Held, Moment
 from convcalc.layers.memory import NEGLIGIBLE, Operand
-from convcalc.readers.ops.log import LayerLog
+from convcalc.readers.ops.log import ATOMS, LayerLog
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.operators import COPIES, OpCall, reads_only_shapes
 from convcalc.readers.torch.tensors import Tracker, tensors_in
 
-# The arguments of attention that decide what it keeps, and that its row may leave out.
-_UNLISTED = (
-    "key",
-    "value",
-    "attn_mask",
-    "dropout_p",
-    "is_causal",
-    "need_weights",
-    "average_attn_weights",
-)
+# The row of an attention call may not read these, but they decide what it keeps.
+_ATTENTION_OPERANDS = ("key", "value", "attn_mask")
+# Their rows hold a fixed index as numbers. These are the operands that autograd keeps.
+_KEPT = {"gather": slice(None), "index": slice(1, None), "index_select": slice(1, None)}
+# Torch allocates their result at the size of their input, and keeps that room if it needs less.
+_LOSSES = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+_ALLOCATED_AS_INPUT = ("im2col", "col2im", *_LOSSES)
 # Operations that read no input have no row, and so no rule. These keep at most a few indices.
 _KEEPING_NO_VALUES = (*COPIES, "embedding", "index", "cat", "stack", "repeat", "_weight_norm")
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
@@ -51,7 +48,8 @@ class _Storage:
 class _Made(NamedTuple):
     storage: _Storage | None  # None for a view of a weight or a buffer
     learns: bool
-    tensor: ref[Tensor]
+    tensor: ref[Tensor]  # held only so that its callback removes this record
+    result: int  # its place among the results of its operation
 
 
 class Ledger:
@@ -62,8 +60,11 @@ class Ledger:
         self.alive, self.numbers = 0, count()
         self._made: dict[int, _Made] = {}  # by id; an entry goes when its tensor does
         self._done = len(log.entries)  # the entries so far that have a footprint
-        self._earlier = 0
-        self._from_weights = 0  # bytes that were computed from weights since the last layer
+        # Of the operations since the last layer, which have no row:
+        self._rowless: list[str] = []  # each with its arguments
+        self._earlier = 0  # the most bytes that were alive
+        self._from_weights = 0  # the bytes that they computed from weights
+        # Of gradients:
         self._no_grad = 0  # how many such blocks the model is in
         self._in_inference = torch.is_inference_mode_enabled()  # as our caller is
         self._switched = False  # it turned gradients on or off in some other way
@@ -81,6 +82,9 @@ class Ledger:
     def reads(self, source: TensorId, tensor: Tensor) -> None:
         if self._depth:
             self._read[source] = self._held(tensor)
+        # One row stands for all the results of its operation, as for max's values and indices.
+        if (made := self._made.get(id(tensor))) and made.result and not source.state:
+            self._rowless.append(f"result[{made.result}]")
 
     def gives(self, source: TensorId, tensor: Tensor) -> None:
         if self._depth:
@@ -94,14 +98,17 @@ class Ledger:
         self._weights[index] = weights
 
     def switches_gradients(self, frame: FrameType | None) -> None:
-        """A recording runs without gradients, so only the caller shows what a switch means."""
+        """The model turns gradients on or off.
+
+        They are off throughout a recording, so only the stack shows whether this is `no_grad`.
+        """
         while frame and frame.f_code not in _NO_GRAD:
             frame = frame.f_back
         self._no_grad += _NO_GRAD[frame.f_code] if frame else 0
         self._switched |= frame is None
 
     def following(self, call: OpCall, record: Callable[[OpCall], Any]) -> Any:
-        """What `record` returns for the call."""
+        """Records the call with `record`, and gives footprints to the rows that this adds."""
         self.settle()
         self._depth, self._operations = self._depth + 1, self._operations + 1
         before, number = self.alive, self._operations
@@ -110,6 +117,8 @@ class Ledger:
             # An operation that was recorded by its parts has nothing to add to them.
             if made is not None and number == self._operations:
                 self._finish(call, before, list(tensors_in(made)))
+            elif call.sig.name == "resize_as":  # its parts make a tensor that is gone by now
+                self._enter(made, _Storage(self, _storage_bytes(made)), False)
             return made
         finally:
             self._depth -= 1
@@ -127,47 +136,57 @@ class Ledger:
         entry = self.log.entries[-1]
         if entry.footprint and (moment := entry.footprint.moment):
             moment = moment._replace(earlier=max(moment.earlier, self._earlier))
-            self.log.entries[-1] = entry._replace(footprint=entry.footprint._replace(moment=moment))
+            beside = [*entry.footprint.beside, *self._rowless]
+            footprint = entry.footprint._replace(moment=moment, beside=beside)
+            self.log.entries[-1] = entry._replace(footprint=footprint)
 
     def _finish(self, call: OpCall, before: int, results: Sequence[Tensor]) -> None:
-        autograd, operands = self._autograd(), [*call.tensors, *call.targets]
-        stops = autograd is False or call.sig.name == "detach" or reads_only_shapes(call.sig)
+        name, autograd, operands = call.sig.name, self._autograd(), [*call.tensors, *call.targets]
+        stops = autograd is False or name == "detach" or reads_only_shapes(call.sig)
         learns = not stops and any(map(self._learns, operands))
-        for tensor in results:
-            self._place(tensor, operands, learns and _has_gradients(tensor))
+        least = operands[0].numel() * operands[0].itemsize if name in _ALLOCATED_AS_INPUT else 0
+        for result, tensor in enumerate(results):
+            self._place(tensor, operands, learns and _has_gradients(tensor), result, least)
         for target in call.targets:
             if (known := self._made.get(id(target))) and known.storage:
                 known.storage.learns |= learns and _has_gradients(target)
-        if self._done == len(self.log.entries):
-            self._earlier = max(self._earlier, self.alive)
-            if learns and not (call.sig.aliases or call.sig.name.startswith(_KEEPING_NO_VALUES)):
-                self._from_weights += self.alive - before
+        if self._done < len(self.log.entries):
+            self._stamp(self._footprint(call, before, autograd, len(results)))
+            self._rowless, self._earlier, self._from_weights = [], 0, 0
             return
-        attends = "dropout_p" in call.sig.arguments
-        unlisted = {name: getattr(call.named, name, None) for name in _UNLISTED if attends}
-        *_, caller, module = None, *(one.module for one in self.log.stack)
-        may_fuse, masks = _may_fuse(module), ("attn_mask", "key_padding_mask")
-        # Whether a mask allows the fast path depends on its dtype, which is lost by now.
-        fused = may_fuse and "need_weights" in call.sig.arguments and call.named.self.dim() == 3
-        fused &= all(getattr(call.named, name, None) is None for name in masks)
-        unlisted |= {"fused": fused} if attends else {}
-        in_place = call.sig.name in ("relu", "gelu") and any(map(_is_one_kernel, (caller, module)))
-        self._stamp(
-            Footprint(
-                single=not call.sig.composite,
-                moment=Moment(before, before if in_place else self.alive, self._earlier),
-                unlisted={
-                    name: self._held(value) if isinstance(value, Tensor) else value
-                    for name, value in unlisted.items()
-                },
-                returns_more=len(results) > 1,
-                train=getattr(call.named, "training", getattr(call.named, "train", None)),
-                holds_more=may_fuse and not fused,
-                keeps_more=self._from_weights * NEGLIGIBLE > self.alive,
-                autograd=autograd,
-            )
+        self._earlier = max(self._earlier, self.alive)
+        if learns and not (call.sig.aliases or name.startswith(_KEEPING_NO_VALUES)):
+            self._from_weights += self.alive - before
+        if name == "detach" or not (call.sig.aliases or name == "clone"):
+            self._rowless.append(_call_text(call))
+
+    def _footprint(
+        self, call: OpCall, before: int, autograd: bool | None, results: int
+    ) -> Footprint:
+        """What all the rows of one call have in common."""
+        name, named = call.sig.name, call.named
+        *_, caller, module = None, *(one.module for one in self.log.stack[-2:])
+        may_fuse = _may_fuse(module)
+        fused = may_fuse and _takes_fast_path(call)
+        in_place = name in ("relu", "gelu") and any(map(_is_one_kernel, (caller, module)))
+        unlisted = {} if call.sig.aliases else _plain_arguments(call)
+        if "dropout_p" in call.sig.arguments:
+            unlisted["fused"] = fused
+            for key in _ATTENTION_OPERANDS:
+                if isinstance(operand := getattr(named, key, None), Tensor):
+                    unlisted[key] = self._held(operand)
+        return Footprint(
+            single=not call.sig.composite,
+            moment=Moment(before, before if in_place else self.alive, self._earlier),
+            also_kept=list(map(self._held, call.tensors[_KEPT[name]])) if name in _KEPT else (),
+            unlisted=unlisted,
+            beside=self._rowless,
+            returns_more=results > 1,
+            train=getattr(named, "training", getattr(named, "train", None)),
+            holds_more=may_fuse and not fused,
+            keeps_more=self._from_weights * NEGLIGIBLE > self.alive,
+            autograd=autograd,
         )
-        self._earlier = self._from_weights = 0
 
     def _stamp(self, common: Footprint) -> None:
         entries = self.log.entries
@@ -181,7 +200,7 @@ class Ledger:
                 made = [self._held(weight) for weight in weights if id(weight) in self._made]
                 learning = set(map(self._learns, weights))
                 footprint = with_weights(footprint, map(self._stored, weights))._replace(
-                    frozen=True not in learning, made_weights=made
+                    frozen=not any(learning), also_kept=[*common.also_kept, *made]
                 )
                 if len(learning) > 1 and footprint.autograd:  # no rule knows partly frozen layers
                     footprint = footprint._replace(autograd=None)
@@ -193,7 +212,15 @@ class Ledger:
         behind = self.tracker.value(weight).root.learned.values()
         return next((one for one in behind if one.numel() == weight.numel()), weight)
 
-    def _place(self, tensor: Tensor, operands: Sequence[Tensor], learns: bool) -> None:
+    def _place(
+        self,
+        tensor: Tensor,
+        operands: Sequence[Tensor],
+        learns: bool,
+        result: int = 0,
+        least: int = 0,
+    ) -> None:
+        """Puts it in an operand's storage, or else in a new one of at least `least` bytes."""
         if any(tensor is operand for operand in operands):
             return
         root, storage = self.tracker.value(tensor).root, _storage(tensor)
@@ -201,18 +228,21 @@ class Ledger:
             if self.tracker.value(operand).root is root or _storage(operand) is storage:
                 base = self._made.get(id(operand))
                 return self._enter(tensor, base.storage if base else None, learns)
-        self._enter(tensor, _Storage(self, _storage_bytes(tensor)), learns)
+        self._enter(tensor, _Storage(self, max(_storage_bytes(tensor), least)), learns, result)
 
-    def _enter(self, tensor: Tensor, storage: _Storage | None, learns: bool) -> None:
+    def _enter(
+        self, tensor: Tensor, storage: _Storage | None, learns: bool, result: int = 0
+    ) -> None:
         key, made = id(tensor), self._made
-        made[key] = _Made(storage, learns, ref(tensor, lambda _: made.pop(key, None)))
+        made[key] = _Made(storage, learns, ref(tensor, lambda _: made.pop(key, None)), result)
 
     def _learns(self, tensor: Tensor) -> bool:
-        if made := self._made.get(id(tensor)):
-            return made.learns or bool(
-                made.storage and (made.storage.learns or tensor.requires_grad)
-            )
-        return tensor.requires_grad
+        made = self._made.get(id(tensor))
+        if made is None:
+            return tensor.requires_grad
+        if made.storage is None:
+            return made.learns
+        return made.learns or made.storage.learns or tensor.requires_grad
 
     def _held(self, tensor: Tensor) -> Held:
         operand = Operand(
@@ -242,6 +272,30 @@ class Ledger:
 
 def with_weights(footprint: Footprint, weights: Iterable[Tensor]) -> Footprint:
     return footprint._replace(weight_bytes=sum(w.numel() * w.element_size() for w in weights))
+
+
+def _plain_arguments(call: OpCall) -> dict[str, Any]:
+    """Its numbers, flags, words and dtypes, and lists of those."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return type(value) in ATOMS or isinstance(value, torch.dtype)
+
+    return {name: value for name, value in vars(call.named).items() if is_plain(value)}
+
+
+def _call_text(call: OpCall) -> str:
+    given = _plain_arguments(call).items()
+    words = [f"{name}={value}" for name, value in given if value != call.sig.defaults.get(name)]
+    return f"{call.sig.name.lstrip('_')}({', '.join(words)})"
+
+
+def _takes_fast_path(call: OpCall) -> bool:
+    """For a call by a module that has one. With a mask, that rests on a dtype that is lost here."""
+    if "need_weights" not in call.sig.arguments or call.named.self.dim() != 3:
+        return False
+    return call.named.attn_mask is None and call.named.key_padding_mask is None
 
 
 def _may_fuse(module: Any) -> bool:
