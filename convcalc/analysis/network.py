@@ -6,13 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from convcalc.analysis import layout
 from convcalc.analysis.fields import Reads
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.routers import Routers
-from convcalc.analysis.memory import LayerMemory, memory_of
 from convcalc.analysis.shapes import Fitted, Rejection, Tensor, walk
 from convcalc.collector import uncollected
 from convcalc.errors import ShapeError, SpecError
@@ -20,6 +19,9 @@ from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.indexing.maps import Segment
 from convcalc.indexing.steps import Along
 from convcalc.shapes import per_sample
+
+if TYPE_CHECKING:
+    from convcalc.analysis.memory import LayerMemory
 
 
 class Shapes(NamedTuple):
@@ -95,6 +97,8 @@ class Network:
     @cached_property
     def memory(self) -> list[LayerMemory]:
         """By node."""
+        from convcalc.analysis.memory import memory_of
+
         return memory_of(self.graph, self.fitted)
 
     def fields(self, tensor: TensorId) -> tuple[Field, ...]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from convcalc.errors import Place
-from convcalc.graph.footprints import Footprint
 from convcalc.layers.declare import Fit, LayerType
 from convcalc.shapes import Shape
+
+if TYPE_CHECKING:
+    from convcalc.graph.footprints import Footprint
 
 
 class TensorId(NamedTuple):

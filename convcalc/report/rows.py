@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.strands import Jump
 from convcalc.analysis.fields.tracks import Doubt
-from convcalc.analysis.memory import float_dtype
 from convcalc.analysis.network import Network
 from convcalc.errors import Place, SpecError, unknown
 from convcalc.graph import Input, Output, TensorId
@@ -267,6 +266,8 @@ class Figures:
 
     @property
     def dtype(self) -> str:
+        from convcalc.analysis.memory import float_dtype
+
         return float_dtype(self.network.graph)
 
     @property

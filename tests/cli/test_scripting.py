@@ -172,7 +172,7 @@ def test_version_and_completion(cli):
     ("arguments", "absent"),
     [
         (STEM, {"torch", "numpy", "matplotlib", "yaml", "pydantic", "rich.console", "csv"}),
-        ([*STEM, "--get", "rf"], {"rich", "convcalc.output.summary", "convcalc.analysis.lint"}),
+        ([*STEM, "--get", "rf"], {"rich", "convcalc.analysis.memory", "convcalc.analysis.lint"}),
         (["specs/resnet50.yaml", "--get", "output"], {"torch", "rich"}),
         (["check", "specs"], {"torch", "rich"}),
         (["trace", "specs/tcn.yaml", "--at", "40"], {"torch"}),

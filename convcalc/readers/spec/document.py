@@ -22,7 +22,7 @@ _STRAYS = {
     b"```": ("a Markdown fence", "remove the lines that start with ```"),
 }
 _NOTHING = ("", "~", "null", "none")
-_SURROGATE_PAIR = re.compile(rb"\\(?:\\|u((?i:d[89ab][0-9a-f]{2}))\\u((?i:d[c-f][0-9a-f]{2})))")
+_SURROGATE_PAIR = rb"\\(?:\\|u((?i:d[89ab][0-9a-f]{2}))\\u((?i:d[c-f][0-9a-f]{2})))"
 # Is given the document's first key or first item, and whether it is a key, as soon as that is read.
 CheckStart = Callable[[Any, bool], None]
 
@@ -100,7 +100,7 @@ def load(data: bytes, file: str, check_start: CheckStart | None = None) -> Any:
     if sum(map(data.count, b",:-[{\n")) > limits.YAML_SEPARATORS:
         limit = f"{limits.YAML_SEPARATORS:,} commas, colons, dashes, brackets and line ends"
         raise LimitError(f"past the limit of {limit}", Place(file))
-    data = _SURROGATE_PAIR.sub(_as_one_escape, data)
+    data = re.sub(_SURROGATE_PAIR, _as_one_escape, data)
     try:
         return _TreeBuilder(file, check_start).build(yaml.parse(data, yaml.CBaseLoader))
     except yaml.reader.ReaderError as error:

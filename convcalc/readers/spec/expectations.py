@@ -24,7 +24,7 @@ ANY, ANY_AXES = "_", "..."
 _OPERATOR = r"\s*(==|!=|<=|>=|=|<|>|≤|≥|≠)?\s*(.*?)\s*"
 _SPELLINGS = {"==": "=", "≤": "<=", "≥": ">=", "≠": "!=", None: "="}
 _SCALES = {"k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9, "T": 10**12}
-_GROUPED = re.compile(r"-?\d{1,3}(?:[,. ]\d{3})+(?:\s*(?:ms|s|[kKMGBT]))?")
+_GROUPED = r"-?\d{1,3}(?:[,. ]\d{3})+(?:\s*(?:ms|s|[kKMGBT]))?"
 _BY_SPELLING = {folded(name): name for name in (*EXPECTABLE, "rejected")}
 
 
@@ -146,7 +146,7 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
     # The number in outputs.1 names an output, where that in output.1 is an index.
     indexed = bool(re.search(r"\.-?\d+$", name)) and not name.startswith(("inputs.", "outputs."))
     single = key.kind in ("count", "bytes", "duration") or indexed
-    if isinstance(rest, str) and _GROUPED.fullmatch(rest):
+    if isinstance(rest, str) and re.fullmatch(_GROUPED, rest):
         rest = _ungrouped(name, key, rest, single)
     if not single and (listed := entries(rest)) is not None:
         return _list_condition(name, key, operator, listed, scope)
