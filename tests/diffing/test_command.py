@@ -169,7 +169,7 @@ def test_layers_with_other_results_never_pass_as_equal(name):
     assert not (same.differs or same.undecided_layers)
 
 
-@pytest.mark.parametrize("name", ["a mask", "indices", "no rule"])
+@pytest.mark.parametrize("name", ["a mask", "indices", "no rule", "a cast", "noise"])
 def test_nor_do_their_exports(cli, tmp_path, name):
     x = torch.zeros(2, 2, 8, 8)
     old, new = (export(Applying(f), x, tmp_path / f"{i}.onnx") for i, f in enumerate(UNLIKE[name]))

@@ -319,6 +319,7 @@ EXACT = {
     "live dropout": Behind(lambda _, x: F.dropout(x)),
     "a new leaf": Behind(lambda _, x: x.detach().requires_grad_().tanh().exp()),
     "a softmax that casts": Behind(lambda _, x: (x @ x.mT).bfloat16().softmax(-1, torch.float32)),
+    "no window": Behind(lambda _, x: x.flatten(1).stft(64, return_complex=True).abs()),
     "folded patches": Behind(lambda _, x: F.fold(F.unfold(x[None], 3), (64, 16), 3).sin()),
     "few patches": Behind(lambda _, x: F.unfold(x[None], 1, stride=4).sin()),
     "a fixed index": Behind(lambda _, x: x.gather(0, torch.zeros(3, 64, 16, dtype=torch.long))),
@@ -349,6 +350,7 @@ MAY_BE_BOUNDS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:A window was not provided")
 @pytest.mark.parametrize("name", [*EXACT, *MAY_BE_BOUNDS])
 def test_a_figure_is_right_or_marked(name):
     model, x = (EXACT | MAY_BE_BOUNDS)[name].eval(), torch.randn(3, 64, 16)

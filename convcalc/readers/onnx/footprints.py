@@ -31,6 +31,7 @@ class Footprints:
     def __init__(self, log: LayerLog, floats: str | None) -> None:
         self.log, self.floats = log, floats
         self._stored: dict[str, Value] = {}  # the weights behind those that are converted
+        self._rowless: list[str] = []  # casts and noise that no layer's footprint has yet
 
     def note(self, op: Op, result: Value, first: int) -> None:
         """A node's result. Its layers are the entries from `first` on."""
@@ -38,6 +39,14 @@ class Footprints:
             self._stored[result.name] = self._stored.get(op[0].name, op[0])
         elif result.source and result.source.node >= first and not result.source.state:
             self.typed(result)
+        elif op.type.startswith("Random"):
+            self._rowless.append(f"{op.type}({op.attributes})")
+        elif op.type in ("Cast", "CastLike") and result.dtype != op[0].dtype:
+            self._rowless.append(f"Cast({dtype_of(result)})")
+        if self._rowless and (last := len(self.log.entries) - 1) >= len(self.log.inputs):
+            earlier = (self.log.entries[last].footprint or Footprint()).beside
+            self._update(last, beside=[*earlier, *self._rowless])
+            self._rowless = []
 
     def typed(self, value: Value) -> None:
         assert value.source is not None

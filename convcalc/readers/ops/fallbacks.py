@@ -200,7 +200,9 @@ def _stft(call: Call, args: Args) -> Fit:
 
 
 def _stft_memory(run: Run) -> Use:
-    """It transforms a copy of the frames, which the window has weighted."""
+    """It transforms a copy of the frames, which the window has weighted, or else a view of them."""
+    if run.unlisted.get("window", True) is None and not any(run.args.zeros):
+        return Use((0,), dtype="complex64")
     frames = run.input.bytes_without(slice(-1, None)) * run.output.sizes[-1] * run.args.n_fft
     return memory.own(frames)._replace(dtype="complex64")
 
