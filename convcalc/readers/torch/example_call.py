@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import wraps
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from convcalc.graph import Input
 from convcalc.readers.torch import keras_models
 from convcalc.readers.torch.forward import POSITIONAL, Slot, positional_names, replaced, slots_in
+from convcalc.readers.torch.tensors import tensors_in
 
 
 class ExampleCall(NamedTuple):
@@ -34,10 +37,14 @@ def example_call(
 ) -> ExampleCall | None:
     """None if it has no tensor."""
     inputs: dict[Any, Any] = {}
+    has_data = any(_is_input(x) and not _is_fixed_mask(x) for x in tensors_in([args, kwargs]))
+
+    def is_input(value: Any) -> bool:
+        return _is_input(value) and not (has_data and _is_fixed_mask(value))
 
     def slotted(name: str, value: Any) -> Any:
         def slot(path: str, item: Any) -> Any:
-            if not _is_input(item):
+            if not is_input(item):
                 return item
             own = re.sub(r"\W|^(?=\d)", "_", path)
             inputs[own] = _described(item)
@@ -47,12 +54,7 @@ def example_call(
 
     names, forward = positional_names(module), {}
     kwargs = keras_models.without_added(module, kwargs)
-    masks = [
-        name
-        for name, x in (*zip(names, args, strict=False), *kwargs.items())
-        if _is_fixed_mask(name, x)
-    ]
-    if all(map(_is_input, args)) and not {*masks} & {*names[: len(args)]}:
+    if all(map(is_input, args)):
         inputs |= dict(enumerate(map(_described, args)))
     elif len(args) > len(names):
         stems = [*names, "input", *(f"input{n}" for n in range(2, len(args) + 1))]
@@ -60,9 +62,7 @@ def example_call(
     else:
         kwargs = {**dict(zip(names, args, strict=False)), **kwargs}
     for name, value in kwargs.items():
-        if name in masks:
-            forward[name] = value
-        elif _is_input(value):
+        if is_input(value):
             inputs[name] = _described(value)
         else:
             forward[name] = slotted(name, value)
@@ -71,6 +71,21 @@ def example_call(
         if inputs
         else None
     )
+
+
+def run_through(module: nn.Module, name: str) -> None:
+    """Makes a method, such as `predict`, the module's `forward`. Inside it, the real one is."""
+    method = getattr(type(module), name)
+
+    @wraps(method)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        ours = vars(self).pop("forward")
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            vars(self)["forward"] = ours
+
+    vars(module)["forward"] = MethodType(forward, module)
 
 
 def declared_call(module: nn.Module) -> ExampleCall:
@@ -85,16 +100,22 @@ def _is_input(value: Any) -> bool:
     return keras_models.is_symbol(value)
 
 
-def _is_fixed_mask(name: str, value: Any) -> bool:
+def _is_fixed_mask(value: Any) -> bool:
     """Such as a causal one. As an input it would hide nothing, since it might hold any values."""
-    if not isinstance(value, Tensor) or not re.fullmatch(r"(attn_|src_|tgt_|causal_)?mask", name):
+    if not isinstance(value, Tensor) or value.dim() < 2 or value.size(-1) != value.size(-2):
         return False
-    if value.dim() < 2 or value.is_meta or value.numel() != value.size(-1) ** 2:
+    if value.is_meta or value.is_complex() or value.layout != torch.strided:
         return False
-    # Each step reads itself and the first does not read the last, unlike in a mask of padding.
-    square = value.reshape(value.size(-1), -1)
-    shown = square == square[0, 0]
-    return len(torch.unique(square)) == 2 and bool(shown.diagonal().all() and not shown[0, -1])
+    # Unlike in a mask of padding, the first step never reads the last.
+    squares = value.detach().reshape(-1, *value.shape[-2:])
+    corner = squares[0, 0, -1]
+    is_addend = float(corner) <= -100
+    hidden = (squares <= -100 if is_addend else squares == corner).all(0)
+    if not (hidden[0, -1] and (is_addend or len(torch.unique(squares)) == 2)):
+        return False
+    is_triangular = not (~hidden).triu(1).any()
+    reads_others = (~hidden).tril(-1).any()  # a matrix of one-hot labels does not
+    return bool(reads_others and (is_triangular or not hidden.diagonal().any()))
 
 
 def _described(value: Any) -> Any:

@@ -19,9 +19,10 @@ from torch import nn
 from convcalc.errors import Error, Place, ShapeError, SpecError, quoted, unknown
 from convcalc.readers.torch import undrawn
 from convcalc.readers.torch.devices import OnAvailableDevices
-from convcalc.readers.torch.example_call import example_call
+from convcalc.readers.torch.example_call import ExampleCall, example_call, run_through
 from convcalc.readers.torch.model import Model
 from convcalc.readers.torch.scripts import choosing
+from convcalc.readers.torch.scripts.doubts import doubt_about
 from convcalc.readers.torch.scripts.files import KeptFiles
 from convcalc.readers.torch.scripts.running import Ending, ScriptRun, failed_in_call
 from convcalc.readers.torch.scripts.source import read_source
@@ -35,13 +36,17 @@ _NEEDS_NO_RUNNING = (".onnx", ".yaml", ".yml", ".json")
 def load(name: str, args: Mapping[str, str], words: Sequence[str]) -> Model:
     where, attribute = _split(name)
     arguments = {key: _literal(value) for key, value in args.items()}
+    files = KeptFiles()
     try:
-        with _as_if_alone([where, *words]), KeptFiles().in_force(), undrawn.building():
-            _make_importable(os.getcwd())
+        with _as_if_alone([where, *words]), files.in_force(), undrawn.building():
+            sys.path.insert(0, os.getcwd())
             if _is_file(where):
-                return _from_file(where, attribute, arguments)
-            found = _attribute(_imported(where), attribute)
-            return Model(_module(found, name, arguments), attribute.rpartition(".")[2])
+                model = _from_file(where, attribute, arguments)
+            else:
+                found = _attribute(_imported(where), attribute)
+                model = Model(_module(found, name, arguments), attribute.rpartition(".")[2])
+            model.guarded = files.in_force()
+            return model
     except Error as error:
         raise error.at(place_of_error(error)) from None
     except (Exception, SystemExit) as error:
@@ -98,11 +103,6 @@ def _as_if_alone(command_line: list[str]) -> Iterator[None]:
         yield
 
 
-def _make_importable(folder: str, first: bool = True) -> None:
-    if folder not in sys.path:
-        sys.path.insert(0 if first else len(sys.path), folder)
-
-
 def _imported(where: str) -> ModuleType:
     try:
         return importlib.import_module(where)
@@ -116,12 +116,14 @@ def _imported(where: str) -> ModuleType:
 def _empty_module(path: str, as_main: bool) -> ModuleType:
     """For the file's code to fill. It knows its package, so that relative imports work."""
     folder, file = os.path.split(os.path.abspath(path))
-    _make_importable(folder, first=as_main)
+    beside = folder
     packages: list[str] = []
     while os.path.isfile(os.path.join(folder, "__init__.py")) and os.path.basename(folder):
         folder, package = os.path.split(folder)
         packages.insert(0, package)
-    _make_importable(folder)
+    sys.path.insert(0, folder)
+    # A file of a package may have the name of an installed one, which an import must not hide.
+    sys.path.insert(0 if as_main else len(sys.path), beside)
     own = [] if file == "__init__.py" else [os.path.splitext(file)[0]]
     module = ModuleType("__main__" if as_main else ".".join(packages + own))
     module.__file__, module.__package__ = os.path.abspath(path), ".".join(packages)
@@ -149,9 +151,30 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
             if run.ending:
                 raise _ended_early(run, run.ending) from None
             raise
+    if doubt := doubt_about(run, name, module):
+        fix, kind = "make the script run that far, or take this line out", type(module).__name__
+        if isinstance(found, nn.Module) or not attribute:
+            named = shlex.quote(f"{path}:{kind if kind in vars(script) else 'CLASS'}")
+            fix += f"; for the model as its class builds it, use --model {named}"
+        raise SpecError(doubt.problem, doubt.place, fix)
+    return Model(
+        module, name.rpartition(".")[2], _example(run, name, module), _notes(run, name, module)
+    )
+
+
+def _example(run: ScriptRun, name: str, module: nn.Module) -> ExampleCall | None:
     call = run.calls.get(id(module))
-    example = call and example_call(module, call.args, call.kwargs)
-    return Model(module, name.rpartition(".")[2], example, _notes(run, name, module))
+    if call is None:
+        return None
+    if call.method not in ("forward", "__call__"):
+        run_through(module, call.method)
+    example = example_call(module, call.args, call.kwargs)
+    if call.method != "forward" and not example:
+        whole, part = f"{run.source.path}:{name}", next(iter(dict(module.named_children())))
+        problem = f"{name}.{call.method} calls parts of {name}, so no call is the whole model's"
+        fix = f"name it or a part, as in --model {whole} or --model {whole}.{part}"
+        raise SpecError(problem, call.place, fix)
+    return example
 
 
 def _named(run: ScriptRun, attribute: str) -> Any:
@@ -205,20 +228,19 @@ def _ended_early(run: ScriptRun, ending: Ending) -> Error:
 def _notes(run: ScriptRun, name: str, module: nn.Module) -> list[str]:
     call = run.calls.get(id(module))
     notes = [f"{problem}; the script went on without it" for problem in run.allowances.lacking]
-    if call and run.stops_at_call:
+    if call and (run.stops_at_call or call.method != "forward"):
         modules = choosing.outermost(run.variables | run.locals, [])
         others = [other for other, one in modules.items() if one is not call.module]
-        note = f"this is the call of {name} at {call.place}"
+        note = f"this is the call of {name}.{call.method}".removesuffix(".forward")
+        note += f" at {call.place}"
         if others and not run.wanted:
             note += f"; it leaves out {', '.join(others)}: name one, as in"
             note += f" {run.source.path}:{others[0]}, or call them from one module"
         notes.append(note)
     if run.ending and not (run.call and module in run.call.module.modules()):
         how = "failed" if run.ending.error else "was stopped"
-        notes.append(
-            f"the script {how} at {run.ending.place} ({run.ending.cause}),"
-            f" so this leaves out any later change to {name}"
-        )
+        later = f", so this leaves out any later change to {name}" if call else ""
+        notes.append(f"the script {how} at {run.ending.place} ({run.ending.cause}){later}")
     return notes
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from convcalc.errors import NoInput, SpecError
 from convcalc.graph import Captured, Graph, Input
@@ -35,6 +35,8 @@ class Model:
 
         self.module, self.name = module, name or type(module).__name__
         self.example, self.notes = example or declared_call(module), notes
+        # What `--model` puts around each run of the user's code.
+        self.guarded: Callable[[Any], Any] = lambda function: function
 
     def graph(self, overrides: Overrides) -> Graph:
         """Records anew each time, because the sizes that `forward` computes hold for one input."""
@@ -89,12 +91,14 @@ class Model:
             one if getattr(one.example, "shape", None) == one.shape else one._replace(example=None)
             for one in inputs
         ]
-        recording = record(self.module, settings._replace(inputs=inputs), compute)
+        recording: Recording = self.guarded(record)(
+            self.module, settings._replace(inputs=inputs), compute
+        )
         captured = Captured(
             self.module,
             recording.graph.outputs if recording.whole else (),
             partial(self._for_inputs, settings),
-            partial(forward.call, settings),
+            partial(self.guarded(forward.call), settings),
             own_dtypes(self.module, recording.dtypes) if settings.dtype else recording.dtypes,
         )
         return recording._replace(graph=recording.graph._replace(captured=captured))
@@ -106,10 +110,25 @@ class Model:
             raise NoInput(f"the input {missing[0]} has no shape", fix=fix)
         if missing:
             problem = "; ".join([f"there is no input shape for {self.name}", *self.notes])
-            raise NoInput(problem, fix="give -i 1,3,224,224, or --size")
+            raise NoInput(
+                problem, fix=f"give its shape, as in -i {self._likely_input()}, or --size"
+            )
         record = partial(self._record, settings, compute)
         free = any(N in (one.shape or ()) for one in inputs)
         return with_free_batch(record, inputs) if free else record(inputs).graph
+
+    def _likely_input(self) -> str:
+        """With the first layer's channels, at a size that is usual for its rank."""
+        from torch import nn
+
+        from convcalc.readers.torch.forward import inputs_of_size
+
+        layers = (one for one in self.module.modules() if list(one.parameters(recurse=False)))
+        is_flat = isinstance(next(layers, None), nn.Linear)
+        shape = inputs_of_size(self.module, () if is_flat else (128,), None)[0]
+        if len(shape) == 4:
+            shape = inputs_of_size(self.module, (224,), None)[0]
+        return ",".join(map(str, shape))
 
     def _for_size(self, settings: Graph, size: Shape, compute: bool) -> Graph:
         """The first likely input that the model accepts, or else the likeliest."""

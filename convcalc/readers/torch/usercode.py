@@ -65,13 +65,13 @@ def place_of_building(module: object) -> Place | None:
 
 def place_of_error(error: BaseException) -> Place | None:
     if isinstance(error, SyntaxError) and error.filename:
-        return Place(_shortened(error.filename), error.lineno or 0)
+        return Place(shortened(error.filename), error.lineno or 0)
     return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def _innermost(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
     own = ((frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame))
-    return next((Place(_shortened(file), line) for file, line in own), None)
+    return next((Place(shortened(file), line) for file, line in own), None)
 
 
 def described(error: BaseException) -> str:
@@ -98,7 +98,7 @@ def _is_users_module(name: str | None) -> bool:
     return str(name).partition(".")[0] not in _LIBRARIES
 
 
-def _shortened(file: str) -> str:
+def shortened(file: str) -> str:
     return _relative(file, _FOLDERS[-1] if _FOLDERS else os.getcwd())
 
 

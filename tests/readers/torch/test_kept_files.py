@@ -108,3 +108,10 @@ def test_an_imported_module_neither_trains_nor_saves(script, old_files, tmp_path
     )
     model = script(NET, first, f"import {name}\nimport {name}")
     assert analyze(model, (5, 2, 9)).output == OUTPUT and not (tmp_path / "later").exists()
+
+
+def test_forward_and_a_handler_at_exit_change_no_file(cli, old_files, tmp_path):
+    (tmp_path / "logs.py").write_text("import atexit\natexit.register(lambda: open('a.h5', 'w'))")
+    net = NET.replace("return", "open('log.csv', 'w').close()\n        return")
+    (tmp_path / "train.py").write_text(f"import logs\n{net}Net()({X})")
+    assert cli("--model", "train.py", "--verify", cwd=tmp_path).returncode == 0

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import sys
 from textwrap import dedent
@@ -62,9 +63,10 @@ def notes(report):
         f"m = Net()\nm.load_state_dict(torch.load('gone.pt')['weights'])\nm({X})",
         f"try:\n    m = torch.load('gone.pt')\nexcept OSError:\n    m = Net()\nm({X})",
         f"try:\n    from absent import Net\nexcept ImportError:\n    pass\nNet()({X})",
-        f"import absent\nabsent.init(a=1).log(2)\nm = Net()\nabsent.watch(m)\nm({X})",
+        f"import absent\nabsent.init(a=1).log()\nm = Net()\nabsent.Adam(m.parameters())\nm({X})",
+        f"from absent.torchinfo import summary\nm = Net()\nsummary(m, (2, 9))\nm({X})",
         f"from absent.sub import *\nfrom absent import count\ncount(Net(), inputs=({X},))",
-        f"import absent\nclass Data(absent.Set): pass\nabsent.register()(Net)()({X})",
+        f"import absent\nclass Data(absent.Set): pass\n@absent.timed()\ndef f(): Net()({X})\nf()",
         f"import signal\nsignal.signal(signal.SIGTERM, print)\nNet()({X})",
         f"%matplotlib inline\n!pip install absent\nNet()({X})",
         f"import threading\nt = threading.Thread(target=Net(), args=[{X}])\nt.start()\nt.join()",
@@ -316,3 +318,153 @@ def test_every_command_takes_a_script(cli, tmp_path, command, printed):
     (tmp_path / "train.py").write_text(f"{NET}Net()({X})")
     result = cli(*command.split(), "--model", "train.py", cwd=tmp_path)
     assert result.returncode == 0 and printed in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "m = Net()\nabsent.prune(m)",
+        "m = Net()\nabsent.prune(layers=[(m.conv, 'weight')])",
+        "m = Net()\nabsent.prune(m.named_modules())",
+        "m = Net()\nm = absent.wrap(m)",
+        "absent.patch(Net)\nm = Net()",
+        "Net.forward = absent.patch(Net.forward)\nm = Net()",
+        "@absent.patch\ndef build(): return Net()\nm = build()",
+        "settings = {'width': 4}\nabsent.override(settings)\nm = Net(**settings)",
+    ],
+)
+def test_a_missing_package_that_may_change_the_model_is_refused(script, rest):
+    with pytest.raises(SpecError, match=r"script.py:\d+: .*'absent'.* may change"):
+        script(NET, "import absent", rest, f"m({X})")
+    with pytest.raises(SpecError, match="absent"):
+        script(NET, "import absent", rest, name="script.py:m")
+
+
+SET = "import types\nK, cfg, table = 3, types.SimpleNamespace(k=0, lr=1), {'k': 0}\n"
+SET += NET.replace("width, 3", "width, K + cfg.k + table['k']")
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "K = 5",
+        "if True:\n    K += 2",
+        "cfg.k = 2",
+        "table['k'] = 2",
+        "table.update(k=2)",
+        "setattr(cfg, 'k', 2)",
+        "def tune():\n    global K\n    K = 5\ntune()",
+        "def tune():\n    cfg.k = 2\ndef main():\n    tune()\nmain()",
+        "Net.forward = lambda self, x: x",
+        "exec('K = 5')",
+    ],
+)
+@pytest.mark.parametrize("name", ["script.py", "script.py:Net"])
+def test_a_setting_that_a_line_left_out_may_change_is_refused(script, later, name):
+    with pytest.raises(SpecError, match=r"data.csv.* may change Net"):
+        script(SET, "open('data.csv')", later, name=name)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["open('data.csv')", "def main():\n    Net(width=9)\nmain()"],
+        ["net = Net()\nopen('data.csv')", "net.conv = nn.Conv1d(2, 4, 5)"],
+        ["open('data.csv')", "net = Net().cuda()\nnet.conv.stride = (2,)"],
+    ],
+)
+def test_a_model_that_a_line_left_out_may_change_needs_its_class_named(script, parts):
+    with pytest.raises(SpecError, match=r"(?s)may change .* --model script.py:Net"):
+        script(SET, *parts)
+    assert analyze(script(SET, *parts, name="script.py:Net"), (5, 2, 9)).output == OUTPUT
+
+
+def test_lines_left_out_may_read_the_settings(script):
+    rest = "for x in open('data.csv'):\n    print(cfg, range(K), max(cfg.lr, table['k']), Net()(x))"
+    assert analyze(script(SET, rest, name="script.py:Net"), (5, 2, 9)).output == OUTPUT
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal"),
+    [
+        ("torch.ones(6, 6).tril().bool()", True),
+        ("torch.ones(2, 1, 6, 6).tril().bool()", True),
+        ("torch.full((6, 6), -torch.inf).triu(1)", True),
+        ("torch.ones(6, 6).tril(1).bool()", False),
+        ("torch.ones(6, 6).triu().bool()", False),
+        ("(torch.arange(6) < 4).expand(6, 6)", False),
+    ],
+)
+@pytest.mark.parametrize("call", ["Attend(4, 4)(x, {})", "Attend(4, 4)(x, more=dict(see={}))"])
+def test_a_mask_is_known_by_its_values(script, mask, causal, call):
+    attend = """
+        class Attend(nn.Linear):
+            def forward(self, x, allowed=None, more=None):
+                x = super().forward(x)[:, None]
+                mask = more["see"] if more else allowed
+                return F.scaled_dot_product_attention(x, x, x, mask)[:, 0]
+        x = torch.rand(2, 6, 4)
+        """
+    assert analyze(script(attend, call.format(mask))).causal is causal
+
+
+PAIR = """
+class Pair(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Conv1d(4, 1, 5)
+
+    def predict(self, x, pad=0):
+        x = F.pad(x, (pad, 0))
+        return self.head(self.body(x))
+
+    def body(self, x):
+        return self.conv(x) + self(x)
+
+    def fit(self, batches):
+        for x in batches:
+            self.predict(x) if x.dim() == 3 else self.conv(x)
+net = Pair()
+"""
+
+
+@pytest.mark.parametrize(("call", "pad"), [(f"net.predict({X}, 6)", 6), (f"net.fit([{X}])", 0)])
+def test_a_method_that_calls_the_layers_is_the_call(script, call, pad):
+    report = analyze(script(NET, PAIR, call))
+    real = nn.Sequential(nn.ZeroPad1d((pad, 0)), nn.Conv1d(2, 4, 3), nn.Conv1d(4, 1, 5))
+    assert (report.input, report.output) == ((5, 2, 9), real(torch.zeros(5, 2, 9)).shape)
+    assert "call of net.predict" in notes(report) and report.verify().agrees
+
+
+def test_a_training_method_that_calls_parts_is_refused(script):
+    rest = "net.fit([torch.zeros(2, 9)])"
+    with pytest.raises(SpecError, match=r"(?s)net.fit calls parts.*script.py:net.conv"):
+        script(NET, PAIR, rest)
+    assert analyze(script(NET, PAIR, rest, name="script.py:net"), (5, 2, 9)).output == OUTPUT
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(5, 2, 3),
+        nn.Conv2d(1, 2, 3),
+        nn.Conv3d(2, 1, 1),
+        nn.Embedding(9, 4),
+        nn.Linear(7, 2),
+    ],
+)
+def test_the_input_that_is_advised_fits_the_first_layer(layer):
+    with pytest.raises(SpecError) as raised:
+        analyze(layer)
+    shape = tuple(map(int, re.search(r"-i ([\d,]+\d)", str(raised.value))[1].split(",")))
+    x = torch.zeros(shape, dtype=torch.long if isinstance(layer, nn.Embedding) else None)
+    assert analyze(layer, shape).output == layer(x).shape and shape[0] == 1
+
+
+def test_the_module_beside_the_file_comes_first(script, tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "kernel_of_net.py").write_text("K = 5")
+    (tmp_path / "other/kernel_of_net.py").write_text("K = 3")
+    text = "from kernel_of_net import K\n" + NET.replace(", 3)", ", K)")
+    (tmp_path / "other/nets_beside.py").write_text(text)
+    assert analyze(load_model("other/nets_beside.py:Net"), (5, 2, 9)).output == OUTPUT

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import builtins
+import inspect
 import math
 import os
 import signal
@@ -22,10 +23,18 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from convcalc.errors import SpecError
+from convcalc.readers.torch.scripts import files
 from convcalc.readers.torch.scripts.source import Source
 from convcalc.readers.torch.usercode import described, message_of
 
 _OFTEN_FORGOTTEN = {"torch": torch, "nn": nn, "F": nn.functional, "np": numpy, "math": math}
+
+# Packages that show or log what they are given, and leave it as it is.
+_ONLOOKERS = {"torchinfo", "torchsummary", "torchviz", "thop", "ptflops", "tqdm", "matplotlib"}
+_ONLOOKERS |= {"wandb", "mlflow", "comet_ml", "tensorboard", "tensorboardX", "IPython"}
+
+# Given a call's arguments, and why they may have changed, whether the call can be left out.
+MaySkip = Callable[[list[Any], str | None], bool]
 
 
 class Missing:
@@ -36,8 +45,8 @@ class Missing:
 
     __all__ = ()
 
-    def __init__(self, problem: str, may_skip: Callable[[list[Any]], bool]) -> None:
-        self._problem, self._may_skip = problem, may_skip
+    def __init__(self, problem: str, may_skip: MaySkip, only_looks: bool = False) -> None:
+        self._problem, self._may_skip, self._only_looks = problem, may_skip, only_looks
 
     def __getattr__(self, name: str) -> Missing:
         if name.startswith("_"):
@@ -48,9 +57,11 @@ class Missing:
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and hasattr(args[0], "__qualname__"):  # as a decorator
-            return args[0]
-        return self if self._may_skip([*args, *kwargs.values()]) else self._needed()
+        risk = None if self._only_looks else self._problem
+        if not self._may_skip([*args, *kwargs.values()], risk):
+            self._needed()
+        is_decorator = len(args) == 1 and (inspect.isclass(args[0]) or inspect.isfunction(args[0]))
+        return args[0] if is_decorator else self
 
     def __mro_entries__(self, bases: Any) -> tuple[type]:
         """A class can extend it, but cannot then be built."""
@@ -63,9 +74,7 @@ class Missing:
 
 
 class Allowances:
-    """`may_skip` says whether a call of something missing, by its arguments, can be left out."""
-
-    def __init__(self, source: Source, may_skip: Callable[[list[Any]], bool]) -> None:
+    def __init__(self, source: Source, may_skip: MaySkip) -> None:
         self.may_skip, self.lines_in_try = may_skip, source.lines_in_try()
         self.lacking: dict[str, None] = {}  # in words, each once
 
@@ -83,7 +92,8 @@ class Allowances:
         except Exception as error:
             if self._is_planned_for(sys._getframe(1)):
                 raise
-            return self._missing(f"`import {name}` failed ({described(error)})")
+            only_looks = not _ONLOOKERS.isdisjoint(name.split("."))
+            return self._missing(f"`import {name}` failed ({described(error)})", only_looks)
 
     def _keras_alone(self, name: str, *context: Any) -> Any:
         """`tensorflow.keras` is Keras, which needs no TensorFlow."""
@@ -98,9 +108,9 @@ class Allowances:
     def _is_planned_for(self, caller: FrameType) -> bool:
         return (caller.f_code.co_filename, caller.f_lineno) in self.lines_in_try
 
-    def _missing(self, problem: str) -> Missing:
+    def _missing(self, problem: str, only_looks: bool = False) -> Missing:
         self.lacking[problem] = None
-        return Missing(problem, self.may_skip)
+        return Missing(problem, self.may_skip, only_looks)
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -133,7 +143,8 @@ class Allowances:
             """Libraries still clean up at exit, but the script's own handler may save."""
             if sys._getframe(1).f_builtins.get("__import__") == self._import:
                 return function
-            return real.register(function, *args, **kwargs)
+            real.register(files.kept_during(function), *args, **kwargs)
+            return function
 
         replacements: list[tuple[Any, str, Any]] = [
             (torch, "load", load),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,17 @@ def unwrapped(thing: Any) -> Any:
 def has_weights(module: nn.Module) -> bool:
     """Also for a module whose constructor is still running."""
     return "_modules" in vars(module) and any(part._parameters for part in module.modules())
+
+
+def has_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__func__", None) is not nn.Module.forward
+
+
+def own_methods(kind: type) -> set[str]:
+    """The names of those that it adds to torch's and Keras's."""
+    own = (one for one in kind.__mro__ if one.__module__.split(".")[0] not in ("torch", "keras"))
+    methods = {name for one in own for name, x in vars(one).items() if inspect.isfunction(x)}
+    return methods - {"__init__", "forward"}
 
 
 def is_accessory(module: nn.Module) -> bool:

@@ -140,6 +140,12 @@ class KeptFiles:
         return tempfile.TemporaryDirectory(prefix="convcalc-")
 
 
+def kept_during(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For the user's code that runs later: the same files are kept, with the same stand-ins."""
+    files = _current()
+    return files.in_force()(function) if files else function
+
+
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS and (files := _current()):
         files.check(event, args)

@@ -9,6 +9,7 @@ import __future__
 
 import ast
 import inspect
+import re
 import sys
 import threading
 import traceback
@@ -24,18 +25,21 @@ from convcalc.readers.torch import keras_models, usercode
 from convcalc.readers.torch.devices import OnAvailableDevices
 from convcalc.readers.torch.scripts.allowances import Allowances
 from convcalc.readers.torch.scripts.choosing import (
+    has_forward,
     has_weights,
     is_accessory,
     is_model_class,
+    own_methods,
     unwrapped,
 )
-from convcalc.readers.torch.scripts.source import Source
+from convcalc.readers.torch.scripts.source import Source, is_main_block
 from convcalc.readers.torch.tensors import tensors_in
 from convcalc.readers.torch.undrawn import DrawingLater
 
 _CALLS = (nn.Module.__call__.__name__, "forward")
 _EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
 _WATCHED = frozenset((*_CALLS, *_EXPORTS, "__init__", "backward", "start"))
+_TRAINS = re.compile(r"fit|train.*|.*_step")  # methods that are more than a run of their model
 
 
 class Call(NamedTuple):
@@ -43,6 +47,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     place: Place | None
+    method: str = "forward"
 
 
 class Ending(NamedTuple):
@@ -70,7 +75,11 @@ class ScriptRun:
         self.call: Call | None = None  # at which it was stopped, or failed
         self.ending: Ending | None = None
         self.locals: dict[str, Any] = {}  # of its functions that were running then
+        self.skipped: list[tuple[str, Place | None, list[Any]]] = []  # calls of what is missing
         self._reached = len(source.cells), 0  # the cell and the line of its last statement
+        self._ran_late: list[ast.stmt] = []
+        self._methods: set[str] = set()  # the names of its modules' own methods
+        self._entered: dict[int, Call] = {}  # calls of those, by the id of their frame
         self._over = threading.Event()
 
     def run(self) -> None:
@@ -132,12 +141,15 @@ class ScriptRun:
     def _trace(self, frame: FrameType, event: str, arg: Any) -> None:
         """Python calls this as each function of the script's threads starts."""
         name = frame.f_code.co_name
+        if name in self._methods and (module := _module_of(frame)) is not None:
+            self._entered[id(frame)] = Call(module, *_arguments(frame), None, name)
         if name not in _WATCHED:
             return
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if name == "__init__":
             if frame.f_code is nn.Module.__init__.__code__:
                 self.built.append(frame.f_locals["self"])
+                self._methods |= own_methods(type(self.built[-1]))
                 usercode.note_building(self.built[-1], frame)
         elif name in _CALLS:
             self._on_call(frame)
@@ -154,7 +166,28 @@ class ScriptRun:
             return
         call = Call(unwrapped(module), *_arguments(frame), self._place(frame))
         if not keras_models.is_symbolic(call.args):
-            self._note_call(call, frame)
+            self.calls.setdefault(id(call.module), call)
+            self._note_call(self._call_around(call, frame), frame)
+
+    def _call_around(self, call: Call, frame: FrameType) -> Call:
+        """A layer that a method of its model calls, as in `net.predict(x)`, is not the model."""
+        methods: list[Call] = [
+            self._entered[id(one)]._replace(place=self._place(one))
+            for one in _callers(frame)
+            if one.f_code.co_name in self._methods and id(one) in self._entered
+            if (owner := _module_of(one)) is not None and call.module in owner.modules()
+            if owner is not call.module and not (self.wanted and has_forward(owner))
+        ]
+        if not methods or not has_weights(call.module):
+            return call
+        for outer in reversed(methods):
+            takes_tensors = next(tensors_in([outer.args, outer.kwargs]), None) is not None
+            if takes_tensors and not _TRAINS.fullmatch(outer.method):
+                return outer
+        owner = methods[-1].module
+        if self.wanted or set(owner.parameters()) == set(call.module.parameters()):
+            return call
+        return methods[-1]._replace(args=(), kwargs={})
 
     def _note_call(self, call: Call, frame: FrameType) -> None:
         self.calls.setdefault(id(call.module), call)
@@ -188,17 +221,17 @@ class ScriptRun:
         if len(modules) == 1 and args and not any(map(_is_preparing, _callers(frame))):
             self._note_call(Call(unwrapped(modules[0]), args, {}, self._place(frame)), frame)
 
-    def _may_skip(self, arguments: list[Any]) -> bool:
-        """Whether a call of something missing can have no part in the model or its input."""
+    def _may_skip(self, arguments: list[Any], risk: str | None) -> bool:
+        """Whether a call of something missing can have no part in the model's input or its run."""
         frame = sys._getframe(1)
-        if (
-            self._over.is_set()
-            or self.ending
-            or any(_module_of(one) is not None for one in _callers(frame))
-        ):
+        if self._over.is_set() or any(_module_of(one) is not None for one in _callers(frame)):
             return False
         self._on_handing_over(arguments, frame)
-        return next(tensors_in(arguments), None) is None
+        if next(tensors_in(arguments), None) is not None:
+            return False
+        if risk:
+            self.skipped.append((risk, self._place(frame), arguments))
+        return True
 
     def _stop(self, frame: FrameType, cause: str, call: Call | None = None) -> NoReturn:
         if not self._over.is_set() and not self.ending:
@@ -225,6 +258,17 @@ class ScriptRun:
                             compile(ast.Module([statement], []), file, "exec", flags),
                             self.variables,
                         )
+                        self._ran_late.append(statement)
+
+    def left_out(self) -> list[ast.stmt]:
+        """The statements that did not run, or not to their end."""
+        return [
+            statement
+            for index, cell in enumerate(self.source.cells)
+            for statement in cell.tree.body
+            if (index, statement.end_lineno) >= self._reached and statement not in self._ran_late
+            if self.stops_at_call or not is_main_block(statement)
+        ]
 
     def _defines(self, statement: ast.stmt, settled: set[str]) -> bool:
         """Whether it has no side effect, and means the same whatever was left out before it."""
@@ -283,5 +327,5 @@ def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
     names, more, keywords, values = inspect.getargvalues(frame)
     args, kwargs = values[more] if more else (), dict(values[keywords]) if keywords else {}
     count = frame.f_code.co_argcount
-    kwargs |= {name: values[name] for name in names[count:]}
-    return (*(values[name] for name in names[1:count]), *args), kwargs
+    kwargs |= {name: values.get(name) for name in names[count:]}
+    return (*map(values.get, names[1:count]), *args), kwargs

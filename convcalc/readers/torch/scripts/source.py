@@ -52,26 +52,34 @@ class Source(NamedTuple):
 
     def only_a_program_assigns(self, name: str) -> bool:
         """Whether only a function, or `if __name__ == "__main__"`, gives it a value."""
-        binders = [s for cell in self.cells for s in cell.tree.body if name in _bound_by(s)]
+        binders = [s for cell in self.cells for s in cell.tree.body if name in bound_by(s)]
         return bool(binders) and all(
-            (isinstance(one, ast.FunctionDef) and one.name != name)
-            or (isinstance(one, ast.If) and "__name__" in ast.unparse(one.test))
+            (isinstance(one, ast.FunctionDef) and one.name != name) or is_main_block(one)
             for one in binders
         )
 
     def assigned_once(self) -> set[str]:
-        counts = Counter(name for cell in self.cells for name in _bound_by(cell.tree))
+        counts = Counter(name for cell in self.cells for name in bound_by(cell.tree))
         return {name for name, count in counts.items() if count == 1}
 
+    def file_of(self, code: ast.AST) -> str:
+        return next(cell.file for cell in self.cells if code in ast.walk(cell.tree))
 
-def _bound_by(code: ast.AST) -> Iterator[str]:
-    for node in ast.walk(code):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            yield node.id
-        elif isinstance(node, ast.alias):
-            yield node.asname or node.name
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name
+
+def is_main_block(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)
+
+
+def name_bound(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        return node.id
+    if isinstance(node, ast.alias):
+        return node.asname or node.name
+    return node.name if isinstance(node, ast.FunctionDef | ast.ClassDef) else None
+
+
+def bound_by(code: ast.AST) -> Iterator[str]:
+    return filter(None, map(name_bound, ast.walk(code)))
 
 
 def read_source(path: str) -> Source:
