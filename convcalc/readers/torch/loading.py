@@ -151,11 +151,17 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
             if run.ending:
                 raise _ended_early(run, run.ending) from None
             raise
+        except SpecError as error:
+            if run.ending and not attribute and not arguments and error.fix:
+                problem = _ended_early(run, run.ending).problem
+                fix = f"name its class, as in --model {shlex.quote(f'{path}:{name}')}; {error.fix}"
+                raise SpecError(problem, run.ending.place, fix) from None
+            raise
     if doubt := doubt_about(run, name, module):
-        fix, kind = "make the script run that far, or take this line out", type(module).__name__
+        fix, kind = doubt.fix, type(module).__name__
         if isinstance(found, nn.Module) or not attribute:
             named = shlex.quote(f"{path}:{kind if kind in vars(script) else 'CLASS'}")
-            fix += f"; for the model as its class builds it, use --model {named}"
+            fix += f"; or, for the model as its class builds it, use --model {named}"
         raise SpecError(doubt.problem, doubt.place, fix)
     return Model(
         module, name.rpartition(".")[2], _example(run, name, module), _notes(run, name, module)

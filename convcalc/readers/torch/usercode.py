@@ -49,7 +49,7 @@ def place_of_call(entry: FrameType, folder: str) -> Place | None:
 
 def place_of_frame(frame: FrameType) -> Place | None:
     """The user's line that the frame runs, or that led to it."""
-    return _innermost(traceback.walk_stack(frame))
+    return innermost(traceback.walk_stack(frame))
 
 
 def note_building(module: object, constructor: FrameType) -> None:
@@ -66,10 +66,10 @@ def place_of_building(module: object) -> Place | None:
 def place_of_error(error: BaseException) -> Place | None:
     if isinstance(error, SyntaxError) and error.filename:
         return Place(shortened(error.filename), error.lineno or 0)
-    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _innermost(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
+def innermost(frames: Iterable[tuple[FrameType, int]]) -> Place | None:
     own = ((frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame))
     return next((Place(shortened(file), line) for file, line in own), None)
 

@@ -67,6 +67,7 @@ def notes(report):
         f"from absent.torchinfo import summary\nm = Net()\nsummary(m, (2, 9))\nm({X})",
         f"from absent.sub import *\nfrom absent import count\ncount(Net(), inputs=({X},))",
         f"import absent\nclass Data(absent.Set): pass\n@absent.timed()\ndef f(): Net()({X})\nf()",
+        f"from tqdm.absent import tqdm\nfor x in tqdm([{X}], desc='a'): Net()(x)",
         f"import signal\nsignal.signal(signal.SIGTERM, print)\nNet()({X})",
         f"%matplotlib inline\n!pip install absent\nNet()({X})",
         f"import threading\nt = threading.Thread(target=Net(), args=[{X}])\nt.start()\nt.join()",
@@ -286,6 +287,10 @@ def test_a_class_takes_arguments(script):
             ["open('data.csv')\nparts = []\nparts += [nn.ReLU()]\nnet = nn.Sequential(*parts)"],
             "csv",
         ),
+        (
+            ["np.load('data.npy')", NET.replace("width=4", "width")],
+            "(?s)script.py:1: .*data.npy.*script.py:Net.*--arg width",
+        ),
         (["1 +"], "script.py:1: .*SyntaxError"),
     ],
 )
@@ -437,7 +442,7 @@ def test_a_method_that_calls_the_layers_is_the_call(script, call, pad):
 
 
 def test_a_training_method_that_calls_parts_is_refused(script):
-    rest = "net.fit([torch.zeros(2, 9)])"
+    rest = "net.fit([torch.zeros(2, 9)])\nnet.head.bias.sum().backward()\nnet.eval()"
     with pytest.raises(SpecError, match=r"(?s)net.fit calls parts.*script.py:net.conv"):
         script(NET, PAIR, rest)
     assert analyze(script(NET, PAIR, rest, name="script.py:net"), (5, 2, 9)).output == OUTPUT

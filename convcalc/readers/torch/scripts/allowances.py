@@ -61,14 +61,16 @@ class Missing:
         if not self._may_skip([*args, *kwargs.values()], risk):
             self._needed()
         is_decorator = len(args) == 1 and (inspect.isclass(args[0]) or inspect.isfunction(args[0]))
-        return args[0] if is_decorator else self
+        is_progress_bar = len(args) == 1 and "import tqdm" in self._problem
+        return args[0] if is_decorator or is_progress_bar else self
 
     def __mro_entries__(self, bases: Any) -> tuple[type]:
         """A class can extend it, but cannot then be built."""
         return (type("Missing", (), {"__init__": self._needed}),)
 
     def _needed(self, *_: Any, **__: Any) -> NoReturn:
-        raise SpecError(self._problem)
+        fix = "supply it, or name a model that does not need it, as in --model FILE:NAME"
+        raise SpecError(self._problem, fix=fix)
 
     __bool__ = __iter__ = __len__ = __index__ = __float__ = __eq__ = __enter__ = __exit__ = _needed
 

@@ -40,6 +40,7 @@ _DEPTH = 4  # to which an argument is searched for the model
 class Doubt(NamedTuple):
     problem: str
     place: Place | None
+    fix: str
 
 
 def doubt_about(run: ScriptRun, name: str, module: nn.Module) -> Doubt | None:
@@ -59,9 +60,12 @@ def doubt_about(run: ScriptRun, name: str, module: nn.Module) -> Doubt | None:
     watched = {id(one) for one in parts if _can_change(one)}
     for problem, place, arguments in run.skipped:
         if any(id(one) in watched for one in _reached_from(arguments)):
-            return Doubt(f"{problem}, and this call of it may change {name}", place)
+            fix = "install it, or take this call out"
+            return Doubt(f"{problem}, and this call of it may change {name}", place, fix)
     if run.ending is None or id(module) in run.calls:
         return None
+    if not run.ending.error and any(id(part) in run.calls for part in module.modules()):
+        return None  # it is as its training finds it
     early = f"the script ends early, at {run.ending.place} ({run.ending.cause})"
     left_out = run.left_out()
     reachable = _with_what_they_read({n for one in left_out for n in _names_in(one)}, statements)
@@ -74,8 +78,9 @@ def doubt_about(run: ScriptRun, name: str, module: nn.Module) -> Doubt | None:
         if not (is_function and getattr(code, "name", None) in needed):
             lines += _uses(code, scope, watched, unseen)
         if lines:
-            place = Place(usercode.shortened(run.source.file_of(code)), min(lines))
-            return Doubt(f"{early}, and this line may change {name}", place)
+            place = Place(usercode.shortened(run.source.file_of(code)), max(lines))
+            fix = "let the script reach its call of the model"
+            return Doubt(f"{early}, and this line may change {name}", place, fix)
     return None
 
 

@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cached_property, reduce, wraps
+from functools import cache, reduce, wraps
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -128,16 +128,18 @@ class KeptFiles:
         return path
 
     def divert(self, path: Path, with_content: bool) -> None:
-        stand_in = Path(tempfile.mkdtemp(dir=self._scratch.name), path.name)
+        stand_in = Path(tempfile.mkdtemp(dir=_scratch().name), path.name)
         if with_content and path.is_dir():
             shutil.copytree(path, stand_in, copy_function=_copy)
         elif with_content:
             _copy(path, stand_in)
         self.stand_ins[path] = stand_in
 
-    @cached_property
-    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="convcalc-")
+
+@cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    """It is removed as the process ends."""
+    return tempfile.TemporaryDirectory(prefix="convcalc-")
 
 
 def kept_during(function: Callable[..., Any]) -> Callable[..., Any]:

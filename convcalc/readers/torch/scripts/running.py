@@ -123,8 +123,11 @@ class ScriptRun:
                 self._note_failure(error)
 
     def _note_failure(self, error: BaseException) -> None:
-        self.ending = Ending(usercode.described(error), usercode.place_of_error(error), error)
         frames = list(traceback.walk_tb(error.__traceback__))
+        own = [one for one in reversed(frames) if one[0].f_globals is self.variables]
+        is_own_line = own and not (failed_in_call(error) or isinstance(error, SyntaxError))
+        place = usercode.innermost(own) if is_own_line else usercode.place_of_error(error)
+        self.ending = Ending(usercode.described(error), place, error)
         self._note_position(frames)
         called = (_module_of(frame) for frame, _ in frames if frame.f_code.co_name in _CALLS)
         self.call = self.calls.get(id(next(called, None)))
@@ -180,7 +183,7 @@ class ScriptRun:
         ]
         if not methods or not has_weights(call.module):
             return call
-        for outer in reversed(methods):
+        for outer in methods[::-1]:
             takes_tensors = next(tensors_in([outer.args, outer.kwargs]), None) is not None
             if takes_tensors and not _TRAINS.fullmatch(outer.method):
                 return outer
