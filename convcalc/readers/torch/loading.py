@@ -152,7 +152,7 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
                 raise _ended_early(run, run.ending) from None
             raise
         except SpecError as error:
-            if run.ending and not attribute and not arguments and error.fix:
+            if run.ending and not attribute and not arguments and "--arg" in (error.fix or ""):
                 problem = _ended_early(run, run.ending).problem
                 fix = f"name its class, as in --model {shlex.quote(f'{path}:{name}')}; {error.fix}"
                 raise SpecError(problem, run.ending.place, fix) from None

@@ -67,7 +67,7 @@ def notes(report):
         f"from absent.torchinfo import summary\nm = Net()\nsummary(m, (2, 9))\nm({X})",
         f"from absent.sub import *\nfrom absent import count\ncount(Net(), inputs=({X},))",
         f"import absent\nclass Data(absent.Set): pass\n@absent.timed()\ndef f(): Net()({X})\nf()",
-        f"from tqdm.absent import tqdm\nfor x in tqdm([{X}], desc='a'): Net()(x)",
+        f"from tqdm.absent import tqdm\nfor _ in tqdm(range(2), desc='a'): Net()({X})",
         f"import signal\nsignal.signal(signal.SIGTERM, print)\nNet()({X})",
         f"%matplotlib inline\n!pip install absent\nNet()({X})",
         f"import threading\nt = threading.Thread(target=Net(), args=[{X}])\nt.start()\nt.join()",
