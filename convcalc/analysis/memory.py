@@ -47,8 +47,8 @@ class _Pass:
         self.held: dict[TensorId, Held] = {}
         self.readers: dict[object, int] = {}  # by storage: its tensors that are still to be read
         self.alive = 0
-        self.kept: set[object] = set()
-        self.uses: dict[Hashable, tuple[Use, Operand]] = {}  # most layers repeat
+        self.kept: set[object] = set()  # the storages that autograd keeps already
+        self.uses: dict[Hashable, tuple[Use, Operand]] = {}  # a cache, since most layers repeat
 
     def layers(self) -> list[LayerMemory]:
         ids = _looked_up(self.graph)
@@ -109,7 +109,8 @@ class _Pass:
             widest = max(read, key=lambda one: (one.floats, one.itemsize))
             output = output._replace(itemsize=widest.itemsize, floats=widest.floats)
         unlisted = {name: getattr(one, "operand", one) for name, one in seen.unlisted.items()}
-        train = self.graph.train if seen.train is None else seen.train
+        # A call may name its own mode, as F.dropout(x) does, whatever the model's is.
+        train = unlisted.get("training", unlisted.get("train", self.graph.train))
         run = Run(fitted.args, train, inputs, output, routes, own, unlisted, seen.returns_more)
         use = fitted.layer.memory(run) if fitted.layer.memory else _UNKNOWN
         if use.dtype and not (seen.dtype or seen.output):

@@ -83,7 +83,7 @@ class Diff(Displayed):
     def _compared(self, old: Row | None, new: Row | None, key: str, of: str = "") -> Compared:
         before, after = figure_of(old, key), figure_of(new, key)
         if key == "global_from" and before.entries and after.entries:
-            # It is a layer's name, which may have shifted or passed to another layer.
+            # It names a layer, and an insertion may have renamed that, or given its name away.
             (first,), (second,) = before.entries, after.entries
             if first.value and second.value:
                 if self._pairing.are_one(self.old[first.value], self.new[second.value]):

@@ -93,9 +93,21 @@ def _have_one_size(old: Row, new: Row) -> bool:
     return shapes(old) == shapes(new)
 
 
+def _has_fixed_values(row: Row) -> bool:
+    """Whether its checksum stands for values that training leaves alone."""
+    node = _node(row)
+    # A constant with no mask is a single number, or was made from weights or from noise.
+    return node.checksum is not None and bool(node.sources or node.mask)
+
+
 def has_unknown_settings(old: Row, new: Row) -> bool:
-    """Whether they are an operation with no rule, whose arguments cannot be compared."""
-    return _has_no_rule(new) and not (old.network.graph.captured and new.network.graph.captured)
+    """Whether they may differ in something that cannot be compared."""
+    if _are_read_alike(old, new):
+        return _has_no_rule(new) and not new.network.graph.captured
+    return any(
+        _has_no_rule(row) or _has_fixed_values(row) or _recorded_settings(row).get(BESIDE)
+        for row in (old, new)
+    )
 
 
 def _written_changes(old: Row, new: Row) -> list[str]:
@@ -127,11 +139,10 @@ def _values_differ(old: Row, new: Row) -> bool:
     """Whether they take other indices, or are fixed constants with other values."""
     if not _have_one_size(old, new):
         return False  # indices and masks follow the size
-    first, second = _node(old), _node(new)
-    # A constant that has no mask was made from weights or from noise.
-    fixed = all(one.checksum is not None and (one.sources or one.mask) for one in (first, second))
+    if _has_fixed_values(old) and _has_fixed_values(new):
+        return _node(old).checksum != _node(new).checksum
     takes = any(isinstance(step, Along) and isinstance(step.map, Take) for step in _steps(old))
-    return (fixed and first.checksum != second.checksum) or (takes and _reads(old) != _reads(new))
+    return takes and _reads(old) != _reads(new)
 
 
 def _changed_settings(old: Row, new: Row) -> list[str]:

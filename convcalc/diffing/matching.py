@@ -20,13 +20,16 @@ class Traits(NamedTuple):
     type: str
     settings: Hashable
     written: Hashable  # its settings without those that it takes from its input
-    readers: int
+    readers: int  # how many layers read it
     output: Hashable
-    learns: bool
+    learns: bool  # it has weights
 
 
 def _worth(old: Traits, new: Traits) -> int:
-    """The rows saved by taking two layers for one. Hints decide between equal savings."""
+    """How much shorter the diff gets if the two are paired: by two rows if they are equal.
+
+    Likeness in name, readers and shape decides between pairings that save equally many.
+    """
     if old.type == new.type:
         saved = 2 * _ROW if old.written == new.written or old.settings == new.settings else _ROW
     elif old.name == new.name and not old.name.rpartition(".")[2].isdigit():

@@ -41,8 +41,7 @@ class Footprint(NamedTuple):
     also_kept: Sequence[Held] = ()  # what its row does not read: computed weights, and indices
     unlisted: Mapping[str, Any] = {}  # for `Run.unlisted`, with a Held for each tensor
     beside: Sequence[str] = ()  # the operations next to it that have no row, such as a cast
-    returns_more: bool = False
-    train: bool | None = None  # the mode that the call itself names, whatever the model's is
+    returns_more: bool = False  # the call has further results, such as indices
     holds_more: bool = False  # in inference torch may run a fused kernel in its place
     keeps_more: bool = False  # work on weights alone came before it, and may keep tensors too
     autograd: bool | None = True  # False under no_grad; None where the model decides what to keep
@@ -86,4 +85,5 @@ def joined(
         return main
     after = first.moment.before + main.moment.after - main.moment.before
     moment = first.moment._replace(after=after)
-    return main._replace(moment=moment, inputs=first.inputs, output=last.output)
+    beside = list(dict.fromkeys([*first.beside, *main.beside, *last.beside]))
+    return main._replace(moment=moment, inputs=first.inputs, output=last.output, beside=beside)

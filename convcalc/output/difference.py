@@ -128,7 +128,7 @@ def _closing_lines(diff: Diff) -> Iterator[str]:
     for why, alike in groupby(sorted(diff.undecided, key=reason), key=reason):
         yield f"Not compared, as each side {why}: {in_words(map(named, alike))}."
     if diff.undecided_layers:
-        yield f"Not compared, as their settings are not known: {in_words(diff.undecided_layers)}."
+        yield f"Not compared, as some settings are unknown: {in_words(diff.undecided_layers)}."
     if diff.misfits:
         yield "Nothing was compared."
     elif not diff.differs:

@@ -82,13 +82,11 @@ class Scale:
         self.sides = {axis: Sizes.span() for axis in grown}  # the sizes that may work
         self.main = max(grown, key=self.shape.__getitem__, default=-1)
         self.sets_the_size = self.name != BATCH and len(grown) == len(self.letters)
-        self.tied = any(self._following(index) for index in self._others())
-
-    def _others(self) -> list[int]:
-        return [index for index in range(len(self.layouts)) if index != self.first.wrt]
+        others = (index for index in range(len(self.layouts)) if index != graph.wrt)
+        self.tied = any(map(self._following, others))  # other inputs grow with the main one
 
     def _following(self, index: int) -> dict[int, int]:
-        """The axes of an input that grow, each with the axis of the main input that it equals."""
+        """For each axis of that input that grows, the axis of the main input that it follows."""
         shape, layout = self.first.inputs[index].shape or (), self.layouts[index]
         if index == self.first.wrt:
             return {axis: axis for axis in self.sides}
@@ -97,7 +95,7 @@ class Scale:
             own = [axis for axis, size in enumerate(shape) if holds_batch(size)]
             own = own or [max(layout.find("N"), 0)] * bool(shape)
             return {axis: self.main for axis in own if sizes[axis] == self.start}
-        # Nothing may show the layout of a mask, but it is as long as its sequence.
+        # A mask's layout may be unknown, so its axes are recognised by their sizes.
         axes = [axis for axis, x in enumerate(layout) if x not in "NC"] or range(1, len(shape))
         equal = {self.shape[axis]: axis for axis in self.sides}
         return {axis: equal[sizes[axis]] for axis in axes if sizes[axis] in equal}
@@ -156,7 +154,7 @@ def _meets(report: Report, limit: Expectation) -> bool:
 class Point(NamedTuple):
     value: int
     report: Report
-    load: float  # the largest share of a limit that it takes
+    load: float  # its cost divided by the limit; of several, the highest
     within: bool
 
 
@@ -166,7 +164,7 @@ class Search:
     ) -> None:
         self.scale, self.limits, self.solve_sizes = scale, limits, solve_sizes
         self.points: list[Point] = []
-        self.misfits: set[int] = set()
+        self.misfits: set[int] = set()  # the values at which the network does not fit
         self.proven = False  # whether the solver has said which sizes work
         self.wasted = 0  # the layers of all the misfits
 

@@ -176,6 +176,14 @@ def test_nor_do_their_exports(cli, tmp_path, name):
     assert cli("diff", old, new, "--exit-code").returncode == (2 if name == "no rule" else 1)
 
 
+def test_a_model_and_an_export_with_another_mask_are_not_called_equal(tmp_path):
+    x, mask = torch.ones(1, 2, 8, 8), torch.ones(8, 8).tril()
+    model, other = Applying(lambda x: x * mask), Applying(lambda x: x * mask.T)
+    assert not torch.equal(model(x), other(x))
+    result = convcalc.diff(model, export(other, x, tmp_path / "net.onnx"), input=x.shape)
+    assert result.differs or result.undecided_layers
+
+
 class Scaled(nn.Linear):
     def __init__(self, factor, *more):
         super().__init__(8, 8)

@@ -25,10 +25,10 @@ from convcalc.readers.torch.tensors import Tracker, tensors_in
 _ATTENTION_OPERANDS = ("key", "value", "attn_mask")
 # Their rows hold a fixed index as numbers. These are the operands that autograd keeps.
 _KEPT = {"gather": slice(None), "index": slice(1, None), "index_select": slice(1, None)}
-# Torch allocates their result at the size of their input, and keeps that room if it needs less.
 _LOSSES = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+# Torch allocates their result at the size of their input, and keeps that room if it needs less.
 _ALLOCATED_AS_INPUT = ("im2col", "col2im", *_LOSSES)
-# Operations that read no input have no row, and so no rule. These keep at most a few indices.
+# Work on weights alone has no row, so what it keeps is unknown. These keep a few indices at most.
 _KEEPING_NO_VALUES = (*COPIES, "embedding", "index", "cat", "stack", "repeat", "_weight_norm")
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 
@@ -65,11 +65,12 @@ class Ledger:
         self._earlier = 0  # the most bytes that were alive
         self._from_weights = 0  # the bytes that they computed from weights
         # Of gradients:
-        self._no_grad = 0  # how many such blocks the model is in
-        self._in_inference = torch.is_inference_mode_enabled()  # as our caller is
+        self._no_grad = 0  # how many no_grad blocks the model is in
+        self._in_inference = torch.is_inference_mode_enabled()  # before the model ran
         self._switched = False  # it turned gradients on or off in some other way
-        self._depth = self._operations = 0
+        self._operations = 0  # how many have begun
         # Of the operation that is running:
+        self._depth = 0  # one operation may be recorded by its parts
         self._read: dict[TensorId, Held] = {}
         self._given: dict[TensorId, Tensor] = {}
         self._weights: dict[int, Sequence[Tensor]] = {}
@@ -126,7 +127,7 @@ class Ledger:
             self._given.clear()
 
     def settle(self) -> None:
-        """For the entries that no operation gave, such as a view that is taken again."""
+        """Gives footprints to the rows that no operation added, such as a view read again."""
         if self._done < len(self.log.entries):
             self._stamp(Footprint(moment=Moment(self.alive, self.alive, 0), single=True))
 
@@ -182,13 +183,13 @@ class Ledger:
             unlisted=unlisted,
             beside=self._rowless,
             returns_more=results > 1,
-            train=getattr(named, "training", getattr(named, "train", None)),
             holds_more=may_fuse and not fused,
             keeps_more=self._from_weights * NEGLIGIBLE > self.alive,
             autograd=autograd,
         )
 
     def _stamp(self, common: Footprint) -> None:
+        """Gives each new row `common`, with its own inputs, output and weights."""
         entries = self.log.entries
         for index in range(self._done, len(entries)):
             given = self._given.get(TensorId(index))
