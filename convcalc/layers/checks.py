@@ -6,7 +6,7 @@ from convcalc.errors import NeedsBatch
 from convcalc.indexing.maps import Window
 from convcalc.layers.causes import Cause, Channels, Indivisible, LongKernel, Wants
 from convcalc.layers.declare import Args, Call
-from convcalc.layers.kinds import Misfit
+from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.shapes import N, shape_text, with_axis
 
 
@@ -52,6 +52,13 @@ def fitting(window: Window, axis: int, call: Call) -> Window:
         LongKernel(),
         longer(call, axis, lacking) if own_axis else None,
     )
+
+
+def no_overflow(bits: int, **arguments: int) -> None:
+    """From 2**bits on, torch fails or gives a wrong size, depending on the kernel that it picks."""
+    for name, value in arguments.items():
+        if value >= 2**bits:
+            raise Quirk(f"{name} must be below 2**{bits}, or it overflows in torch")
 
 
 def divides(

@@ -72,6 +72,7 @@ def _pads(call: Call, args: Args, axes: range, index: int) -> tuple[int, int]:
     if not isinstance(args.padding, str):
         if args.padding[index] < 0 and args.padding_mode == "zeros":
             raise Misfit("padding must not be negative", {"padding": REMOVED})
+        checks.no_overflow(61, padding=args.padding[index])
         return args.padding[index], args.padding[index]
     stride, total = args.stride[index], args.dilation[index] * (args.kernel_size[index] - 1)
     time_axis = call.time_axis if call.time_axis in axes else axes[0]
@@ -113,6 +114,9 @@ def _conv(call: Call, args: Args) -> Fit:
         window = Window(
             size, args.kernel_size[index], args.stride[index], args.dilation[index], left, right
         )
+        # torch keeps the remainder of padded length / stride in 32 bits.
+        if window.stride >= 2**31 and size + left + right >= 2**31:
+            checks.no_overflow(31, stride=window.stride)
         steps.append(Along(axis, checks.fitting(window, axis, call)))
         sizes.append(window.size_out)
     shape = (*call.shape[: axes[0] - 1], args.out_channels, *sizes)
@@ -169,6 +173,7 @@ def _conv_transpose(call: Call, args: Args) -> Fit:
         extras = [2 * pad - overlap for pad, overlap in zip(pads, overlaps, strict=True)]
     settings = args.kernel_size, args.stride, args.dilation, pads, extras
     for axis, kernel, stride, dilation, padding, extra in zip(axes, *settings, strict=True):
+        checks.no_overflow(31, stride=stride, dilation=dilation, padding=padding)
         if extra >= max(stride, dilation):
             steps_up = zip(args.output_padding, args.stride, strict=True)
             raise Misfit(

@@ -131,6 +131,11 @@ def test_a_rejection_is_put_to_torch(shape, layer, verdict):
         ("2,9,5", "LazyInstanceNorm2d()", False, True),
         ("1,1,6", "LPPool1d(2, (3,))", False, True),
         ("1,1,6,6", "MaxPool2d(2, 2**31)", False, True),
+        ("1,1,6", "conv:k1,p4611686018427387800,s9223372036854775807", False, True),
+        ("1,2,1,1", "Conv2d(2, 2, 1, stride=4025277750, padding=1341759250)", False, True),
+        ("1,1,6", "Conv1d(1, 1, 3, dilation=2**62, padding=2**62)", False, True),
+        ("1,1,1,1", "ConvTranspose2d(1, 1, 1, stride=2**31)", False, True),
+        ("1,1,3,3", "ConvTranspose2d(1, 1, 1, dilation=2**31)", False, True),
         ("2,3,5,5,5,5", "center_crop(3)", False, False),
     ],
 )
