@@ -209,7 +209,7 @@ def _dtype_after(
         return None
     if floats:
         return floats[0] if len(set(floats)) == 1 else None
-    picks = "P" in fit.roles and layer.other_dtypes  # a pool or a resize
+    picks = "P" in fit.roles and _other_dtypes(layer, fit)  # a pool or a resize
     if len(set(known)) == 1 and (layer.view or layer.function == "copy" or picks):
         return known[0]
     return _SOME_INTEGER if layer.keeps_integers else None
@@ -224,9 +224,13 @@ def _needed_instead(
     if is_float:
         differs = layer.strict_dtype and dtype != graph.dtype
         return (f"{graph.dtype} like its weights", graph.dtype) if graph.dtype and differs else None
-    others = () if fit.weights else layer.other_dtypes
+    others = () if fit.weights else _other_dtypes(layer, fit)
     taken = others is None or dtype in others or (others and dtype == _SOME_INTEGER)
     return None if taken else ("floats", graph.dtype or "float")
+
+
+def _other_dtypes(layer: LayerType, fit: Fit) -> tuple[str, ...] | None:
+    return layer.other_dtypes if fit.other_dtypes is None else fit.other_dtypes
 
 
 def _origins(inputs: Sequence[Tensor], fit: Fit, of: int) -> Origins:

@@ -74,6 +74,7 @@ class Fit(NamedTuple):
     leak_cause: str = ""  # why it reads ahead, should the axis that it reads whole be time
     leaks_in_training: bool = False  # in train mode it would read all its positions at once
     function: Function | None = None  # where the arguments decide it, in place of the type's
+    other_dtypes: tuple[str, ...] | None = None  # likewise
 
 
 class Call:

@@ -10,7 +10,16 @@ from convcalc.indexing.maps import Border, IndexMap, Window
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds, memory
 from convcalc.layers.causes import REMOVED, Wants
-from convcalc.layers.declare import Args, Backend, Call, Fit, LayerType, Param, in_ranks
+from convcalc.layers.declare import (
+    INTEGER_DTYPES,
+    Args,
+    Backend,
+    Call,
+    Fit,
+    LayerType,
+    Param,
+    in_ranks,
+)
 from convcalc.layers.kinds import Misfit, Quirk
 from convcalc.layers.memory import Run, Use
 from convcalc.shapes import Shape, shape_text, with_axis
@@ -41,7 +50,7 @@ def padding_map(
     return Border(size, left, right, mode)
 
 
-def padded(call: Call, amounts: Sequence[int], mode: str, roles: str = "") -> Fit:
+def padded(call: Call, amounts: Sequence[int], mode: str) -> Fit:
     """`amounts` are pairs that start at the last axis, as in torch."""
     shape, steps = call.shape, []
     if len(amounts) % 2 or len(amounts) > 2 * len(shape):
@@ -55,13 +64,15 @@ def padded(call: Call, amounts: Sequence[int], mode: str, roles: str = "") -> Fi
             border = padding_map(call.size(axis), left, right, mode, axis, call.shape)
             steps.append(Along(axis, border))
             shape = with_axis(shape, axis, steps[-1].map.size_out)
+    roles = ""
     if mode != "constant":
         rank = len(amounts) // 2
         if not 1 <= rank <= 3:
             raise Misfit(f"{mode} padding takes 1 to 3 axes, not {rank}")
         call.spatial(rank)
         roles = call.channels_first(rank)
-    return Fit(shape, (steps[::-1],), roles=roles)
+    others = INTEGER_DTYPES if mode in ("reflect", "replicate") else None
+    return Fit(shape, (steps[::-1],), roles=roles, other_dtypes=others)
 
 
 def _pad_module(mode: str, call: Call, args: Args) -> Fit:

@@ -157,6 +157,7 @@ _TYPES = [
         _fold,
         rank=2,
         memory=allocated_as_input,
+        other_dtypes=("bool",),
     ),
     LayerType(
         "ChannelShuffle",

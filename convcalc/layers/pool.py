@@ -53,8 +53,7 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
     for axis, kernel, stride, dilation, pad in zip(axes, *settings, strict=True):
         if stride is None:
             raise Misfit("stride takes None only in place of all its values")
-        if max(kernel, stride, dilation) >= 2**31:
-            raise Quirk("torch's pools hold their kernel, stride and dilation in 32 bits")
+        checks.no_overflow(31, kernel_size=kernel, stride=stride, dilation=dilation)
         if pad > kernel // 2:
             raise Misfit(
                 f"padding {pad} is more than half the kernel, {kernel}",
@@ -75,18 +74,25 @@ def _pool(call: Call, args: Args, whole_kernel: bool = False) -> Fit:
     return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
 
 
+def _max_pool(call: Call, args: Args) -> Fit:
+    """In 1-D, torch takes integers only if it is asked for the indices too."""
+    floats_only = call.layer.rank == 1 and not getattr(args, "return_indices", False)
+    return _pool(call, args)._replace(other_dtypes=() if floats_only else INTEGER_DTYPES)
+
+
 def _average_pool(call: Call, args: Args) -> Fit:
     return _pool(call, args, whole_kernel=call.layer.rank == 3)
 
 
 def _power_pool(call: Call, args: Args) -> Fit:
-    listed = isinstance(call.given.get("kernel_size"), tuple | list)
-    if listed and call.layer.rank == 1 and not isinf(args.norm_type):
+    if isinf(args.norm_type):
+        return _max_pool(call, args)
+    if call.layer.rank == 1 and isinstance(call.given.get("kernel_size"), tuple | list):
         raise Misfit(
             "LPPool1d takes kernel_size as a number, not a list",
             {"kernel_size": args.kernel_size[0]},
         )
-    return _pool(call, args, whole_kernel=call.layer.rank == 3 and not isinf(args.norm_type))
+    return _average_pool(call, args)
 
 
 def area_map(size_in: int, size_out: int) -> IndexMap:
@@ -222,10 +228,9 @@ TYPES = [
         "MaxPool",
         "Max pooling. The stride defaults to the kernel.",
         (_KERNEL, _STRIDE, PADDING_OR_TF_SAME, DILATION, _INDICES, _CEIL),
-        _pool,
+        _max_pool,
         torch_form=_values_in_torch,
         memory=_max_memory,
-        other_dtypes=INTEGER_DTYPES,
     ),
     *in_ranks(
         "MaxUnpool",

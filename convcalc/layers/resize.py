@@ -18,7 +18,7 @@ from convcalc.layers.memory import Run, Use
 from convcalc.layers.pool import area_map
 from convcalc.shapes import shape_text
 
-_BYTES = ("uint8",)
+_MODES_FOR_UINT8 = ("nearest", "nearest-exact", "bilinear", "bicubic")
 _LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
 _RANK_OF_MODE = {"bicubic": 2} | {mode: rank for rank, mode in _LINEAR.items()}
 _SCALE = Kind("a number ≥ 0", lambda v: kinds.is_number(v) and isfinite(v) and v >= 0)
@@ -77,7 +77,8 @@ def _resized(
         Along(axis, _map(call.size(axis), size, mode, align, scale, recompute, rank))
         for axis, (size, scale) in enumerate(zip(sizes, scales, strict=True), start=2)
     ]
-    return Fit((*call.shape[:2], *sizes), (steps, *unread), roles=call.channels_first())
+    shape, others = (*call.shape[:2], *sizes), ("uint8",) if mode in _MODES_FOR_UINT8 else ()
+    return Fit(shape, (steps, *unread), roles=call.channels_first(), other_dtypes=others)
 
 
 def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
@@ -137,15 +138,8 @@ def _memory(run: Run) -> Use:
 
 def _upsampling(name: str, summary: str, **fixed: Any) -> LayerType:
     rule = partial(_upsample, **fixed)
-    return LayerType(
-        name,
-        summary,
-        (_SIZE, _SCALE_FACTOR),
-        rule,
-        bare=("scale_factor",),
-        other_dtypes=_BYTES,
-        memory=_memory,
-    )
+    params = (_SIZE, _SCALE_FACTOR)
+    return LayerType(name, summary, params, rule, bare=("scale_factor",), memory=_memory)
 
 
 UPSAMPLE = LayerType(
@@ -162,7 +156,6 @@ UPSAMPLE = LayerType(
     aliases=("interpolate", "resize"),
     bare=("scale_factor",),
     memory=_memory,
-    other_dtypes=_BYTES,
 )
 
 TYPES = [

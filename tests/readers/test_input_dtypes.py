@@ -1,5 +1,7 @@
 """The dtype that a spec gives an input is held against its layers, as torch does."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,29 @@ def test_a_dtype_is_refused_where_torch_rejects_it(layers, dtype):
     x = torch.zeros(SHAPE, dtype=getattr(torch, dtype))
     real = succeeds(lambda: NETWORKS[layers](x), (RuntimeError, ValueError))
     assert succeeds(lambda: convcalc.analyze([layers], x), convcalc.SpecError) == real
+
+
+def by_rank_and_arguments():
+    for rank, linear in enumerate(["linear", "bilinear", "trilinear"], 1):
+        for module in (
+            f"MaxPool{rank}d(2)",
+            f"MaxPool{rank}d(2, return_indices=True)",
+            f"AvgPool{rank}d(2)",
+            f"LPPool{rank}d(2, 2)",
+            f"LPPool{rank}d(float('inf'), 2)",
+            *(f"{mode}Pad{rank}d(1)" for mode in ("Zero", "Reflection", "Replication", "Circular")),
+            *(f"Upsample(8, mode={mode!r})" for mode in ("nearest", "area", linear)),
+        ):
+            yield module, rank
+    yield from [("Upsample(8, mode='bicubic')", 2), ("Unfold(2)", 2), ("Fold(3, 2)", 1)]
+
+
+@pytest.mark.parametrize(("module", "rank"), list(by_rank_and_arguments()))
+def test_the_rank_and_the_arguments_decide_which_integers_pass(module, rank):
+    for dtype in INTEGERS:
+        x = torch.ones((1, 4, *[4] * rank), dtype=getattr(torch, dtype))
+        real = succeeds(partial(eval(f"nn.{module}"), x), RuntimeError)
+        assert succeeds(partial(convcalc.analyze, [module], x), convcalc.SpecError) == real, dtype
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])
