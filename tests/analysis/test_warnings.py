@@ -3,6 +3,8 @@
 import json
 import os
 import random
+import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -123,6 +125,38 @@ def measured_reads(layers, length):
     return y[:, 0].T > 0
 
 
+def unread_in(reads):
+    """How many inputs go unread at the start, the first gap after them, and how many at the end."""
+    read = reads.any(0).nonzero()[:, 0].tolist()
+    gaps = [(before + 1, after - 1) for before, after in pairwise(read) if after > before + 1]
+    return read[0], gaps[:1], reads.shape[1] - 1 - read[-1]
+
+
+def unread_as_told(told):
+    text = " ".join(one.message for one in told)
+    ends = dict(re.findall(r"the (first|last) (\d*) ?inputs? (?:is|are) never", text))
+    head, tail = (int(ends.get(end, "0") or 1) for end in ("first", "last"))
+    gaps = re.findall(r"inputs? (\d+)(?: to (\d+))? (?:is|are) never", text)
+    return head, [(int(first), int(last or first)) for first, last in gaps], tail
+
+
+def test_unread_inputs_of_a_short_axis_agree_with_torch():
+    gaps = 0
+    for seed in range(CASES):
+        rng = random.Random(seed)
+        layers, length = random_stack(rng), rng.randint(2, 14)
+        try:
+            reads = measured_reads(layers, length)
+            report = convcalc.analyze([repr(layer) for layer in layers], (1, 1, length))
+        except (RuntimeError, convcalc.ShapeError):  # the axis is too short
+            continue
+        told = findings(report.network)
+        if reads.any() and not any("of every" in one.message for one in told):
+            assert unread_as_told(told) == unread_in(reads), (seed, layers)
+            gaps += len(unread_in(reads)[1])
+    assert gaps
+
+
 def test_holes_and_unread_inputs_agree_with_torch():
     seen = set()
     for seed in range(CASES):
@@ -133,7 +167,6 @@ def test_holes_and_unread_inputs_agree_with_torch():
             continue
         reads, told = measured_reads(layers, length), findings(report.network)
         text = " ".join(one.message for one in told)
-        read = reads.any(0).nonzero()[:, 0]
         rows = [row.nonzero()[:, 0] for row in reads[len(reads) // 3 : -len(reads) // 3]]
         spans = {(len(row), int(row[-1] - row[0]) + 1) for row in rows if len(row)}
         skips = not reads.any(0)[200:500].all()
@@ -142,12 +175,7 @@ def test_holes_and_unread_inputs_agree_with_torch():
             assert any(f"only {count} of the {span} " in text for count, span in spans), seed
         elif not skips:
             assert any(count == span for count, span in spans), seed
-        plain = all(m.dilation == (1,) and m.kernel_size >= m.stride for m in layers)
-        for end, count in (("first", int(read[0])), ("last", length - 1 - int(read[-1]))):
-            claimed = text.partition(f"the {end} ")[2].split()[:1] or ["0"]
-            claimed = 1 if claimed == ["input"] else int(claimed[0])
-            # Where dilated taps fall on padding, a few more inputs may go unread than it says.
-            assert claimed == count if plain else claimed <= count, (seed, layers)
+        assert skips or unread_as_told(told) == unread_in(reads), (seed, layers)
         seen |= {one.code for one in told}
     assert seen >= {"holes", "unread-input", "dropped-tail"}
 
@@ -198,3 +226,12 @@ def test_strict_fails_on_a_warning_and_not_on_a_note(cli):
 def test_every_code_is_documented():
     page = (ROOT / "docs/warnings.md").read_text(encoding="utf-8")
     assert [code for code in CODES if f"| `{code}` |" not in page] == []
+
+
+@pytest.mark.parametrize(
+    ("length", "stride", "dilation"), [(10, 1, 8), (1000, 1, 800), (1000, 2, 801), (500, 2, 3)]
+)
+def test_the_gap_that_a_wide_dilation_leaves_is_reported(length, stride, dilation):
+    conv = nn.Conv1d(1, 1, 2, stride, dilation=dilation, bias=False)
+    told = findings(convcalc.analyze([repr(conv)], (1, 1, length)).network)
+    assert unread_as_told(told) == unread_in(measured_reads([conv], length))

@@ -1,4 +1,4 @@
-"""Inputs that are skipped: by each output inside its own field, or by all outputs."""
+"""Inputs that are skipped all along an axis: inside each output's field, or between outputs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from math import gcd, isfinite
 
 from convcalc.analysis.fields.figures import Field
-from convcalc.analysis.fields.strands import Jump, Strand
+from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.lint.coverage import Coverage
 from convcalc.analysis.lint.finding import Finding, finding
+from convcalc.analysis.lint.unread import closing_gaps, unread_inputs
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import IndexMap, Pick, Window
+from convcalc.indexing.maps import Window
 
 
 def skipped_inputs(network: Network, output: TensorId) -> Iterator[Finding]:
@@ -69,7 +70,7 @@ class _Axis:
         elif strand := self.coverage.gave_up:
             message = "the pattern of reads is too long to check for holes and skipped inputs"
             yield finding("unchecked", strand.node, message, "look at one output with `trace`")
-        yield from self._at_the_ends()
+        yield from unread_inputs(self.field, self.ends, self.strands)
 
     def _holes(self) -> Finding | None:
         end = self.ends[0]
@@ -106,91 +107,13 @@ class _Axis:
         culprit = origin(self.ends[0], self._skips)
         if self.size < period + self.spans(culprit).widest:
             return None  # the axis is all border, and too short for the pattern to show
-        window, common = culprit.map, gcd(read, period)
-        if not isinstance(window, Window):
-            fix = "average before shrinking, as mode=area or a pool does"
-        elif window.kernel < window.stride:
-            fix = f"its stride, {window.stride}, is above its kernel, {window.kernel}:"
-            fix += f" widen the kernel to {window.stride}, or pool first"
-        else:
-            fix = f"choose a dilation with no factor in common with the stride, {window.stride}"
+        common = gcd(read, period)
         message = (
             f"only {read // common:,} of every {period // common:,} inputs"
             f" {'is' if read == common else 'are'} read by any output"
         )
-        return finding("unread-input", culprit.node, message, fix)
+        return finding("unread-input", culprit.node, message, closing_gaps(culprit.map))
 
     def _skips(self, strand: Strand) -> bool:
         read, period = self.coverage.share_read([strand]) or (1, 1)
         return read < period
-
-    def _at_the_ends(self) -> Iterator[Finding]:
-        wanted = {end: range(end.size) for end in self.ends}
-        for strand in self.strands:
-            read = _hull(strand.map, wanted[strand]) if strand.map else wanted[strand]
-            for source in strand.sources:
-                had = wanted.get(source) or read
-                both = range(min(had.start, read.start), max(had.stop, read.stop))
-                wanted[source] = both if read else had
-        read = wanted[self.strands[-1]]
-        if head := read and read.start:
-            culprit = self._dropper(wanted, lambda strand, kept: kept.start > 0)
-            message = f"the first {_inputs(head)} never read"
-            yield finding("unread-input", culprit.node, message, _keeping(culprit, read))
-        if tail := read and self.size - read.stop:
-            culprit = self._dropper(wanted, lambda strand, kept: kept.stop < strand.size)
-            code = "dropped-tail" if tail < self._frame() else "unread-input"
-            message = f"the last {_inputs(tail)} never read"
-            yield finding(code, culprit.node, message, _keeping(culprit, read))
-
-    def _frame(self) -> Jump:
-        """How many inputs may wait at the end for an output of their own."""
-        jump = self.field.jump or 1
-        if self.ends[0].size * jump >= self.size:
-            # No output is missing, as in a codec, whose frames are those of its bottleneck.
-            jump = max(strand.jump for strand in self.strands)
-        return jump + max(-(self.field.lookahead or 0), 0)
-
-    def _dropper(
-        self, wanted: dict[Strand, range], is_cut: Callable[[Strand, range], bool]
-    ) -> Strand:
-        """The last layer that loses an end of its source, of those that lose it for good."""
-        cut = {self.strands[-1]}
-        culprit = self.strands[-1]
-        for strand in reversed(self.strands):
-            if cut.intersection(strand.sources):
-                if is_cut(strand, wanted[strand]):
-                    cut.add(strand)
-                elif strand.map:
-                    culprit = strand
-        return culprit
-
-
-def _hull(index_map: IndexMap, outputs: range) -> range:
-    """A range that holds every real input of `outputs`."""
-    if not outputs:
-        return outputs
-    if index_map.solid and not isinstance(index_map, Window):
-        read = index_map.pull(((outputs.start, outputs.stop),))
-        return range(read[0][0], read[-1][1]) if read else range(0)
-    inputs = index_map.cone().inputs(outputs)
-    return range(max(inputs.start, 0), min(inputs.stop, index_map.size_in))
-
-
-def _inputs(count: int) -> str:
-    return "input is" if count == 1 else f"{count:,} inputs are"
-
-
-def _keeping(culprit: Strand, read: range) -> str:
-    window, count = culprit.map, read.stop - read.start
-    if isinstance(window, Pick):
-        return f"the step that it takes reads only {count:,}: widen the field, or shorten the input"
-    if isinstance(window, Window) and window.kernel == window.stride == 1:
-        return "crop less, or shorten the input"
-    if isinstance(window, Window) and window.size_in % window.stride == 0:
-        enough = window.span - window.stride
-        if 0 <= enough < window.left:
-            return (
-                f"its windows end before their frames: pad {enough} at the start, not {window.left}"
-            )
-    return "its last window ends early: pad the end, or pick a size with `solve`"
