@@ -172,6 +172,10 @@ class Excerpt(Window):
     fixed = True
 
 
+class Stretch(Window):
+    """Stands in for an axis-wide layer that changes the length: it pads or crops the end."""
+
+
 class Spread(IndexMap):
     """The inverse of a window, as in a transposed convolution. Some outputs may read nothing."""
 

@@ -102,7 +102,7 @@ class Reads:
         if field.rf is not None:
             return field.lookahead
         timing = None if field.listed else tracks[position].timing()
-        spans = timing and self.spans(timing.local)
+        spans = self.spans(timing.local) if timing and not timing.local.stretched else None
         return spans.lookahead if spans and spans.witness is not None else None
 
     def depends(self, tensor: TensorId) -> bool:

@@ -14,7 +14,7 @@ from convcalc import limits
 from convcalc.analysis.fields import tables
 from convcalc.analysis.fields.tables import NO_FIRST, Envelope, Table
 from convcalc.errors import LimitError
-from convcalc.indexing.maps import Border, IndexMap, Resample, Segment
+from convcalc.indexing.maps import Border, IndexMap, Resample, Segment, Stretch
 
 Jump = int | Fraction
 
@@ -40,6 +40,7 @@ class Strand:
         "size",
         "sources",
         "spliced",
+        "stretched",
         "table",
     )
 
@@ -60,6 +61,9 @@ class Strand:
         self.copies = False  # padding that copies real inputs lies on the way here
         self.partial = False  # it covers only a part of the input, whatever the input's length
         self.spliced: bool = type(index_map) is Segment or any(s.spliced for s in sources)
+        self.stretched: bool = type(index_map) is Stretch or (
+            bool(sources) and all(source.stretched for source in sources)
+        )
         self.length: int = sources[0].length if sources else size  # of the input
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.fields.strands import Strand, Strands
-from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Resample, Window
+from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Resample, Stretch, Window
 
 MIXED = "its reshape mixes positions with other axes"
 
@@ -105,7 +105,7 @@ class Track(NamedTuple):
         if self.doubt and not (size % self.local.size and self.local.size % size):
             # Behind a mask, outputs read their own stretch of the input, so the jump matters.
             return self.slid(Resample(self.local.size, size, "area"), strands)
-        return self.slid(Window(self.local.size, right=size - self.local.size), strands)
+        return self.slid(Stretch(self.local.size, right=size - self.local.size), strands)
 
     def resumed(self) -> Track:
         """On an axis of its own again."""
@@ -184,7 +184,9 @@ def _patchy(tracks: Sequence[Track]) -> bool:
 def _joined(timings: Sequence[Timing], strands: Strands, aligned: bool) -> Timing:
     locals_ = [local for local, _ in timings]
     fulls = [full for _, full in timings if full]
-    local = strands.join(locals_, aligned)
+    # A stretched axis has no true jump, so where jumps differ the others say where outputs stand.
+    jumps = {local.jump for local in locals_ if not local.stretched} if aligned else ()
+    local = strands.join([one for one in locals_ if not jumps or one.jump in jumps], aligned)
     if len(fulls) < len(timings):
         return Timing(local, None)
     return Timing(local, local if fulls == locals_ else strands.join(fulls, aligned))

@@ -392,3 +392,20 @@ def test_a_lone_step_is_not_taken_for_the_heads_that_its_mask_is_spread_over():
 
 def test_random_windows_behind_a_norm_leave_the_jump_unknown():
     assert not convcalc.analyze(["inorm FractionalMaxPool2d(2,9)"], (1, 2, 26, 26)).exact
+
+
+@pytest.mark.parametrize("strided", ["keys", "queries"])
+def test_local_figures_follow_the_queries_where_the_keys_have_another_length(strided):
+    def attended(x, first, stride, last, attend=F.scaled_dot_product_attention):
+        x = first(x)
+        q, k = (x, stride(x)) if strided == "keys" else (stride(x), x)
+        return last(attend(q.mT, k.mT, k.mT).mT)
+
+    layers = nn.Conv1d(1, 4, 3, padding=1), nn.Conv1d(4, 4, 8, 8), nn.Conv1d(4, 1, 3, padding=1)
+    x = torch.rand(1, 1, 64, requires_grad=True)
+    y = attended(x, *layers, attend=lambda q, k, v: q)
+    y[0, 0, 4].backward()
+    read, jump = x.grad.flatten().nonzero(), 64 // y.size(-1)
+    report = convcalc.analyze(Wired(attended, *layers), x.shape)
+    assert (report.jump, report.local_rf) == ([jump], [len(read)])
+    assert report.local_lookahead == [int(read.max()) - (5 * jump - 1)]
