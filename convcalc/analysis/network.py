@@ -12,8 +12,8 @@ from convcalc.analysis import layout
 from convcalc.analysis.fields import Reads
 from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.fields.routers import Routers
-from convcalc.analysis.shapes import Fitted, Rejection, Tensor, walk
-from convcalc.collector import uncollected
+from convcalc.analysis.fitting import Shapes, shapes_of
+from convcalc.analysis.shapes import Tensor
 from convcalc.errors import ShapeError, SpecError
 from convcalc.graph import Graph, Output, TensorId, only_output
 from convcalc.indexing.maps import Segment
@@ -22,24 +22,6 @@ from convcalc.shapes import per_sample
 
 if TYPE_CHECKING:
     from convcalc.analysis.memory import LayerMemory
-
-
-class Shapes(NamedTuple):
-    """The result of the shape pass, which is the same whichever input the fields speak of."""
-
-    layouts: Sequence[str]  # by input
-    fitted: Sequence[Fitted]  # by node, up to the one that is rejected
-    rejection: Rejection | None
-
-
-@uncollected()
-def shapes_of(graph: Graph) -> Shapes:
-    layouts, fitted = layout.layouts_of(graph), list[Fitted]()
-    try:
-        fitted.extend(walk(graph, [layout.time_axis(letters) for letters in layouts]))
-    except Rejection as rejection:
-        return Shapes(layouts, fitted, rejection)
-    return Shapes(layouts, fitted, None)
 
 
 class Reading(NamedTuple):
@@ -87,7 +69,7 @@ class Network:
         index, misfit = self.rejection.index, self.rejection.misfit
         node = self.graph.nodes[index]
         problem = f"{node.name} ({self.rejection.call.layer.name}): {misfit.problem}"
-        fix = fix_for(self.graph, self.rejection)
+        fix = fix_for(self.graph, self.fitted, self.rejection)
         return ShapeError(problem, node.place, fix, node.name, index - len(self.graph.inputs))
 
     @cached_property

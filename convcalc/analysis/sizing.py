@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
+from convcalc.analysis.fitting import shapes_of
 from convcalc.analysis.layout import layouts_of
-from convcalc.analysis.network import shapes_of
 from convcalc.graph import Graph
 from convcalc.layers.declare import INFERRED
 from convcalc.shapes import Shape, batch_of_one, for_each_position

@@ -8,7 +8,8 @@ from math import ceil, lcm
 
 import numpy as np
 
-from convcalc.analysis.network import Network, shapes_of
+from convcalc.analysis.fitting import shapes_of
+from convcalc.analysis.network import Network
 from convcalc.graph import Node, TensorId
 from convcalc.indexing.maps import Resample, Spread, Take, Window
 from convcalc.indexing.steps import Along, Route

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from convcalc import limits
-from convcalc.analysis.network import Network, shapes_of
+from convcalc.analysis.fitting import shapes_of
+from convcalc.analysis.network import Network
 from convcalc.errors import SpecError
 from convcalc.graph import Captured, Exported, TensorId
 from convcalc.layers.declare import cannot_rebuild

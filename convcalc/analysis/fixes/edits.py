@@ -1,4 +1,4 @@
-"""The edits that a fix is made of, and the graph that they give. They name nodes, by name."""
+"""The edits that a fix is made of, and the graph that applying them gives."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ class NewLayer(NamedTuple):
 
 
 class Set(NamedTuple):
-    """Other arguments. A layer that shared its weights gets its own."""
+    """Change some arguments of a layer. If it shared its weights, it gets its own."""
 
     node: str
     args: Mapping[str, Any]
 
 
 class Retype(NamedTuple):
-    """Another type with the same arguments."""
+    """Change a layer's type, and keep its arguments."""
 
     node: str
     type: str
@@ -57,7 +57,7 @@ Edit = Set | Retype | Before | After | Replace | OtherInput
 
 class Fix(NamedTuple):
     edits: Sequence[Edit]
-    reason: str = ""  # what leads the words, as in "an axis is missing"
+    reason: str = ""  # shown before the edits, as in "an axis is missing"
 
 
 def fix(*edits: Edit, reason: str = "") -> Fix:
@@ -83,6 +83,16 @@ def reordering(order: Sequence[int]) -> NewLayer:
     if len(moved) == 2:
         return NewLayer("transpose", {"dim0": moved[0], "dim1": moved[1]})
     return NewLayer("permute", {"dims": tuple(order)})
+
+
+def order_of(before: Sequence[object], after: Sequence[object]) -> list[int]:
+    """The permutation that turns one shape into another with the same sizes."""
+    order: list[int] = []
+    for size in after:
+        order.append(
+            next(a for a, old in enumerate(before) if str(old) == str(size) and a not in order)
+        )
+    return order
 
 
 def moving(axis: int, to: int, rank: int) -> NewLayer:

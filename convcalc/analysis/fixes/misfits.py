@@ -20,9 +20,9 @@ from convcalc.analysis.fixes.edits import (
     reordering,
     unsqueeze,
 )
-from convcalc.analysis.fixes.trying import Trial, settled, shape_pass, takes, trials
+from convcalc.analysis.fixes.trying import Trial, settled, takes, trials
 from convcalc.analysis.fixes.wording import terms_of, words
-from convcalc.analysis.shapes import Rejection
+from convcalc.analysis.shapes import Fitted, Rejection
 from convcalc.graph import Graph
 from convcalc.layers.causes import (
     Channels,
@@ -41,7 +41,7 @@ _CHANNELS_LAST = {"NLC": (0, 2, 1), "LNC": (2, 0, 1)}  # from NCL
 _MISSING = "an axis is missing"
 
 
-def fix_for(graph: Graph, rejection: Rejection) -> str | None:
+def fix_for(graph: Graph, fitted: Sequence[Fitted], rejection: Rejection) -> str | None:
     """The first edit with which the whole network fits, or else the first that mends the layer."""
     if not rejection.misfit.causes:
         return rejection.misfit.fix
@@ -50,22 +50,20 @@ def fix_for(graph: Graph, rejection: Rejection) -> str | None:
         graph = reshapes.with_awaited_linear(graph, cause.sizes)
         through = reshapes.first_reader(graph, rejection.index)
     best: Trial | None = None
-    for trial in trials(graph, _Suggestions(graph, rejection).fixes(), through):
-        if trial.all_fit or not best:
-            best = trial
+    for trial in trials(graph, _Suggestions(graph, fitted, rejection).fixes(), through):
         if trial.all_fit:
-            break
+            return words(graph, trial.fix, rejection.index)
+        best = best or trial
     return best and words(graph, best.fix, rejection.index)
 
 
 class _Suggestions:
-    def __init__(self, graph: Graph, rejection: Rejection) -> None:
+    def __init__(self, graph: Graph, fitted: Sequence[Fitted], rejection: Rejection) -> None:
         self.graph, self.rejection, self.call = graph, rejection, rejection.call
         self.node, self.layer = graph.nodes[rejection.index], rejection.call.layer
         self.name, self.shape, self.rank = self.node.name, self.call.shape, len(self.call.shape)
         self.made = self.call.channel_axis  # where a layer with weights last put the channels
-        self.terms = terms_of(graph, rejection.index)
-        self.fitted, _ = shape_pass(graph._replace(nodes=graph.nodes[: rejection.index]))
+        self.fitted, self.terms = fitted, terms_of(graph, rejection.index)
 
     def fixes(self) -> Iterator[Fix]:
         causes = self.rejection.misfit.causes
@@ -165,7 +163,7 @@ class _Suggestions:
             yield self.before(*[unsqueeze(0)] * (least - rank), reason=_MISSING)
 
     def for_flat_images(self, batched: bool) -> Iterator[Fix]:
-        """A batch of rows, each of which holds square images, as from a table or a Linear."""
+        """For flat rows that reach a 2-D layer: reshape each row into a square image."""
         if (
             self.rank != 2
             or self.layer.rank != 2
@@ -191,7 +189,7 @@ class _Suggestions:
         yield from self.setting({"kernel_size": tuple(map(min, args.kernel_size, sizes))})
 
     def for_shapes(self, wants: Sequence[Wants]) -> Iterator[Fix]:
-        """Channels are best matched on a shortcut, and positions by the layer that lost them."""
+        """If channels differ, try a new layer first. If sizes do, try earlier settings first."""
         sources, settings, inserted = self.node.sources, list[Fix](), list[Fix]()
         new_channels = False
         for wanted, slot, like in sorted(wants, key=lambda one: sources[one.slot].node):

@@ -53,7 +53,7 @@ def batch_fix(graph: Graph, fitted: Sequence[Fitted], index: int) -> str | None:
 
 
 def first_reader(graph: Graph, index: int) -> str:
-    """The first layer from `index` on that names its input's size, which has to follow a fix."""
+    """The first layer with weights after `index`, whose input size has to change with a fix."""
     reached = {index}
     for later in range(index + 1, len(graph.nodes)):
         node = graph.nodes[later]
@@ -65,7 +65,10 @@ def first_reader(graph: Graph, index: int) -> str:
 
 
 def with_awaited_linear(graph: Graph, sizes: Shape) -> Graph:
-    """A recording ends at the reshape that failed. This adds the Linear that its width is for."""
+    """A recording ends at the reshape that failed, so the Linear after it is missing.
+
+    This adds one that has not run yet and takes the reshape's width, so that the fix can name it.
+    """
     if not graph.captured or len(sizes) != 2:
         return graph
     ran = {node.name for node in graph.nodes}

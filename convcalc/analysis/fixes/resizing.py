@@ -13,6 +13,7 @@ from convcalc.analysis.fixes.edits import (
     Set,
     fix,
     flatten,
+    order_of,
     padding,
     reordering,
     unsqueeze,
@@ -34,7 +35,7 @@ def tensor_of(fitted: Sequence[Fitted], tensor: TensorId) -> Tensor:
 
 
 def output_fix(graph: Graph, fitted: Sequence[Fitted], made: TensorId, wanted: Shape) -> str | None:
-    """What gives a tensor of a network that fits the shape `wanted`."""
+    """The fix that gives the tensor `made` the shape `wanted`, where every layer already fits."""
     name, tensor = graph.nodes[made.node].name, tensor_of(fitted, made)
     if made.state:
         return None
@@ -111,7 +112,7 @@ def _slides(one: Fitted) -> bool:
 
 
 def _scaling_evenly(one: Fitted) -> Mapping[str, Any]:
-    """The padding with which a layer scales sizes by just its stride, where it has another."""
+    """The padding that makes a layer scale sizes by exactly its stride. Empty if it has it."""
     args = one.args
     strides = args.stride or args.kernel_size
     overlaps = [span - stride for span, stride in zip(spans(args), strides, strict=True)]
@@ -182,13 +183,3 @@ def _for_positions(
     if like:
         yield [NewLayer("crop_like" if max(gaps.values()) < 0 else "pad_like", like=like)]
     yield [padding(rank, {a: (int(n / 2), n - int(n / 2)) for a, n in gaps.items()})]
-
-
-def order_of(before: Sequence[object], after: Sequence[object]) -> list[int]:
-    """The permutation that turns one shape into another with the same sizes."""
-    order: list[int] = []
-    for size in after:
-        order.append(
-            next(a for a, old in enumerate(before) if str(old) == str(size) and a not in order)
-        )
-    return order

@@ -7,9 +7,9 @@ from itertools import islice
 from math import isqrt
 from typing import Any, NamedTuple
 
+from convcalc.analysis.fitting import shapes_of
 from convcalc.analysis.fixes.edits import Edit, Edited, Fix, OtherInput, Set, applied
-from convcalc.analysis.layout import layouts_of, time_axis
-from convcalc.analysis.shapes import Fitted, Rejection, walk
+from convcalc.analysis.shapes import Fitted, Rejection
 from convcalc.errors import SpecError
 from convcalc.graph import Graph
 from convcalc.layers.causes import Channels, Indivisible
@@ -20,7 +20,7 @@ _MOST_DIVISORS = 10_000
 
 
 class Trial(NamedTuple):
-    fix: Fix  # with the arguments that had to follow
+    fix: Fix  # includes the later arguments that had to change with it
     edited: Edited
     fitted: Sequence[Fitted]
 
@@ -29,20 +29,11 @@ class Trial(NamedTuple):
         return len(self.fitted) == len(self.edited.graph.nodes)
 
 
-def shape_pass(graph: Graph) -> tuple[list[Fitted], Rejection | None]:
-    fitted: list[Fitted] = []
-    try:
-        fitted.extend(walk(graph, [time_axis(layout) for layout in layouts_of(graph)]))
-    except Rejection as rejection:
-        return fitted, rejection
-    return fitted, None
-
-
 def trials(graph: Graph, fixes: Iterable[Fix], through: str | None = None) -> Iterator[Trial]:
-    """Those of `fixes` with which every layer fits, up to the one named `through` if given."""
+    """The fixes that work: every layer fits, or at least all up to the one named `through`."""
     for fix in islice(fixes, _MOST_FIXES):
         if graph.exported and not all(isinstance(edit, OtherInput) for edit in fix.edits):
-            continue  # nobody edits the layers of a file
+            continue  # the layers of an ONNX file cannot be edited
         try:
             trial = _tried(graph, fix, through)
         except SpecError:
@@ -55,7 +46,7 @@ def _tried(graph: Graph, fix: Fix, through: str | None) -> Trial | None:
     for _ in range(_MOST_FOLLOWING):
         fix = fix._replace(edits=_joined(fix.edits))
         edited = applied(graph, fix.edits)
-        fitted, rejection = shape_pass(edited.graph)
+        _, fitted, rejection = shapes_of(edited.graph)
         if rejection is None or rejection.index > edited.results.get(through or "", len(fitted)):
             return Trial(fix, edited, fitted)
         name, args = edited.graph.nodes[rejection.index].name, settled(rejection)
@@ -66,7 +57,7 @@ def _tried(graph: Graph, fix: Fix, through: str | None) -> Trial | None:
 
 
 def settled(rejection: Rejection) -> Mapping[str, Any]:
-    """The arguments that follow from the rejected layer's input, if only they are wrong."""
+    """New values for arguments that only have to match the layer's input, such as in_channels."""
     call = rejection.call
     match rejection.misfit.causes:
         case [Channels(name, _, axis)] if isinstance(call.shape[axis], int):
@@ -85,13 +76,13 @@ def takes(rejection: Rejection, args: Mapping[str, Any]) -> bool:
 
 
 def _divisor(count: int, most: int) -> int:
-    """The largest of `count` that is at most `most`."""
+    """The largest divisor of `count` that is at most `most`."""
     small = [n for n in range(1, min(isqrt(count), _MOST_DIVISORS) + 1) if count % n == 0]
     return max(n for one in small for n in (one, count // one) if n <= most)
 
 
 def _joined(edits: Sequence[Edit]) -> list[Edit]:
-    """With one `Set` for each node."""
+    """The edits, with all the `Set`s of one node merged into one."""
     joined: dict[object, Edit] = {}
     for index, edit in enumerate(edits):
         if isinstance(edit, Set) and isinstance(earlier := joined.get(edit.node), Set):

@@ -23,7 +23,7 @@ from convcalc.words import in_words
 
 Terms = Literal["spec", "sequential", "forward"]
 _CAUSAL_MASK = "nn.Transformer.generate_square_subsequent_mask(length)"
-# A recording shows the parts of these, whose arguments the user gives under other names.
+# These are recorded as their inner layers, but a fix has to name the outer module's arguments.
 _MADE_BY_TORCH = ("TransformerEncoderLayer", "TransformerDecoderLayer")
 _OUTER_NAMES = {"embed_dim": "d_model", "normalized_shape": "d_model", "num_heads": "nhead"}
 
@@ -118,7 +118,7 @@ class _Wording:
 
 
 def _of_the_call(node: Node, args: Mapping[str, Any]) -> str | None:
-    """What has to follow among the arguments of a call, which a recording does not keep."""
+    """What the user must also change where forward calls the layer, which we cannot see."""
     if "bidirectional" in args:
         return "any first state in its call needs half as many rows"
     if "padding" in args and node.layer.name.startswith("ConvTranspose"):
@@ -134,7 +134,7 @@ def _value(value: Any, terms: Terms) -> str:
 
 def _layers(news: Sequence[NewLayer], terms: Terms) -> str:
     if terms == "spec":
-        return " ".join(map(_as_spec, news))
+        return " ".join(map(as_spec, news))
     if terms == "forward":
         return " then ".join(map(_as_code, news))
     text = " then ".join(_as_module(new) or _as_code(new) for new in news)
@@ -142,7 +142,7 @@ def _layers(news: Sequence[NewLayer], terms: Terms) -> str:
 
 
 def _arguments(new: NewLayer) -> str:
-    """By position for as long as they are the type's first."""
+    """The arguments as text: by position until one is skipped, and by name after that."""
     written, by_position = list[str](), True
     for param in layers.find(new.type).params:
         by_position &= param.name in new.args
@@ -155,7 +155,7 @@ def _arguments(new: NewLayer) -> str:
     return ", ".join(written)
 
 
-def _as_spec(new: NewLayer) -> str:
+def as_spec(new: NewLayer) -> str:
     if new.like:
         return f"{new.type} (with {new.like} as its second input)"
     return "Flatten()" if new.args == {"start_dim": 1} else f"{new.type}({_arguments(new)})"

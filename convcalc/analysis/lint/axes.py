@@ -38,7 +38,7 @@ def _holds_batch(role: Role) -> bool:
 
 def _along_batch(index: int, fitted: Fitted, roles: Sequence[Role]) -> Finding | None:
     read_as = dict(zip(reversed(fitted.fit.roles), reversed(roles), strict=False))
-    # Where both hold it, the batch was split on purpose, as into clips and their frames.
+    # If its batch axis holds the batch too, that was split on purpose, as into clips and frames.
     if not _holds_batch(read_as["S"]) or _holds_batch(read_as.get("N", PLAIN)):
         return None
     axis = len(roles) - len(fitted.fit.roles) + fitted.fit.roles.index("S")
@@ -78,7 +78,10 @@ def _mixed_axes(index: int, fitted: Fitted, roles: Sequence[Role]) -> Finding | 
 
 
 def _looks_transposed(old: Sequence[Factor], new: Sequence[int]) -> bool:
-    """Whether an axis's size turns up at another place, and not by a coincidence of framing."""
+    """Whether the old sizes come back in another order, as in reshaping 5×3 to 3×5.
+
+    Splitting or joining neighbouring axes does not count, even if it happens to repeat a size.
+    """
     sizes = [size for size, _ in old]
     if min(len(old), len(new)) < 2 or sizes == new or not any(positions_in(r) for _, r in old):
         return False
@@ -95,11 +98,9 @@ def _looks_transposed(old: Sequence[Factor], new: Sequence[int]) -> bool:
 
 
 def _reordering(before: Sequence[object], after: Sequence[object]) -> str:
-    from convcalc.analysis.fixes.resizing import order_of
+    from convcalc.analysis.fixes.edits import order_of, reordering
+    from convcalc.analysis.fixes.wording import as_spec
 
     if sorted(map(str, before)) != sorted(map(str, after)):
         return "reshape only to split or join neighbouring axes, and reorder them with permute"
-    order = order_of(before, after)
-    moved = [axis for axis, old in enumerate(order) if axis != old]
-    name, axes = ("transpose", moved) if len(moved) == 2 else ("permute", order)
-    return f"use {name}({', '.join(map(str, axes))})"
+    return f"use {as_spec(reordering(order_of(before, after)))}"

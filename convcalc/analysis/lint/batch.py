@@ -1,4 +1,4 @@
-"""A reshape that makes the output's batch another than the input's."""
+"""A reshape that gives the output a different batch size from the input."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ def changed_batch(network: Network, output: TensorId) -> Iterator[Finding]:
     batch, new = network.input[0], made.shape[0]
     if new == batch or 0 in made.origins[graph.wrt][1:]:
         return
-    while (sources := graph.nodes[output.node].sources) and network.tensor(sources[0]).shape[
-        :1
-    ] == (new,):
+    # Go back to the layer that first made an axis 0 of that size.
+    while sources := graph.nodes[output.node].sources:
+        if network.tensor(sources[0]).shape[:1] != (new,):
+            break
         output = sources[0]
     fitted = network.fitted[output.node]
     if fitted.layer.rule is not RESHAPE.rule:

@@ -17,12 +17,15 @@ from convcalc.indexing.maps import Resample, Segment, Window
 # Shifting this many bits takes about as long as looking at one entry.
 _BITS_PER_UNIT = 2048
 
-# The first input read, the last, and bit i for input first + i; no bits where it reads them all.
+# What one output reads: (first, last, bits). Bit i stands for input first + i, and 0 means all.
 Piece = tuple[int, int, int]
 
 
 class Coverage:
-    """`bits` holds a strand's bit sets: none if it has no holes. Unknown strands are left out."""
+    """`bits` has a bit set for each entry of a strand's table, or an empty list for no holes.
+
+    A strand that could not be worked out is missing from it.
+    """
 
     def __init__(self, strands: Sequence[Strand]) -> None:
         self.bits: dict[Strand, list[int]] = {}
@@ -104,7 +107,7 @@ class Coverage:
         return union
 
     def share_read(self, strands: Iterable[Strand]) -> tuple[int, int] | None:
-        """How many of every so many inputs any output of `strands` reads, where that is known."""
+        """(3, 5) if the outputs of `strands` together read 3 of every 5 inputs. None if unknown."""
         periodic = []
         for strand in strands:
             table = strand.table

@@ -29,13 +29,16 @@ from convcalc.graph import TensorId
 from convcalc.indexing.maps import Border, Chunks, Dense, IndexMap, Resample, Spread, Whole, Window
 from convcalc.indexing.steps import Along
 
-Advice = tuple[str, str | None]  # the cause, and the words of an edit that was seen to work
+Advice = tuple[str, str | None]  # the cause, and an edit that was seen to work, both in words
 # Many expectations may fail by one layer, and each trial analyses the whole network.
 _KNOWN: WeakKeyDictionary[Network, dict[object, Advice]] = WeakKeyDictionary()
 
 
 def advice_for(network: Network, culprit: TensorId, allowed: float, it: bool = True) -> Advice:
-    """What brings the culprit's lookahead down to `allowed`, or if that is inf, to any number."""
+    """Why the culprit reads ahead, and an edit that brings its lookahead down to `allowed`.
+
+    If `allowed` is inf, any finite lookahead will do. With `it`, the words call the layer "it".
+    """
     known, key = _KNOWN.setdefault(network, {}), (culprit, allowed, it)
     if key not in known:
         layer = _Culprit(network, culprit, allowed)
@@ -46,7 +49,7 @@ def advice_for(network: Network, culprit: TensorId, allowed: float, it: bool = T
 
 
 def delay_for(network: Network, tensor: TensorId, allowed: int) -> str | None:
-    """For a network that is causal, but has to be later still."""
+    """The fix for a causal network that is expected to have a negative lookahead."""
     excess = (network.fields(tensor)[network.time or 0].lookahead or 0) - allowed
     axis, layer = network.position_axes[network.time or 0], _Culprit(network, tensor, allowed)
     delay = padding(len(network.input), {axis: (excess, -excess)})
@@ -80,7 +83,7 @@ class _Culprit:
         self.maps = list(self._maps_along_time())
 
     def _maps_along_time(self) -> Iterator[tuple[int, IndexMap]]:
-        """Those that come before any axis moves, each with its axis."""
+        """The layer's index maps along time, with their axes, up to where it moves an axis."""
         for read, _, route in links_into(self.network, self.tensor):
             roles = self.network.reads.roles(read)
             for step in route:
@@ -98,7 +101,7 @@ class _Culprit:
         return not field.doubt and field.lookahead is not None and field.lookahead <= self.allowed
 
     def excess(self, measured_at: TensorId) -> int:
-        """How far it reads too far ahead, in the steps of `measured_at`."""
+        """By how much the lookahead exceeds what is allowed, in steps of `measured_at`."""
         jump = self.network.fields(measured_at)[self.time].jump or 1
         return int(-(((self.field.lookahead or 0) - self.allowed) // -jump))
 

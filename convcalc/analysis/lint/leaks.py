@@ -74,7 +74,7 @@ class _Search:
             if worst == self.network.input_id:
                 break
             if self.lookahead(worst) > self.allowed:
-                # A pad makes a leak good only if it is not there just for the next window to use.
+                # A pad in between ends the earlier leak, unless the next window uses it up.
                 ends = (worst, path[leaks - 1])
                 if any(self._extent(dip) <= max(map(self._extent, ends)) for dip in path[leaks:]):
                     break
@@ -117,7 +117,7 @@ class _Search:
         return any(isinstance(one, Whole) and one.size_in > 1 for one in maps)
 
     def advice(self, path: list[TensorId]) -> Advice:
-        """That for the first layer, and what would be left after its fix."""
+        """The cause and the fix at the first layer of `path`, and what that fix would leave."""
         from convcalc.analysis.lint.leak_fixes import advice_for, delay_for
 
         network, first, last = self.network, self.lookahead(path[0]), self.lookahead(path[-1])
@@ -131,7 +131,7 @@ class _Search:
             worst = next(tensor for tensor in path if self.lookahead(tensor) == inf)
             then = ": ".join(filter(None, advice_for(network, worst, inf, it=False)))
             return cause, f"{fix}. Then at {self.name(worst.node)}, {then}"
-        # What a border copies moves with every later window, and adds nothing once it is gone.
+        # Behind padding that copies inputs, later layers only seem to add to the lookahead.
         if fix and last > max(first, 0) and not network.reads.copies_borders:
             later = next(tensor for tensor in path if self.lookahead(tensor) > first)
             return (

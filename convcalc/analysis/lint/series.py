@@ -35,7 +35,7 @@ def unequal_rates(network: Network, output: TensorId) -> Iterator[Finding]:
     rated = [each for each in network.by_input if each.rate and each.time is not None]
 
     def durations(tensor: TensorId) -> dict[str, str]:
-        """In milliseconds, by input, if they differ. Attention lines up nothing."""
+        """One step in milliseconds, by input. Empty if they agree. Global reads are skipped."""
         fields = [(each, each.fields(tensor)[each.time or 0]) for each in rated]
         found = {
             each.graph.input.name: f"{1000 * field.jump / (each.rate or 1):.6g}"

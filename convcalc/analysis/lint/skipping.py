@@ -47,7 +47,7 @@ def _ends(network: Network, output: TensorId, axis: int) -> tuple[Strand, ...]:
 
 
 def origin(strand: Strand, at_fault: Callable[[Strand], object]) -> Strand:
-    """The strand from which a fault lasts all the way to `strand`."""
+    """Go back from `strand` for as long as a source is at fault too, to where the fault begins."""
     while earlier := next(filter(at_fault, strand.sources), None):
         strand = earlier
     return strand

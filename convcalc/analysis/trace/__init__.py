@@ -64,9 +64,8 @@ class Trace:
             listing, held = self.network.reads.listing, self._held.get(source)
             if source not in listing.results:
                 return [1] * len(self.axes), ()
-            return listing.places(source).sizes, () if held is None else listing.region(
-                source, held
-            )
+            region = () if held is None else listing.region(source, held)
+            return listing.places(source).sizes, region
         places = self.network.reads.places(source)
         located = places.located(self._sweep.held(source))
         return places.sizes, region_of(block for block, _ in located)

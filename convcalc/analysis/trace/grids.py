@@ -17,7 +17,7 @@ Point = tuple[int, ...]
 # What one row, or one position taken on its own, costs beside its additions.
 ROW_COST = 16
 POINT_COST = 800
-# From this length on, a stretch is cheaper as a step up and a step down than tap by tap.
+# From this many taps in a row, a running sum is cheaper than adding to each tap.
 _LONG = 8
 
 

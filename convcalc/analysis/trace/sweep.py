@@ -28,7 +28,7 @@ class Link(NamedTuple):
 
 
 def links_into(network: Network, made: TensorId) -> list[Link]:
-    """Those from constants are left out: they lead to no input."""
+    """The links to `made` from the tensors that its layer reads, other than constants."""
     sources, fit = network.graph.nodes[made.node].sources, network.fitted[made.node].fit
     routes = [fit.states[made.state].route] if made.state else fit.routes
     return [
@@ -114,7 +114,8 @@ class Sweep:
             else:
                 held = [*held, *self._moved(route, some)]
         held = tidy(held)
-        # A strided shortcut scatters over the whole input, but seldom adds to its main branch.
+        # A strided shortcut reads many separate positions, which is costly to follow. Skip it
+        # if the main branch already holds all that it would read even without gaps.
         for route, gapless, some in strided:
             if tidy([*held, *self._moved(gapless, some)]) != held:
                 held = tidy([*held, *self._moved(route, some)])
