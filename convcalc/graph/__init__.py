@@ -49,7 +49,7 @@ class Node(NamedTuple):
     place: Place | None = None
     block: int | None = None  # index into Graph.blocks
     shares: int | None = None  # the earlier node whose weights this one uses
-    # Of a recorded layer's values or numbers that `args` leaves out. It is never written to a spec.
+    # Tells apart recorded layers whose values differ in ways that `args` does not show.
     checksum: int | None = None
     # Gives a numpy array that broadcasts to a constant's shape, or to a layer's `weight`, if that
     # may be a mask. NaN stands for a value that is learned, and so could be any.
@@ -139,12 +139,12 @@ class Graph(NamedTuple):
 
     @property
     def input(self) -> Input:
-        """The one that field figures are with respect to."""
+        """The input that field figures are with respect to."""
         return self.inputs[self.wrt]
 
     @property
     def output(self) -> TensorId:
-        """The first."""
+        """The first output."""
         return self.outputs[0].tensor
 
     @property

@@ -147,7 +147,7 @@ class Builder:
         return name
 
     def finished(self, outputs: Sequence[Output] = ()) -> Graph:
-        """The graph. The last layer is its first output, in place of the first of `outputs`."""
+        """The graph with these outputs, the first of which moves on to the last layer added."""
         first, *others = outputs or self.start.outputs or only_output(self.names.last)
         outputs = [first._replace(tensor=self.names.last), *others]
         return self.start._replace(nodes=self.nodes, blocks=self.blocks, outputs=outputs)

@@ -133,8 +133,7 @@ def _transformer(call: Call, args: Args) -> Fit:
             " in length",
             Wants((*target[:-1], source[-1]), 1),
         )
-    decoding = Call(call.layer, (target, source), call.train, None)
-    decoder = _decoder_layer(decoding, Args(**unmasked | vars(args)))
+    decoder = _decoder_layer(call.on(target, source), Args(**unmasked | vars(args)))
     weights = _norms(args, "encoder.norm", "decoder.norm")
     stacks = {
         "encoder": (encoder, args.num_encoder_layers),

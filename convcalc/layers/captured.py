@@ -33,7 +33,7 @@ STATISTICS = ("var", "std", "logsumexp", "vector_norm")
 
 
 def broadcast(call: Call, *shapes: Shape) -> Fit:
-    return merge.elementwise(Call(call.layer, shapes, call.train, None), Args())
+    return merge.elementwise(call.on(*shapes), Args())
 
 
 def _numbers(args: Args) -> list[float]:
@@ -255,9 +255,7 @@ def _unfused_memory(run: Run, name: int | str, given: Operand) -> Use:
 def _attend(call: Call, args: Args) -> Fit:
     query, key, value, *masks = call.shapes
     if min(map(len, call.shapes[:3])) < 2 or query[-1] != key[-1] or key[-2] != value[-2]:
-        raise Misfit(
-            f"got {', '.join(map(shape_text, call.shapes))}, needs …×L×E, …×S×E and …×S×V",
-        )
+        raise Misfit(f"got {', '.join(map(shape_text, call.shapes))}, needs …×L×E, …×S×E and …×S×V")
     batch = broadcast(call, query[:-2], key[:-2], value[:-2]).shape
     length, span, width = call.size(-2), call.size(-2, key), call.size(-1, value)
     if args.is_causal and length != span:

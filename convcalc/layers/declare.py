@@ -39,7 +39,7 @@ class Order(NamedTuple):
 
     axes: tuple[int, ...]  # outermost first; empty where the order is lost
     overlaps: bool = False  # two axes share memory, so the order is lost if axes move again
-    certain: bool = True  # false behind a layer that has only most likely left its axes in order
+    certain: bool = True  # false after a layer that probably, but not surely, keeps the order
 
 
 class State(NamedTuple):
@@ -71,10 +71,11 @@ class Fit(NamedTuple):
     scratch: int = 0  # elements that torch holds while it runs, beyond inputs and outputs
     macs_exact: bool = True  # false where the cost is unknown, so that `macs` is a lower bound
     order: Order | None = None  # of the output, where it is known for certain
-    leak_cause: str = ""  # why it reads ahead, should the axis that it reads whole be time
+    leak_cause: str = ""  # why it reads ahead, if an axis that it reads whole is time
     leaks_in_training: bool = False  # in train mode it would read all its positions at once
-    function: Function | None = None  # where the arguments decide it, in place of the type's
-    other_dtypes: tuple[str, ...] | None = None  # likewise
+    # These replace the type's traits of the same name, where the arguments decide them.
+    function: Function | None = None
+    other_dtypes: tuple[str, ...] | None = None
 
 
 class Call:
@@ -92,13 +93,17 @@ class Call:
     ) -> None:
         self.order = order  # of the first input in memory
         self.layer = layer
-        self.given = given  # the arguments as written, where torch minds how
+        self.given = given  # the arguments as written: torch may treat 3 and (3,) differently
         self.shapes = shapes
         self.shape: Shape = shapes[0] if shapes else ()
         self.train = train
         self.time_axis = time_axis  # of the first input, where it has one
         self.channel_axis = channel_axis  # where weights last put its channels
         self.inferred: dict[str, Any] = {}
+
+    def on(self, *shapes: Shape) -> Call:
+        """The same layer on other inputs, for a rule that is built from another rule."""
+        return Call(self.layer, shapes, self.train, None)
 
     def infer(self, args: Args, name: str, value: Any) -> Any:
         """The argument as given, else `value`, which is then remembered for torch."""
@@ -236,7 +241,7 @@ class LayerType(NamedTuple):
     memory: Rule | None = None  # what it keeps for backward, and holds as it runs; None if unknown
 
     def fit(self, call: Call, args: Args) -> Fit:
-        """What the rule gives, once it is sure to keep the samples of a folded batch apart."""
+        """Run the rule. Raises NeedsBatch if the layer would mix the samples of a free batch."""
         fit = self.rule(call, args)
         shape = kept_apart(fit.shape, call.shapes, fit.routes)
         return fit if shape is fit.shape else fit._replace(shape=shape)

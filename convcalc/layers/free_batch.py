@@ -80,9 +80,9 @@ def kept_apart(shape: Shape, inputs: Sequence[Shape], routes: Sequence[Route | N
         raise NeedsBatch()
     if not any(map(_is_multiple, shape)):
         return shape
-    axis, *others = batch_axes(shape)
+    (axis,) = batch_axes(shape)
     alike = {size for size in folded if size == str(shape[axis])}
-    if others or len(alike) > 1:
+    if len(alike) > 1:
         raise NeedsBatch()
     if alike and not isinstance(shape[axis], BatchMultiple):  # it came from the layer's arguments
         return with_axis(shape, axis, *alike)

@@ -22,7 +22,7 @@ from convcalc.shapes import Dim, N, Shape, batch_axes, per_sample, shape_text, w
 def _conflict(
     call: Call, first: Shape, second: Shape, axis: int, joined: int | None = None
 ) -> Exception:
-    """Two inputs differ on `axis`, counted from the end. They may on the axis `joined`."""
+    """The error for inputs that differ on `axis`, counted from the end. `joined` is cat's axis."""
     pair = first[axis], second[axis]
     if batch_axes(pair) and (len(first) == len(second) or N not in pair):
         return NeedsBatch()
@@ -37,7 +37,7 @@ def _conflict(
 
 
 def _matching(call: Call, first: Shape, second: Shape, joined: int | None = None) -> list[Cause]:
-    """Each of two inputs in the other's shape."""
+    """Two ways to mend a merge: give either input the shape of the other."""
     causes: list[Cause] = []
     for own, other in ((first, second), (second, first)):
         shape = other if joined is None else with_axis(other, joined, own[joined])

@@ -42,9 +42,7 @@ def padding_map(
             Wants(with_axis(shape, axis, size + max(left, right) - most)) if shape else None,
         )
     if size + left + right < 1 or (mode == "constant" and kept < 0):
-        raise Misfit(
-            f"cropping {size - kept} leaves nothing of the {size} on axis {axis}",
-        )
+        raise Misfit(f"cropping {size - kept} leaves nothing of the {size} on axis {axis}")
     if mode == "constant" or max(left, right) <= 0:
         return Window(size, left=left, right=right)
     return Border(size, left, right, mode)

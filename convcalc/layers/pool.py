@@ -165,7 +165,7 @@ def _average_in_torch(backend: Backend, args: Args, x: Any) -> Any:
 def _unpool(call: Call, args: Args) -> Fit:
     axes, before = call.spatial(call.layer.rank), call.shapes[1]
     settings = Args(**vars(args), ceil_mode=False)
-    pooled = _pool(Call(call.layer, [before], call.train, None), settings)
+    pooled = _pool(call.on(before), settings)
     if pooled.shape != call.shape:
         raise Misfit(
             f"got {shape_text(call.shape)}, but pooling {shape_text(before)} gives"

@@ -158,7 +158,7 @@ def _memory(gates: int, run: Run) -> Use:
 
 
 def _is_depth(value: Any) -> bool:
-    """The limit comes before any misfit, as --verify would have torch build every layer."""
+    """Checks the limit first: --verify builds even a rejected layer in torch, at full depth."""
     if kinds.is_integer(value) and value > limits.RECURRENT_LAYERS:
         raise LimitError(f"num_layers is past the limit of {limits.RECURRENT_LAYERS:,}")
     return kinds.COUNT.accepts(value)

@@ -100,9 +100,7 @@ def _upsample(call: Call, args: Args, **fixed: Any) -> Fit:
     # In floats, as torch does: 100 × 1.15 gives 114.
     sizes = [floor(call.size(i) * float(scale)) for i, scale in zip(axes, scales, strict=True)]
     if 0 in sizes:
-        raise Misfit(
-            f"scale_factor shrinks {shape_text(call.shape)} to size 0",
-        )
+        raise Misfit(f"scale_factor shrinks {shape_text(call.shape)} to size 0")
     return _resized(call, args, sizes, scales)
 
 

@@ -27,9 +27,7 @@ def _sliced(call: Call, dim: int, wanted: slice) -> Fit:
     start, stride = _end(wanted.start, size, 0), wanted.step or 1
     count = (_end(wanted.stop, size, size) - start + stride - 1) // stride
     if count < 1:
-        raise Misfit(
-            f"got {shape_text(call.shape)}: nothing is left of axis {axis}",
-        )
+        raise Misfit(f"got {shape_text(call.shape)}: nothing is left of axis {axis}")
     # The length is fixed if both ends are counted from the same end of the axis.
     fixed = ((wanted.start or 0) < 0) == (wanted.stop is None or wanted.stop < 0)
     right = start + (count - 1) * stride + 1 - size

@@ -14,10 +14,11 @@ from convcalc.graph.builder import Builder
 from convcalc.layers.declare import Args, Call, LayerType
 from convcalc.layers.kinds import Misfit
 from convcalc.readers.origin import NeedsRunning
+from convcalc.readers.spec.arguments import matched_arguments, values_of
 from convcalc.readers.spec.document import too_deep
 from convcalc.readers.spec.dtypes import OneDtype
 from convcalc.readers.spec.expression import Scope
-from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
+from convcalc.readers.spec.oneline import LayerText
 from convcalc.readers.spec.settings import at
 
 # By exact name: somebody's own Swish, Permute or Conv need not be the spec's type of that name.

@@ -67,6 +67,9 @@ class OneDtype:
             )
 
     def given_to(self, graph: Graph) -> Graph:
-        """The graph with its layers' dtype, unless the request has one. A printout hides it."""
+        """The graph with its layers' dtype, unless the request gave one.
+
+        Pasted text that names no dtype says nothing, since print(model) leaves it out.
+        """
         shown = self.first in ITEMSIZES and not (graph.pasted and self.first == DEFAULT)
         return graph._replace(dtype=graph.dtype or (self.first if shown else None))

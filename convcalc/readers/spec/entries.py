@@ -16,7 +16,7 @@ from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, evaluate, expression_of, value_of
 from convcalc.readers.spec.oneline import LayerText, lines_of, short_lines
-from convcalc.readers.spec.settings import at, entries
+from convcalc.readers.spec.settings import at, items_of
 
 BODIES = ("type", "layers", "residual", "branches")
 OPTIONS = ("name", "from", "repeat", "for", "if", "expect", "ignore", "shares", "shortcut", "merge")
@@ -102,11 +102,11 @@ def _keyed_by_type(
     return Entry(lines, arguments, options)
 
 
-def _references(value: Any) -> list[Any]:
-    references = _names(value)
+def _references(value: Any) -> Sequence[Any]:
+    references = items_of(value)
     if not references:
         raise SpecError("`from` names no layer", place_of(value))
-    return list(references)
+    return references
 
 
 def name_of(value: Any) -> str:
@@ -138,7 +138,7 @@ def repetitions(options: Mapping[str, Any], scope: Scope) -> tuple[int, dict[str
 def silences_of(value: Any, layer: str | None, place: Place | None) -> list[Silence]:
     return [
         Silence(document.text(code, "ignore", place), layer, place_of(code, place))
-        for code in _names(value)
+        for code in items_of(value)
     ]
 
 
@@ -175,7 +175,7 @@ def definitions_of(blocks: Any) -> dict[str, Definition]:
             fields = document.keyed(body, ("args", "inputs", "layers"), "key of a block")
             if "layers" not in fields:
                 raise SpecError(f"the block {name} has no layers")
-            inputs = [identifier(one, "an input") for one in _names(fields.get("inputs"))]
+            inputs = [identifier(one, "an input") for one in items_of(fields.get("inputs"))]
             counts = (len(inputs) or 1,) * 2
             signature = LayerType(
                 name, "", _params(fields.get("args")), _never_fitted, inputs=counts
@@ -184,15 +184,10 @@ def definitions_of(blocks: Any) -> dict[str, Definition]:
     return definitions
 
 
-def _names(value: Any) -> Sequence[Any]:
-    """From a list, or from `a, b`, or a single one."""
-    return entries(value) or document.listed(value)
-
-
 def _params(args: Any) -> tuple[Param, ...]:
     """From `[width, stride=1]` or `{width: , stride: 1}`."""
     pairs: list[tuple[Any, Any]] = []
-    for item in [args] if isinstance(args, Mapping) else _names(args):
+    for item in [args] if isinstance(args, Mapping) else items_of(args):
         if isinstance(item, Mapping):
             pairs += item.items()
         else:

@@ -12,6 +12,7 @@ from convcalc.graph import Expectation, Graph, Silence, TensorId
 from convcalc.graph.builder import Builder, stem_of, too_many
 from convcalc.layers.declare import LayerType
 from convcalc.readers.spec import document
+from convcalc.readers.spec.arguments import matched_arguments, values_of
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.dtypes import OneDtype
 from convcalc.readers.spec.entries import (
@@ -24,7 +25,7 @@ from convcalc.readers.spec.entries import (
 )
 from convcalc.readers.spec.expectations import expectations_of
 from convcalc.readers.spec.expression import Scope, evaluate, frozen, names_in
-from convcalc.readers.spec.oneline import LayerText, matched_arguments, values_of
+from convcalc.readers.spec.oneline import LayerText
 
 References = Sequence[Any] | None
 
@@ -72,7 +73,7 @@ class Expander(Builder):
         self.expectations: list[Expectation] = []
         self.silences: list[Silence] = []
         self.place: Place | None = None
-        # Each holds the object whose id is its key, so that no other takes that id.
+        # These are keyed by id, and keep the object alive so that its id is not reused.
         self._entries: dict[Hashable, tuple[Any, Entry]] = {}
         self._own_names: dict[int, tuple[Any, set[str]]] = {}
         self._lines: dict[str, list[LayerText]] = {}
@@ -85,7 +86,7 @@ class Expander(Builder):
 
     def sequence(self, items: Any, scope: Scope, place: Place | None) -> None:
         listed, before = document.listed(items), len(self.blocks)
-        # An alias makes as many blocks as it did before, so a tower of them is refused early.
+        # A YAML alias makes as many blocks as last time, so nested ones can be refused early.
         aliasable = id(items) if scope is self.variables and listed is items else None
         if before + self._blocks_made.get(aliasable, 0) > limits.BLOCKS:
             raise too_many()

@@ -17,7 +17,15 @@ from convcalc.layers import folded
 from convcalc.readers.spec import document
 from convcalc.readers.spec.document import place_of
 from convcalc.readers.spec.expression import Scope, separator_error, value_of
-from convcalc.readers.spec.settings import at, entries, flag_of, is_free_batch, is_tensor, layout_of
+from convcalc.readers.spec.settings import (
+    at,
+    entries,
+    flag_of,
+    is_free_batch,
+    is_tensor,
+    items_of,
+    layout_of,
+)
 from convcalc.shapes import N, holds_batch
 
 ANY, ANY_AXES = "_", "..."
@@ -57,7 +65,7 @@ def _from_line(
         )
     negated, key, operator, condition = match.groups()
     if not operator:
-        if EXPECTABLE.get(_proper(key), EXPECTABLE["exact"]).kind != "flag":
+        if (known := EXPECTABLE.get(_proper(key))) and known.kind != "flag":
             raise SpecError(
                 f"the expectation {quoted(line)} has no value",
                 fix=f"quote it, as in '{key}>=96': the shell takes > and < for itself",
@@ -138,7 +146,7 @@ def _condition(name: str, value: Any, scope: Scope) -> Condition:
         if "." in name:
             raise SpecError(f"an expectation takes {name.partition('.')[0]} whole, with no index")
         if not re.fullmatch("[0-9]{1,18}", str(rest)):
-            words = [] if str(rest).lower() == "none" else entries(rest) or document.listed(rest)
+            words = [] if str(rest).lower() == "none" else items_of(rest)
             return _equality(
                 name, operator, tuple(document.text(w, name) for w in words if w != "[]")
             )

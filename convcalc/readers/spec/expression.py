@@ -89,9 +89,13 @@ def _respelled(match: re.Match[str]) -> str:
     return _SIGNS.get(found, "" if found[0] == "0" else found)
 
 
-def parse(text: str) -> Expression:
+def refuse_too_long(text: str) -> None:
     if len(text) > limits.EXPRESSION_LENGTH:
         raise LimitError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
+
+
+def parse(text: str) -> Expression:
+    refuse_too_long(text)
     if text.isascii() and text.isdigit():
         return ast.Constant(int(text))
     text = text.strip()
@@ -159,10 +163,8 @@ def _value(node: Expression, scope: Scope, words: Sequence[str]) -> Any:
             return scope[name] if name in scope else _word(name, scope, words)
         case ast.Attribute(_, name) if name in words:  # F.gelu
             return name
-        case ast.Call(ast.Attribute(_, name) | ast.Name(name)) if (
-            name.lower() in words
-        ):  # nn.GELU()
-            return name.lower()
+        case ast.Call(ast.Attribute(_, name) | ast.Name(name)) if name.lower() in words:
+            return name.lower()  # nn.GELU()
         case ast.Tuple(items) | ast.List(items):
             values = [value(item) for item in items]
             for inner in values:
@@ -258,5 +260,5 @@ def value_of(value: Any, scope: Scope) -> Any:
 
 
 def frozen(value: Any) -> Any:
-    """With tuples for lists, which differ only inside a torch call."""
+    """The value with its lists made tuples. Only a torch call tells the two apart."""
     return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value

@@ -159,9 +159,8 @@ class _Inputs:
         """`value` is a shape, a mapping with INPUT_KEYS, an example tensor or a ready input."""
         if isinstance(value, Input):
             return old if value.name == "input" else value
-        if settings.is_tensor(value) and hasattr(
-            value, "requires_grad"
-        ):  # numpy gives a shape alone
+        # A torch tensor is kept as an example. A numpy array gives only its shape.
+        if settings.is_tensor(value) and hasattr(value, "requires_grad"):
             shape = settings.shape_of(value, {}, old.name)
             return old._replace(shape=shape, dtype=dtype_of(str(value.dtype)), example=value)
         fields = {"shape": value}

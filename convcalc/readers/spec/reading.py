@@ -77,7 +77,7 @@ class Spec:
             raise SpecError("there are no layers", self.place, fix)
 
     def is_changed_by(self, overrides: Overrides, graph: Graph, but_for_wrt: bool = False) -> bool:
-        """Whether `graph`, lowered with the overrides, is not what the expectations speak of.
+        """Whether the overrides made `graph` another network than the spec's expectations are for.
 
         An option that repeats the spec changes nothing, and nor does an input where it has none.
         """
@@ -96,7 +96,7 @@ class Spec:
         )
 
     def variables(self, overrides: Overrides) -> dict[str, Any]:
-        """Each may use those above it, so an override carries on into them."""
+        """The variables' values. Each may use those above it, and then sees their overrides."""
         own = document.mapping(self.fields.get("vars"), "vars")
         scope: dict[str, Any] = {}
         for key, value in {**own, **overrides.vars}.items():
@@ -221,7 +221,7 @@ class Contract(NamedTuple):
 
 
 def refuse_a_false_start(first: Any, is_key: bool) -> None:
-    """Raises what the spec would, if none begins with this key or this layer."""
+    """Refuse a large file by its first key or layer, before the rest of it is parsed."""
     if not is_key:
         with settings.at(place_of(first)):
             for line in read_entry(first, {}).lines:
@@ -275,7 +275,7 @@ def _outputs(value: Any, built: Expander) -> list[Output]:
     outputs: list[Output] = []
     with settings.at(place_of(value)):
         if not isinstance(value, Mapping):
-            value = dict(enumerate(settings.entries(value) or document.listed(value)))
+            value = dict(enumerate(settings.items_of(value)))
         if not 0 < len(value) <= limits.OUTPUTS:
             problem = f"outputs must name 1 to {limits.OUTPUTS:,} layers"
             raise SpecError(problem, fix="leave it out for the last layer")

@@ -60,11 +60,8 @@ _DESCRIPTIONS = {
 
 
 _LAYERS = [layer for family in FAMILIES.values() for layer in family]
-_CONTAINERS = (
-    "Sequential",
-    "TransformerEncoder",
-    "TransformerDecoder",
-)  # written as calls, and stand for their layers
+# These are written as calls, and stand for the layers inside them.
+_CONTAINERS = ("Sequential", "TransformerEncoder", "TransformerDecoder")
 _RESERVED = (*BODIES, *OPTIONS)
 
 
@@ -112,11 +109,7 @@ def _one_or_many(schema: Schema) -> Schema:
 
 
 def _described(name: str) -> Schema:
-    return {
-        "description": EXPECTABLE[name].summary
-        if name not in _DESCRIPTIONS
-        else _DESCRIPTIONS[name]
-    }
+    return {"description": _DESCRIPTIONS.get(name) or EXPECTABLE[name].summary}
 
 
 def _object(names: Iterable[str], values: Mapping[str, Schema], *also: str) -> Schema:

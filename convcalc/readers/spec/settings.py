@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from convcalc import limits
 from convcalc.errors import LimitError, Place, SpecError, quoted
-from convcalc.readers.spec.document import Fields, Items, Text, place_of
-from convcalc.readers.spec.expression import Scope, refuse_thousands, value_of
+from convcalc.readers.spec.document import Fields, Items, Text, listed, place_of
+from convcalc.readers.spec.expression import Scope, refuse_thousands, refuse_too_long, value_of
 from convcalc.shapes import Dim, N, Shape
 
 _FREE_BATCH = ("n", "b", "none", "null", "-1", "batch", "batch_size", "~")
@@ -44,8 +44,7 @@ def entries(value: Any) -> list[Any] | None:
     if not isinstance(value, str):
         return list(value) if isinstance(value, list | tuple) else None
     text = value.strip()
-    if len(text) > limits.EXPRESSION_LENGTH:
-        raise LimitError(f"past the limit of {limits.EXPRESSION_LENGTH:,} characters for a value")
+    refuse_too_long(text)
     refuse_thousands(text)
     bracketed = re.fullmatch(r"(?:torch\.Size)?\(\[(.*)\]\)|\[(.*)\]|\(([^()]*)\)", text, re.DOTALL)
     if bracketed:
@@ -58,6 +57,11 @@ def entries(value: Any) -> list[Any] | None:
     return pieces[:-1] if pieces[-1] == "" else pieces
 
 
+def items_of(value: Any) -> Sequence[Any]:
+    """As `entries`, but a single value is a list of one."""
+    return entries(value) or listed(value)
+
+
 def is_free_batch(entry: Any, scope: Scope) -> bool:
     if isinstance(entry, str):
         return entry not in scope and entry.lower() in _FREE_BATCH
@@ -65,7 +69,7 @@ def is_free_batch(entry: Any, scope: Scope) -> bool:
 
 
 def is_tensor(value: Any) -> bool:
-    """Of torch or of numpy. One of numpy's numbers has a shape too, but no length."""
+    """Whether it is a torch tensor or a numpy array. A numpy scalar is not: it has no length."""
     return hasattr(value, "shape") and hasattr(value, "dtype") and hasattr(value, "__len__")
 
 
@@ -75,13 +79,13 @@ def shape_of(value: Any, scope: Scope, what: str = "input") -> Shape:
 
 
 def sizes_of(value: Any, scope: Scope) -> Shape:
-    listed = list(value.shape) if is_tensor(value) else entries(value)
-    if listed is None:
+    sizes = list(value.shape) if is_tensor(value) else entries(value)
+    if sizes is None:
         single = value if is_free_batch(value, scope) else value_of(value, scope)
-        listed = list(single) if isinstance(single, tuple) else [single]
-    if len(listed) > limits.RANK:
+        sizes = list(single) if isinstance(single, tuple) else [single]
+    if len(sizes) > limits.RANK:
         raise LimitError(f"past the limit of {limits.RANK} axes")
-    shape = tuple(_size(entry, scope) for entry in listed)
+    shape = tuple(_size(entry, scope) for entry in sizes)
     if shape.count(N) > 1:
         raise SpecError("only the batch size can be left free", fix="give the others numbers")
     return shape
