@@ -120,6 +120,8 @@ def _axes_slid_along(fitted: Fitted) -> set[int]:
 def _inferred(graph: Graph, index: int, layouts: Mapping[int, str]) -> str:
     """The layout of input number `index`. The first opinion on an axis decides it."""
     shape = graph.inputs[index].shape or ()
+    if _is_one_per_sample(graph, index, layouts):
+        return "N"
     roles = {shape.index(N): "N"} if N in shape else {}
     others = [layout for other, layout in layouts.items() if other != index]
     guesses: list[int] = []  # channel axes, unless a later layer knows better
@@ -147,6 +149,19 @@ def _inferred(graph: Graph, index: int, layouts: Mapping[int, str]) -> str:
         # A batch of one that was merged into its frames is still the batch.
         roles = {axis: role for axis, role in roles.items() if role != "N"}
     return _named(_channels_first(roles, len(shape), embedded), roles, shape)
+
+
+def _is_one_per_sample(graph: Graph, index: int, layouts: Mapping[int, str]) -> bool:
+    """Such as a time step or a class label: a list as long as another input's batch."""
+    shape = graph.inputs[index].shape or ()
+    batches = {one.shape[0] for one in graph.inputs if one.shape and len(one.shape) > 1}
+    if len(shape) != 1 or not batches or shape[0] not in (1, *batches):
+        return False
+    with suppress(Rejection):
+        for fitted in walk(graph):
+            if any(opinion.slides for opinion in _opinions(fitted, index, layouts)):
+                return False
+    return True
 
 
 def _any_axis_would_do(fitted: Fitted, axis: int) -> bool:

@@ -102,7 +102,9 @@ class Network:
         """The inputs that have time, which `causal` covers; or this one, if none has."""
         plain = [each for each in self.by_input if each.series_axis is not None]
         if not plain:
-            return [self] * (self.time is not None)
+            others = (each for each in self.by_input if not (each._is_label or each.is_state))
+            longer = [each for each in others if each.position_axes]
+            return longer if self._is_label and longer else [self] * (self.time is not None)
         timed = (each if each in plain else each._in_step_with(plain[0]) for each in self.by_input)
         return [each for each in timed if each]
 
@@ -113,9 +115,15 @@ class Network:
 
     @cached_property
     def series_axis(self) -> int | None:
-        """Which position axis is time, unless the input is a plain image, a volume or a state."""
-        timed = len(self.position_axes) == 1 or "T" in self.layout or self.rate
+        """Which position axis is time. An image, a volume, a label or a state has none."""
+        one_axis = len(self.position_axes) == 1 and not self._is_label
+        timed = one_axis or "T" in self.layout or self.rate
         return self.time if timed and not self.is_state else None
+
+    @property
+    def _is_label(self) -> bool:
+        """One step beside other inputs, as a class is given."""
+        return self.input_sizes == [1] and len(self.graph.inputs) > 1
 
     def _in_step_with(self, series: Network) -> Network | None:
         """This input with a T on the axis that ends up on the time axis of `series`, as a video."""

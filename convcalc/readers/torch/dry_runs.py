@@ -181,6 +181,8 @@ def _conversions(call: OpCall, given: dict[str, Any]) -> Iterator[tuple[str, dic
     present = [tensor.dtype for tensor in (*call.tensors, *call.targets)]
     floats = [dtype for dtype in reversed(present) if dtype.is_floating_point or dtype.is_complex]
     operands = [name for name in given if any(True for _ in tensors_in(vars(call.named).get(name)))]
+    if any(index.dtype == torch.bool for index in tensors_in(vars(call.named).get("indices"))):
+        operands.remove("indices")  # as numbers, a mask would select other entries
     for names in (*([name] for name in operands), operands):
         for dtype in dict.fromkeys([*floats, torch.float32, torch.long, torch.bool]):
             cast = {

@@ -26,6 +26,7 @@ from convcalc.readers.torch.scripts.doubts import doubt_about
 from convcalc.readers.torch.scripts.files import KeptFiles
 from convcalc.readers.torch.scripts.running import Ending, ScriptRun, failed_in_call
 from convcalc.readers.torch.scripts.source import read_source
+from convcalc.readers.torch.state import seed_generators
 from convcalc.readers.torch.usercode import described, place_of_error, staying_here
 
 _CODE = (".py", ".ipynb")
@@ -37,6 +38,7 @@ def load(name: str, args: Mapping[str, str], words: Sequence[str]) -> Model:
     where, attribute = _split(name)
     arguments = {key: _literal(value) for key, value in args.items()}
     files = KeptFiles()
+    seed_generators(0)  # so that a model that branches on its values always takes the same path
     try:
         with _as_if_alone([where, *words]), files.in_force(), undrawn.building():
             sys.path.insert(0, os.getcwd())

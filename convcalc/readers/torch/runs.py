@@ -72,8 +72,12 @@ def record(model: nn.Module, settings: Graph, compute: bool) -> Recording:
             f"the output's shape depends on {cause}: it was {' and then '.join(shapes)}",
             fix="name the part of the model before that step, such as its backbone",
         )
+    if not other.failed and recording.shapes != other.shapes:
+        note = "the sizes of some layers follow the input's values; these are those of one run"
+        graph = recording.graph._replace(assumptions=[*recording.graph.assumptions, note])
+        recording = recording._replace(graph=graph)
     same_work = run.low.log.macs == other_run.low.log.macs or other.failed
-    if run.low.hidden_work or not same_work:
+    if run.low.hidden_work or selections or not same_work:
         return _with_unknown_cost(recording, read_by)
     return recording
 

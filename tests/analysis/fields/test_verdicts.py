@@ -409,3 +409,35 @@ def test_local_figures_follow_the_queries_where_the_keys_have_another_length(str
     report = convcalc.analyze(Wired(attended, *layers), x.shape)
     assert (report.jump, report.local_rf) == ([jump], [len(read)])
     assert report.local_lookahead == [int(read.max()) - (5 * jump - 1)]
+
+
+class Conditioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.conv = nn.Embedding(10, 4), nn.Conv2d(2, 4, 3, padding=1)
+
+    def forward(self, label, x):
+        return self.conv(x).flatten(2).mT * self.table(label).reshape(len(x), 1, 4)
+
+
+@pytest.mark.parametrize("wrt", ["x", "label"])
+@pytest.mark.parametrize("label", [(1,), (2,), (2, 1)])
+def test_a_label_beside_an_image_is_no_series_to_be_causal_along(label, wrt):
+    model, x = Conditioned(), torch.rand(label[0], 2, 6, 6, requires_grad=True)
+    inputs = {"label": torch.zeros(label, dtype=torch.long), "x": x}
+    model(**inputs)[0, 0].sum().backward()
+    assert x.grad[0, :, 1, 1].any()
+    assert convcalc.analyze(model, inputs, wrt=wrt).causal is not True
+
+
+@pytest.mark.parametrize("threshold", [0, 1e9])
+def test_work_on_selected_steps_has_no_exact_cost(threshold):
+    def routed(x, expert):
+        chosen, y = x[..., 0] > threshold, x.clone()
+        y[chosen] = expert(x[chosen])
+        return y
+
+    model = Wired(routed, nn.Linear(4, 4))
+    report = convcalc.analyze(model, (1, 32, 4), layout="NTC")
+    assert report.output == model(torch.randn(1, 32, 4)).shape
+    assert not report.macs_exact
