@@ -82,6 +82,9 @@ SOLVE_VALUES = 4_096
 SOLVE_LAYERS = 16_000  # the work of a search with no range given, counted in layers built
 SOLVE_RANGE = 100_000
 
+# Past this, `stream` is refused: layers times steps scheduled, at about 64 bytes each.
+STREAM_STEPS = 16_000_000
+
 # The cost of a run, in MACs or their like. Past the first, `--verify` does not measure the field
 # on that input. Up to the second in all, it looks at more outputs than the figures need.
 MEASURE_RUN = 4 * 10**10

@@ -42,7 +42,7 @@ def figure(row: Figures, path: str) -> Figure:
 def _plan(row: Figures, command: str, layer: str | None) -> object:
     graph, given = row.network.graph, not row.rows.open
     origin, overrides = graph.request
-    overrides = overrides._replace(real_values=False)  # huge sizes are tried, with no memory
+    overrides = overrides._replace(real_values=False)  # so that huge sizes cost no memory
     if command == "solve":
         return sizes_of(origin, overrides, graph, given, None, layer)
     from convcalc.streaming.planning import stream_of  # it imports numpy

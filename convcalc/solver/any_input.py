@@ -18,11 +18,11 @@ from convcalc.keys import keys_about
 from convcalc.report.open_input import GIVE_ONE, OpenFigures
 from convcalc.report.report import Report
 from convcalc.shapes import shape_text
-from convcalc.solver import Undecided, regions
-from convcalc.solver.open_pass import ORDINARY, OpenPass, all_formulas, fitting_form
+from convcalc.solver import ORDINARY, Undecided, regions
+from convcalc.solver.open_pass import OpenPass, all_formulas, fitting_form
 from convcalc.solver.sizes import rule
 
-_PROBED_LAYERS = 30_000  # fitted in all, to try every remainder of the size
+_PROBED_LAYERS = 30_000  # every remainder of the size is tried if that builds no more layers
 _FIELD_KEYS = keys_about("field")
 _FLAGS = {"exact", "listed"}
 _OF_A_GLOBAL_FIELD = {*_FLAGS, "rf", "rf_min", "global_from"}
@@ -53,7 +53,7 @@ def report_for_any_input(graph: Graph) -> Report:
 
 
 def _probes(shapes: OpenPass) -> tuple[list[Network], set[int]]:
-    """The network on telling inputs, and the layers whose patterns were too many to try.
+    """The network on several inputs, and the layers whose patterns were too many to try.
 
     The first two are long inputs of different lengths. The others try each range of sizes with
     formulas of its own and, if a pattern depends on the size, each remainder by the strides.

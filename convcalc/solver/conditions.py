@@ -97,7 +97,7 @@ def _not_negative(expression: Expression, axis: int, side: Sizes) -> Sizes:
     slope, low, high, period = trend
     before = after = Sizes()
     if slope:
-        # Outside these ends the slope outweighs everything else.
+        # Outside these ends the slope alone decides the sign.
         first, last = sorted((-low / slope, -high / slope))
         start, stop = max(start, floor(first)), min(stop, ceil(last) + 1)
         before, after = (before, Sizes.span(stop)) if slope > 0 else (Sizes.span(1, start), after)

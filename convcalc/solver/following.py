@@ -12,7 +12,7 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from convcalc.analysis.shapes import Rejection, apply_rule
+from convcalc.analysis.shapes import Rejection, walk
 from convcalc.graph import Graph, Node, TensorId
 from convcalc.layers.declare import Args, Call, Fit, LayerType
 from convcalc.layers.kinds import Misfit
@@ -31,8 +31,8 @@ _SIZING = (
     "expand",
     "constant",
 )
-_ROUND = 64  # one off a multiple of this, every halving has to round
-_MOST_MERGED = 3  # axes that a reshape makes one of
+_ROUND = 64  # at a size next to a multiple of this, every halving has to round
+_MOST_MERGED = 3  # axes that a reshape may flatten into one
 _LONGEST_STRIDE = 256
 Shapes = dict[TensorId, Shape]
 
@@ -96,7 +96,7 @@ def is_sizing(node: Node) -> bool:
 
 
 def _settings(graph: Graph) -> Iterator[object]:
-    """Each node's type and arguments, with a place that holds even if sizing layers come and go."""
+    """Each node's type, arguments and place. Places skip sizing layers, which may come and go."""
     place = 0
     for node in graph.nodes:
         place += not is_sizing(node)
@@ -105,12 +105,11 @@ def _settings(graph: Graph) -> Iterator[object]:
 
 def _shapes(graph: Graph) -> Shapes:
     """Up to the first layer that does not fit."""
-    shapes = {TensorId(index): one.shape or () for index, one in enumerate(graph.inputs)}
+    shapes: Shapes = {}
     with suppress(Rejection):
-        for index in graph.layers:
-            fit = apply_rule(graph, index, [shapes[s] for s in graph.nodes[index].sources], None)[2]
-            shapes[TensorId(index)] = fit.shape
-            shapes |= {TensorId(index, name): state.shape for name, state in fit.states.items()}
+        for index, fitted in enumerate(walk(graph)):
+            shapes[TensorId(index)] = fitted.output.shape
+            shapes |= {TensorId(index, name): state.shape for name, state in fitted.states.items()}
     return shapes
 
 
@@ -119,7 +118,7 @@ def _all_fit(graph: Graph, shapes: Shapes) -> bool:
 
 
 def _outline(graph: Graph) -> list[object]:
-    """All other layers than the sizing ones, with the shapes that they get, and the outputs'."""
+    """What two graphs must share: the output shapes, and all but the sizing layers."""
     shapes = _shapes(graph)
     layers = [
         (node.layer.name, node.args, [shapes.get(source) for source in node.sources])
@@ -167,7 +166,7 @@ def _explained(
 
 
 def _follower(node: Node, sizes: Sequence[Dim | Like]) -> Node:
-    """The node, reading its sizes off further sources."""
+    """The node with the tensors that it follows as extra sources, which give it their sizes."""
     sources = (*node.sources, *(size.tensor for size in sizes if isinstance(size, Like)))
     layer = LayerType(node.layer.name, "", (), partial(_rule, sources, sizes))
     layer = layer._replace(unranked_name=node.layer.unranked_name)

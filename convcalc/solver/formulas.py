@@ -110,7 +110,7 @@ def _agree(a: Expression, b: Expression, region: Region) -> bool:
 
 
 def _constant(pieces: Pieces) -> list[Expression]:
-    """The value at one size, where so few sizes work that all may give it."""
+    """A candidate formula: where only a bounded range of sizes works, all may give one value."""
     expression, (box, *_) = next(iter(pieces.items()))
     if not all(box[axis].most for axis in algebra.axes_of(expression)):
         return []
@@ -118,7 +118,7 @@ def _constant(pieces: Pieces) -> list[Expression]:
 
 
 def _straight(pieces: Pieces) -> list[Expression]:
-    """The line through the largest sizes: a U-Net's 16 * (L // 16) is L wherever it works."""
+    """A candidate formula: a straight line. A U-Net's 16 * (L // 16) is L wherever it works."""
     expression, region = next(iter(pieces.items()))
     axes, box = algebra.axes_of(expression), max(region, key=_extent)
     trend = algebra.trend(expression) if len(axes) == 1 else None

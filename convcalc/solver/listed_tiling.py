@@ -16,18 +16,16 @@ from convcalc import limits
 from convcalc.analysis.fields.listing.arrays import Array
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Resample
-from convcalc.indexing.steps import Along
 from convcalc.shapes import shape_text
 from convcalc.solver import tiling
 from convcalc.solver.matching import Match, Needed, Run
-from convcalc.solver.tiling import NoHalo, Tiling
+from convcalc.solver.tiling import NoHalo, Tiling, resizes
 from convcalc.solver.trials import Trials, wiring
 
-_LONG_ENOUGH = 512  # an output that reads all of so long an input is not tried on a longer one
-_MOST_TIMES = 16  # the given length, in search of an input on which the reads repeat
+_LONG_ENOUGH = 512  # if an output reads all of an input this long, no longer one is tried
+_MOST_TIMES = 16  # inputs up to this many times the given length are searched for a period
 _PAST_THE_END = 2**40
-_MULTIPLES = 4  # of the reads' period, since inner layers may repeat less often
+_MULTIPLES = 4  # of that period are tried as alignments, since inner layers may repeat less often
 
 
 class ListedTiler:
@@ -62,9 +60,7 @@ class ListedTiler:
             network, sizes = self.network, [*self.network.input_sizes]
             sizes[self.axis] = size
             if size != self.size:
-                inputs = network.graph.with_input(shape=self.trials.input.at(sizes)).inputs
-                shapes = tuple(one.shape or () for one in inputs)
-                if not (fitting := self.trials.fitting(shapes, network.layouts)):
+                if not (fitting := self.trials.fitting(self.trials.shapes(sizes), network.layouts)):
                     return None
                 network = fitting
             if wiring(network.graph) != wiring(self.network.graph):
@@ -149,7 +145,7 @@ class ListedTiler:
             kept = range(start and start + before, stop - after if stop < size else _PAST_THE_END)
             self._compare(whole, tile, start, kept)
 
-        # One alignment off either end covers every place of a cut.
+        # Dropping one alignment at either end shifts every output, so it tests a cut anywhere.
         for start, stop in (align, size), (0, end):
             compare(start, stop, self._needed_run(stop - start))
         # Shorter inputs may run otherwise: the given one, and a first, middle and last tile.
@@ -192,7 +188,7 @@ def _period(jump: Fraction, inputs: Array, firsts: Array, lasts: Array, inner: r
 
 
 def _difference(short: Network, long: Network, needed: Needed) -> str | None:
-    """Why a layer may give other values on a tile, with a place for its name."""
+    """Why a layer may give other values on a tile, with {} where its name goes."""
     index, node = needed.node, short.graph.nodes[needed.node]
     if not needed.connected_alike or resizes(short, index) != resizes(long, index):
         return "what {} reads depends on the position or on the whole size"
@@ -210,10 +206,3 @@ def _difference(short: Network, long: Network, needed: Needed) -> str | None:
     if not (only_copies or tiling.has_same_numbers(short, long, index)):
         return "{} may compute with the input's size"
     return None
-
-
-def resizes(network: Network, index: int) -> list[object]:
-    """What decides the weights of a layer's interpolations, which equal reads do not show."""
-    steps = [step for route in network.fitted[index].fit.routes for step in route or ()]
-    maps = [step.map for step in steps if type(step) is Along and isinstance(step.map, Resample)]
-    return [one.key[3:] if tiling.map_repeats(one) else one.key for one in maps]

@@ -28,7 +28,7 @@ def is_merge(rejection: Rejection) -> bool:
 
 
 def nearest_sizes(network: Network) -> str | None:
-    """A sentence; None if no size helps, if one would only by chance, or if the search is slow."""
+    """A sentence. None if no size helps, if one helps only by chance, or if finding it is slow."""
     graph, rejection = network.graph, network.rejection
     if rejection is None or not network.position_axes or len(graph.nodes) > limits.SOLVE_HINT_STEPS:
         return None
@@ -82,7 +82,7 @@ def _naming(nearest: str, points: list[Point | None]) -> str | None:
 
 
 def _keeping_batch(graph: Graph, rejection: Rejection) -> Graph:
-    """`view(-1, 400)` also fits wherever it can make another batch."""
+    """The graph with the batch fixed in `view(-1, 400)`, which could fit by changing the batch."""
     node = graph.nodes[rejection.index]
     match rejection.misfit.causes:
         case [Elements([-1, *rest])] if "shape" in node.args and rejection.call.channel_axis != 0:

@@ -7,28 +7,25 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from convcalc import limits
 from convcalc.analysis import layout
 from convcalc.analysis.network import Network
 from convcalc.analysis.sizing import input_of_size
 from convcalc.errors import NeedsBatch, NoInput, SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Resample
-from convcalc.indexing.steps import Along
 from convcalc.layers.declare import Call, Fit
 from convcalc.report.open_input import GIVE_ONE, Formula
 from convcalc.shapes import N, Shape, holds_batch, shape_text
-from convcalc.solver import Undecided, algebra, regions
+from convcalc.solver import ORDINARY, Undecided, algebra, regions
 from convcalc.solver.formulas import OutputFormulas
 from convcalc.solver.regions import Point, Region
 from convcalc.solver.shape_pass import Branch, Formulas, LayerResult, ShapePass
 from convcalc.solver.sizes import Sizes
 from convcalc.solver.symbols import Symbol
+from convcalc.solver.tiling import maps_of
 from convcalc.solver.trials import open_input_of
 
-ORDINARY = 256
-_STEPS_PER_LAYER = 8
-_ARGUMENT = "="  # before the name of an inferred argument, which is kept among the weights
+_ARGUMENT = "="  # inferred arguments are kept among the weights, with this before their names
 
 
 class NoInputFits(NoInput):
@@ -44,10 +41,8 @@ class OpenPass(ShapePass):
         self.made: dict[int, list[tuple[LayerResult, Region]]] = {}
         self.patterns: dict[Hashable, set[Hashable]] = {}
         self.shape = self.at([algebra.alone(algebra.Variable(i)) for i in range(len(self.axes))])
-        steps = limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(graph.nodes)
-        budget = limits.Budget(steps, lambda: Undecided("they behave in too many different ways"))
         box = (Sizes.span(),) * len(self.axes)
-        super().__init__(graph, self.shape, box, layout.time_axis(letters), budget)
+        super().__init__(graph, self.shape, box, layout.time_axis(letters))
 
     def at(self, point: Sequence[Any]) -> tuple[Any, ...]:
         sizes = iter(point)
@@ -75,9 +70,9 @@ class OpenPass(ShapePass):
         return None not in patterns and len(patterns) < 2
 
     def _noted(self, index: int, call: Call, fit: Fit) -> dict[str, Any]:
-        maps = [s.map for route in fit.routes for s in route or () if type(s) is Along]
+        maps = maps_of(fit.routes)
         settings = tuple(index_map.key[3] for index_map in maps)
-        # A ratio of two symbols is taken for 1, so a resize cannot show that it follows the size.
+        # A ratio of two symbols is taken for 1, so any resize may depend on the size.
         follows = _has_symbol(settings) or any(isinstance(one, Resample) for one in maps)
         node = self.graph.nodes[index]
         patterns = self.patterns.setdefault((id(node.layer), id(node.args)), set())

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from convcalc import limits
 from convcalc.analysis.network import Network
 from convcalc.errors import ShapeError
 from convcalc.graph import TensorId
 from convcalc.report.rows import Values, plain
 from convcalc.shapes import shape_text
-from convcalc.solver import Undecided, regions
+from convcalc.solver import ORDINARY, Undecided, regions
 from convcalc.solver.following import Following, is_sizing
 from convcalc.solver.formulas import OutputFormulas
 from convcalc.solver.question import Question, Unsolvable, add_sides, continued_axes
@@ -21,8 +20,6 @@ from convcalc.solver.sizes import Sizes, rule
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import confirm, wiring
 
-_ORDINARY = 256  # with no size given, figures are taken near this one
-_STEPS_PER_LAYER = 8
 _NAMED = ("min_size", "max_size", "below", "above", "nearest", "lossless_size", "proportional_size")
 
 
@@ -50,7 +47,7 @@ class Proof:
         if not region:
             return self._conflict(shapes)
         box = regions.main_box(region, self.given)
-        near = regions.nearest_point(box, self.given or (_ORDINARY,) * len(box))
+        near = regions.nearest_point(box, self.given or (ORDINARY,) * len(box))
         network = self.trials.network(self.anchor if self.graph.frozen else self._each(near))
         if error := network.error():
             return self._unsolvable([error.layer], error, "")
@@ -78,11 +75,10 @@ class Proof:
         return solution
 
     def _shape_pass(self, kept: TensorId | None) -> ShapePass:
-        steps = limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(self.graph.nodes)
-        return self.input.shape_pass(self.graph, steps, kept, self.equal_sides)
+        return self.input.shape_pass(self.graph, kept=kept, equal_sides=self.equal_sides)
 
     def _each(self, entries: Sequence[Any] | None) -> Any:
-        """One entry for each position axis."""
+        """One entry for each position axis. With equal sides, the single entry is repeated."""
         entries = entries or [None]
         return Values(tuple(entries) * (self.count // len(entries)))
 

@@ -104,7 +104,7 @@ class Question(NamedTuple):
     def _size_with_a_halo(self, solution: Solution, network: Network) -> Point | None:
         """A size a little larger that has a halo on the axes that have none.
 
-        Resizes and crops that only make up for a rounding have none to make up for there.
+        A resize or crop that only makes up for rounding does nothing at a size that needs none.
         """
         reads, targets = network.reads, self.targets(network)
         axes = range(len(network.position_axes))

@@ -19,7 +19,7 @@ from convcalc.solver.solution import Solution
 
 Line = Callable[[int], Point]
 _LEAST_REACH = 64
-_LAYERS_FITTED = 50_000  # what a scan of a spec may cost beyond the least reach
+_LAYERS_FITTED = 50_000  # a scan of a spec goes further than that until it has built this many
 
 
 class Scan(NamedTuple):

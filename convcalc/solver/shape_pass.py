@@ -8,19 +8,22 @@ from functools import partial
 from itertools import permutations
 from typing import Any, NamedTuple
 
+from convcalc import limits
 from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import NeedsBatch, Place, SpecError
 from convcalc.graph import Graph, TensorId
 from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import Call, Fit
-from convcalc.limits import Budget
 from convcalc.shapes import Dim, Shape, shape_text
 from convcalc.solver import Undecided, algebra, conditions, regions
 from convcalc.solver.algebra import Expression
 from convcalc.solver.conditions import Condition
 from convcalc.solver.regions import Box, Region
 from convcalc.solver.symbols import Path, Symbol, decisions, expression_of, results
+
+_STEPS_PER_LAYER = 8
+_TOO_MANY_WAYS = "the layers behave in too many different ways"
 
 Formulas = tuple[Dim | Expression, ...]  # a shape
 Padding = tuple[tuple[int, int], ...]  # (axis, how many of its last positions are only padding)
@@ -90,10 +93,13 @@ class ShapePass:
         shape: Formulas,
         box: Box,
         time: int | None,
-        budget: Budget,
+        steps: int | None = None,
         kept: TensorId | None = None,
     ) -> None:
-        self.graph, self.box, self.budget = graph, box, budget
+        """Raises Undecided after `steps` of work, or by default after the limit of `solve`."""
+        self.graph, self.box = graph, box
+        steps = steps or limits.SOLVE_STEPS + _STEPS_PER_LAYER * len(graph.nodes)
+        self.budget = limits.Budget(steps, lambda: Undecided(_TOO_MANY_WAYS))
         self.time = None if time is None else shape[time]
         shapes = [
             shape if i == graph.wrt else one.shape or () for i, one in enumerate(graph.inputs)
@@ -107,7 +113,7 @@ class ShapePass:
         self._stuck: list[Branch] = []
         self._last_use = graph.last_uses() | {kept or graph.output: len(graph.nodes)}
         self._shared = {node.shares for node in graph.nodes}
-        self._reached = {graph.wrt}  # the nodes behind the input; the others lose none of it
+        self._reached = {graph.wrt}  # the nodes that depend on the input, and so can lose some
         for index in graph.layers:
             self._visit(index)
             if not self.branches:
@@ -225,7 +231,7 @@ class ShapePass:
         return branch
 
     def conflict(self) -> list[int]:
-        """Where nothing fits: the last layer, after those that reject the sizes it would take."""
+        """Where nothing fits: the layers that reject what the last one needs, then that one."""
         *earlier, last = self.narrowings
         wanted: Region = []
         try:
@@ -266,7 +272,7 @@ def _formulas(shape: Iterable[Any]) -> Formulas:
 
 
 def _stands_for(first: LayerResult, second: LayerResult, region: Region) -> bool:
-    """Whether two formulas are the same in effect, as those on either side of a `max` often are."""
+    """Whether `first` equals `second` throughout the region, as the two sides of a `max` may."""
     ours, theirs = first.tensors[0][1], second.tensors[0][1]
     rest_alike = (ours.padding, first.tensors[1:], first.weights) == (
         theirs.padding,

@@ -20,7 +20,7 @@ from convcalc.words import counted
 _HALOS = ("halo", "halo_before", "halo_after", "history")
 _LOCAL_HALOS = ("local_halo", "local_halo_before", "local_halo_after")
 _OF_THE_INPUT = ("fits", "below", "above", "nearest", "lossless_padding", "proportional_padding")
-# What sizes that were tried one by one cannot show.
+# The keys that only a proof gives, and trying sizes one by one does not.
 _PROVEN = ("coupled", "coupled_at", "alternatives", "needs_batch")
 _NOT_KEYS = ("report", "error")
 _NONE = Values()

@@ -21,7 +21,7 @@ from convcalc.readers.spec.expression import UNKNOWN
 from convcalc.readers.spec.settings import shape_of
 from convcalc.report.rows import Values
 from convcalc.shapes import N, Shape
-from convcalc.solver import Undecided
+from convcalc.solver import ORDINARY, Undecided
 from convcalc.solver import largest as growing
 from convcalc.solver.conditions import Entangled
 from convcalc.solver.following import following
@@ -32,8 +32,6 @@ from convcalc.solver.scanning import scanned
 from convcalc.solver.solution import Solution
 from convcalc.solver.trials import Trials, open_input_of, working_size
 from convcalc.solver.variables import VariableSearch
-
-_ANY_SIZE = 256  # stands in for a size while the layout is worked out
 
 
 def solve(
@@ -115,7 +113,7 @@ def lowered(origin: Origin, overrides: Overrides) -> tuple[Graph, bool]:
         graph = lower(origin, overrides)
         if graph.input.shape is not None:
             return graph, True
-    return lower(origin, overrides._replace(size=_ANY_SIZE)), False
+    return lower(origin, overrides._replace(size=ORDINARY)), False
 
 
 def sizes_of(
@@ -173,6 +171,7 @@ def _of_model(question: Question) -> Solution:
 
 
 def _proven(question: Question, anchor: Point) -> Solution:
+    """From the recording as it is, or else with its sizes following other tensors."""
     try:
         return Proof(question, anchor, equal_sides=False).solved()
     except Undecided:

@@ -9,10 +9,10 @@ whole to every tile.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fractions import Fraction
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from math import ceil, lcm
 from typing import NamedTuple
 
@@ -24,15 +24,15 @@ from convcalc.graph import Node, TensorId
 from convcalc.indexing import runs
 from convcalc.indexing.maps import Border, IndexMap, Repeat, Resample, Window
 from convcalc.indexing.runs import Runs
-from convcalc.indexing.steps import Along
+from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import cannot_rebuild
 from convcalc.shapes import per_sample, shape_text
 from convcalc.solver.algebra import is_exact
 from convcalc.solver.regions import Point
 from convcalc.solver.trials import Trials, wiring
 
-_FAR = 2**32  # past the end of any slice
-_PHASES = 32  # with a longer stride, the halo is given for one remainder of the size alone
+_FAR = 2**32  # an input this much longer shows a slice that ends at a fixed index
+_PHASES = 32  # with a longer stride, the halo is given only for the given size's remainder
 
 
 class Tiling(NamedTuple):
@@ -61,7 +61,7 @@ class Tiling(NamedTuple):
 
 
 class NoHalo(Exception):
-    """Why there is no halo, and then the layer that reads the whole axis, if one does."""
+    """Its arguments are the reason and, if a layer reads the whole axis, that layer's name."""
 
 
 class _Cut(NamedTuple):
@@ -129,9 +129,11 @@ class Tiler:
 
     def tiling(self) -> Tiling:
         size, align, graph = self.size, self.align, self.network.graph
-        if not self._strands_at(size + align * (3 if graph.frozen else (_FAR // align) | 1)):
+        # An odd multiple, so that nothing fits merely because it is a power of two.
+        longer = size + align * (3 if graph.frozen else (_FAR // align) | 1)
+        if not self._strands_at(longer):
             raise NoHalo("the network does not take tiles of every length")
-        # Tiles may end at multiples of the alignment only if the layers then read alike.
+        # Tiles can end on the alignment only if the layers read the same way at such a length.
         aligned = None
         with suppress(NoHalo):
             aligned = self._strands_at(size + -size % align) if size % align else self.strands
@@ -141,10 +143,9 @@ class Tiler:
         ]
         before, after, *certain = map(max, zip(*halos, strict=True))
         if graph.frozen:  # its code may take another path from some size on
-            self._strands_at(self._at_least(before + after + 4 * align)[self.axis])
-            for point in self.trials.huge_sizes(graph, self._at_least):
-                # Growing every axis lets the axes share their recordings.
-                self._strands_at(point[self.axis], every_axis=True)
+            tile = self._at_least(before + after + 4 * align)
+            for point in chain([tile], self.trials.huge_sizes(graph, self._at_least)):
+                self._strands_at(point[self.axis])
         remainder_matters = not aligned or self._remainder_matters()
         streams = self.axis == self.network.time and not (after or self.local)
         return Tiling(
@@ -230,11 +231,11 @@ class Tiler:
                     shapes[cut.input][each.position_axes[axis]] = max(size + int(more), 1)
         return self.trials.fitting(tuple(map(tuple, shapes)), self.network.layouts)
 
-    def _strands_at(self, size: int, every_axis: bool = False) -> _Strands | None:
+    def _strands_at(self, size: int) -> _Strands | None:
         """None if that length does not fit. Raises NoHalo if the network computes otherwise."""
         network, extra = self.network, size - self.size
         # Some models take only squares.
-        other = self._longer(extra, every_axis) or self._longer(extra, not every_axis)
+        other = self._longer(extra, every_axis=False) or self._longer(extra, every_axis=True)
         if other is None:
             return None
         if wiring(other.graph) != wiring(network.graph):
@@ -269,7 +270,7 @@ def is_same_constant(short: Network, long: Network, index: int) -> bool:
 
 
 def _effects(network: Network, index: int) -> list[object]:
-    """A layer's steps in a form that compares, less those that only repeat one value."""
+    """A layer's steps in a comparable form, without those that only repeat one value."""
     nodes, found = network.graph.nodes, list[object]()
     for source, route in zip(nodes[index].sources, network.fitted[index].fit.routes, strict=True):
         for step in route or ():
@@ -315,7 +316,7 @@ def refuse_unless_local(network: Network, source: TensorId, axis: int, local: bo
 
 
 def _repeating_strands(network: Network, source: TensorId, axis: int, local: bool) -> list[Strand]:
-    """Those that lead to the tensor, sources first, if all of them repeat along the axis."""
+    """The strands up to the tensor, sources first. Raises NoHalo unless all of them repeat."""
     field, nodes = network.fields(source)[axis], network.graph.nodes
     if field.listed and not field.doubt:
         raise NoHalo("its reads are listed, and tiles are then compared for one cut input only")
@@ -336,10 +337,20 @@ def _repeating_strands(network: Network, source: TensorId, axis: int, local: boo
 def _repeats(strand: Strand) -> bool:
     if strand.map is None:
         return strand.aligned and all(source.jump == strand.jump for source in strand.sources)
-    return map_repeats(strand.map)
+    return _map_repeats(strand.map)
 
 
-def map_repeats(index_map: IndexMap) -> bool:
+def maps_of(routes: Iterable[Route | None]) -> list[IndexMap]:
+    return [step.map for route in routes for step in route or () if type(step) is Along]
+
+
+def resizes(network: Network, index: int) -> list[object]:
+    """What decides the weights of a layer's interpolations. Reading the same inputs does not."""
+    maps = [one for one in maps_of(network.fitted[index].fit.routes) if isinstance(one, Resample)]
+    return [one.key[3:] if _map_repeats(one) else one.key for one in maps]
+
+
+def _map_repeats(index_map: IndexMap) -> bool:
     scale = index_map.scale if isinstance(index_map, Resample) else None
     return index_map.repeats and (not scale or is_exact(scale))
 
@@ -356,12 +367,12 @@ def _reads_alike(ours: Strand, theirs: Strand, growth: Fraction | None) -> bool:
 
 
 def _halo(strands: Sequence[Strand], align: int) -> list[int]:
-    """The halo before and after that is enough, then the halo that is certainly needed.
+    """Four figures: a halo that is enough, before and after, then the part that is surely needed.
 
     It follows the outputs of one tile back, to see how far out each layer is needed.
     """
     size, last = strands[0].size, strands[-1]
-    # Where outputs read in order, the two ends of a set decide everything before it.
+    # If later outputs always read later inputs, only the two ends of a set need following.
     ordered = all(not s.map or s.map.solid or type(s.map) is Window for s in strands)
     needed: dict[Strand, Runs] = {last: ((0, align // last.jump),)}
     reach: dict[Strand, tuple[int, int]] = {}

@@ -11,13 +11,11 @@ from functools import partial
 from itertools import chain, combinations
 from typing import Any, NamedTuple
 
-from convcalc import limits
 from convcalc.analysis import layout
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Rejection, walk
 from convcalc.errors import SpecError
 from convcalc.graph import Graph, TensorId
-from convcalc.limits import Budget
 from convcalc.readers.origin import Origin, Overrides
 from convcalc.shapes import N, Shape, per_sample, shape_text
 from convcalc.solver import Undecided, algebra, progress, regions
@@ -62,20 +60,24 @@ class OpenInput(NamedTuple):
         return _fitted(graph, self.at(point)) == len(graph.nodes)
 
     def shape_pass(
-        self, graph: Graph, steps: int, kept: TensorId | None = None, equal_sides: bool = False
+        self,
+        graph: Graph,
+        steps: int | None = None,
+        kept: TensorId | None = None,
+        equal_sides: bool = False,
     ) -> ShapePass:
         """With `equal_sides`, one variable stands for all the axes."""
         count = len(self.axes)
         sizes = [algebra.alone(algebra.Variable(0 if equal_sides else a)) for a in range(count)]
         box = (Sizes.span(),) * (1 if equal_sides else count)
-        budget = Budget(steps, lambda: Undecided("the layers behave in too many different ways"))
-        return ShapePass(graph, self.at(sizes), box, layout.time_axis(self.layout), budget, kept)
+        return ShapePass(graph, self.at(sizes), box, layout.time_axis(self.layout), steps, kept)
 
 
 def open_input_of(graph: Graph, shape: Shape) -> OpenInput:
-    """An input that is too short may be rejected by the very layer that shows its layout.
+    """The input with its layout worked out.
 
-    The positions are then the axes that get past that layer when they are made longer.
+    An input that is too short may be rejected by the very layer that would show the layout. The
+    position axes are then those that get past that layer when they are made longer.
     """
     opened, reached = OpenInput(shape, _layout(graph, shape)), _fitted(graph, shape)
     if graph.input.layout or reached == len(graph.nodes) or len(shape) > _MOST_AXES:
@@ -115,10 +117,13 @@ class Trials:
         self.tried: dict[Point, bool] = {}
         self._recorded = {tuple(one.shape or () for one in graph.inputs): graph}
 
-    def graph(self, point: Point) -> Graph:
-        """With the other inputs as given."""
+    def shapes(self, point: Sequence[int]) -> tuple[Shape, ...]:
+        """The shape of every input, with the other inputs as given."""
         inputs = self.first.with_input(shape=self.input.at(point)).inputs
-        return self._graph_on(tuple(one.shape or () for one in inputs))
+        return tuple(one.shape or () for one in inputs)
+
+    def graph(self, point: Point) -> Graph:
+        return self._graph_on(self.shapes(point))
 
     def _graph_on(self, shapes: tuple[Shape, ...]) -> Graph:
         inputs = [
@@ -176,7 +181,7 @@ def working_size(trials: Trials) -> Point | None:
             return point
         region = []
         with suppress(Undecided):
-            region = opened.shape_pass(trials.graph(point), limits.SOLVE_STEPS).region
+            region = opened.shape_pass(trials.graph(point)).region
         if not region:
             break
         point = regions.nearest_point(regions.main_box(region, opened.size), opened.size)
@@ -192,7 +197,7 @@ def confirm(
 ) -> None:
     """Raises Undecided unless the model does at every size tried what its recording says.
 
-    `agrees` judges another recording, which otherwise has to be the same.
+    `agrees` says whether another recording matches. By default it has to be the same.
     """
     agrees = agrees or partial(_alike, shapes.graph)
     graph, region = shapes.graph, shapes.region
@@ -219,7 +224,7 @@ def tied_inputs(trials: Trials, network: Network) -> dict[str, Shape]:
     """
     graph, first = network.graph, network.input_sizes[0]
     given = tuple(one.shape or () for one in graph.inputs)
-    # Nothing may show the layout of a mask, but it is as long as its sequence.
+    # A mask may have no known layout. Its axes that are as long as the sequence count as positions.
     axes = [
         each.position_axes or [a for a, n in enumerate(each.input) if a and n == first]
         for each in network.by_input

@@ -12,9 +12,9 @@ from convcalc.analysis.fitting import shapes_of
 from convcalc.analysis.network import Network
 from convcalc.graph import Node, TensorId
 from convcalc.indexing.maps import Resample, Spread, Take, Window
-from convcalc.indexing.steps import Along, Route
+from convcalc.indexing.steps import Route
 from convcalc.shapes import with_axis
-from convcalc.solver.tiling import has_same_numbers
+from convcalc.solver.tiling import has_same_numbers, maps_of
 from convcalc.solver.trials import Trials, wiring
 from convcalc.streaming.schedule import rates_of
 from convcalc.streaming.steady import CannotStream, TooShort
@@ -32,17 +32,19 @@ class Lengths:
             self.period = lcm(self.period, (each.reads.period(each.time or 0) * scale).numerator)
             self.listed |= any(each.fields(target)[each.time or 0].listed for target in targets)
             reach = max(reach, _reach(each, self.listed) * scale)
-        # Masks may differ further on, so listed reads are never taken from a shorter input.
+        # The steady state is read off the middle third, which must hold two periods.
         self.needed = ceil(3 * reach) + 6 * self.period
+        # A mask may change further on, so listed reads are taken on at least the given length.
         self.least = max(self.needed * 4 // 3 + 24, self.given * self.listed)
 
     def pair(self, least: int) -> tuple[Network, Network] | None:
-        """The network on two lengths that fit, the shorter first. They are long, if they can be."""
+        """The network on two lengths that fit, shorter first, and from `least` on if possible."""
         for step in (self.period, self.given):
             size = least + (self.given - least) % step
             if (short := self._at(size)) and (long := self._at(size + step)):
                 return short, long
-        # A table of positions may allow nothing longer, and need no slice at its full length.
+        # A table of positions may allow no longer input. Both lengths stay below the given one,
+        # since a model may skip slicing the table at its full length.
         for step in (self.period, self.given // 4) if least == self.least else ():
             size = self.given - 2 * step
             if (
@@ -110,8 +112,9 @@ def _reach(network: Network, listed: bool) -> Fraction:
 
 def _unseen_steps(node: Node, route: Route, listed: bool) -> int:
     """What a field may not show on a short input: a slice of the last steps, or listed padding."""
-    maps = [step.map for step in route if type(step) is Along]
-    spans = [one.span - 1 for one in maps if listed and isinstance(one, Window | Spread)]
+    spans = [
+        one.span - 1 for one in maps_of([route]) if listed and isinstance(one, Window | Spread)
+    ]
     return max([*spans, -(node.args.get("start") or 0), 0])
 
 
@@ -126,7 +129,7 @@ def need_same_layers(short: Network, long: Network) -> None:
 
 
 def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterator[str]:
-    """What two lengths cannot show. Raises CannotStream if a layer's values follow the length."""
+    """What is left to assume. Raises CannotStream if a layer's values depend on the length."""
     for index in sorted(nodes):
         ours, theirs = short.graph.nodes[index], long.graph.nodes[index]
         if ours.sources:
@@ -142,8 +145,7 @@ def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterat
 
 def _placement(network: Network, index: int) -> list[object]:
     """Where each of a layer's maps begins to read, and the ratio of each resize."""
-    steps = [step for route in network.fitted[index].fit.routes for step in route or ()]
-    maps = [step.map for step in steps if type(step) is Along]
+    maps = maps_of(network.fitted[index].fit.routes)
     ratios = [one.key[3 * one.repeats :] for one in maps if isinstance(one, Resample)]
     return [*ratios, *(one.taps(0)[:1] for one in maps if isinstance(one, Window | Take))]
 

@@ -29,7 +29,7 @@ from convcalc.streaming.plan import Kept, Stream
 from convcalc.streaming.schedule import Schedule, Wait, is_attention
 from convcalc.streaming.steady import CannotStream, Steady, TooShort, need_same_stream, steady_state
 
-_LONGER = (1, 4)  # times the length that should be enough
+_LONGER = (1, 4)  # the lengths to try, as multiples of the one that should be enough
 
 
 def stream(
@@ -74,7 +74,7 @@ def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str |
     network = report.network
     if layer is not None:  # the layers behind it may take only one length
         tensor = report[layer].tensor
-        _leading(network, [tensor])  # it refuses a guessed layout, which is stated below
+        _leading(network, [tensor])  # a guessed layout is refused before it is made explicit
         origin, graph = _UpTo(origin, tensor), _up_to(network.graph, tensor)
         layouts = zip(graph.inputs, network.layouts, strict=True)
         inputs = [one._replace(layout=one.layout or letters) for one, letters in layouts]
@@ -86,10 +86,11 @@ def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str |
     sizes = lengths.Lengths(network, _streamed(network), trials)
     refusal: CannotStream | None = None
     for times in _LONGER:
+        _need_room(sizes.network, times * sizes.least)
         if (pair := sizes.pair(times * sizes.least)) is None:
             break
         try:
-            if layer is not None:  # it was cut off by its number
+            if layer is not None:  # the graph was cut at an index, which must mean the same layer
                 lengths.need_same_layers(sizes.network, pair[0])
             return _planned(plan, sizes, *pair)
         except limits.Exhausted:
@@ -101,8 +102,18 @@ def stream_of(report: Report, origin: Origin, overrides: Overrides, layer: str |
     return _refused(plan, network, refusal or sizes.why_none_fits())
 
 
+def _need_room(network: Network, length: int) -> None:
+    layers = len(network.graph.layers)
+    if layers * length > limits.STREAM_STEPS:
+        raise LimitError(
+            f"planning this stream takes {layers:,} layers over {length:,} steps, which is past"
+            f" the limit of {limits.STREAM_STEPS:,} in all",
+            fix="plan the first part of it with --layer",
+        )
+
+
 def _streamed(network: Network) -> list[TensorId]:
-    """The outputs that read a series, less those that are the next value of a state."""
+    """The outputs that read a series, except those that only hand a state to the next call."""
     series = {each.graph.wrt for each in network.series}
     states = [each.input for each in network.by_input if each.is_state]
     first, *others = (output.tensor for output in network.outputs)
@@ -178,7 +189,7 @@ def _planned(plan: Stream, sizes: lengths.Lengths, *pair: Network) -> Stream:
         steady, other = (steady_state(one, sizes.period) for one in (long, short))
     except TooShort as why:
         if why.node is None:
-            list(assumed)  # they raise if they know the layer at fault
+            list(assumed)  # these checks may raise a refusal that names the layer
         raise
     assumptions = [*long.network.graph.assumptions, *assumed]
     need_same_stream(short, long, other, steady)

@@ -31,10 +31,10 @@ class Wait(NamedTuple):
     source: TensorId
     ready: Array  # by step: from when it is there
     needed: Array  # by step: until when
-    at_the_end: int  # the last steps that its padding copies once the stream ends
+    at_the_end: int  # how many of the last steps its padding copies when the stream ends
 
     def kept(self, times: Array) -> Array:
-        """At each time, how many of the latest steps reach back to the oldest that is needed."""
+        """At each time, the number of steps from the oldest still needed to the newest."""
         if self.needed is self.ready:
             return np.zeros_like(times)
         done = np.searchsorted(np.maximum.accumulate(self.needed), times, "right")
@@ -82,7 +82,7 @@ class Schedule:
         return np.asarray(np.searchsorted(self.ready[tensor], times, "right"))
 
     def _elements_behind(self, targets: Sequence[TensorId]) -> dict[TensorId, Array]:
-        """Those that no mask hides, as it hides the scores of later keys."""
+        """The elements that the targets need. A mask hides some, such as scores of later keys."""
         held = {target: self._all_of(target) for target in targets}
         for made, links in reversed(self.run.links.items()):
             for source, route in links if made in held else ():
@@ -164,7 +164,7 @@ def rates_of(network: Network, targets: Sequence[TensorId]) -> dict[Network, Fra
     """Each series that the targets read, with its steps for each step of the leading one."""
     rates, time = {}, network.time or 0
     for each in (each for each in network.series if any(map(each.reads.depends, targets))):
-        # Their lengths may be a frame off, so the jumps tell more where there are any.
+        # The lengths of two series may be a frame off, so their jumps give a truer ratio.
         pairs = [
             (each.fields(t)[each.time or 0].jump, network.fields(t)[time].jump) for t in targets
         ]

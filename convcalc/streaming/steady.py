@@ -11,10 +11,10 @@ import numpy as np
 from convcalc.analysis.fields.listing.arrays import Array
 from convcalc.graph import TensorId
 from convcalc.indexing.maps import Whole
-from convcalc.indexing.steps import Along
+from convcalc.solver.tiling import maps_of
 from convcalc.streaming.schedule import Schedule, Wait
 
-_MOST_PERIODS = 4096  # of the convolutions, in one chunk of a mask or a window
+_MOST_PERIODS = 4096  # a mask may need a chunk of up to this many periods of the strided layers
 
 
 class CannotStream(Exception):
@@ -91,9 +91,8 @@ def _need_progress(schedule: Schedule, targets: Sequence[TensorId], ends: Array)
     if not waiting:
         raise TooShort(stalled[0].node, "it keeps only the first steps")
     fit = schedule.network.fitted[waiting[0].node].fit
-    maps = [step.map for route in fit.routes for step in route or () if type(step) is Along]
     sizes = {len(wait.ready) for wait in schedule.waits if wait.node == waiting[0].node}
-    if any(isinstance(one, Whole) and one.size_in in sizes for one in maps):
+    if any(isinstance(one, Whole) and one.size_in in sizes for one in maps_of(fit.routes)):
         raise CannotStream(waiting[0].node, fit.leak_cause or "it reads the whole time axis")
     raise TooShort(waiting[0].node, "it waits for the end of the input")
 

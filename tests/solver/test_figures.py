@@ -202,3 +202,11 @@ def test_the_rules_of_every_family_run_on_symbols(layers):
         assert not found or found == [
             computed(f, H=height, W=width) for f in solution.output_formula
         ]
+
+
+def test_sizes_that_fit_only_with_a_side_of_one_are_kept_out_of_the_way():
+    # A side of 1 broadcasts in the sum, and the norm needs more than one position.
+    layers = ["instancenorm:name=a conv:k3,s2,p1 upsample:2 add:from=a"]
+    solution = convcalc.solve(layers, (1, 1, 8, 8))
+    assert solution.min_size == [2, 2] and solution.alternatives
+    assert "some sizes with a side of 1 work too" in str(solution)

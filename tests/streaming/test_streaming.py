@@ -203,6 +203,11 @@ def test_fields_that_are_far_longer_than_any_cache(layers):
     hold([layers], (1, 2, 110))
 
 
+def test_a_plan_that_would_fill_the_memory_is_refused():
+    with pytest.raises(convcalc.SpecError, match="past the limit of 16,000,000"):
+        stream("specs/tcn.yaml", vars={"depth": 20})
+
+
 def test_with_no_input_a_length_that_fits_is_found():
     plan = stream(["conv:k512,s256 conv:k3"])
     assert (plan.chunk, plan.latency, plan["conv1"].cache) == (256, 512 + 2 * 256, 256)
