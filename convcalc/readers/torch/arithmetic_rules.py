@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from fractions import Fraction
 from functools import partial
 from math import isfinite
 from types import NoneType
@@ -193,7 +194,17 @@ def _distances(low: Lowering, call: Named) -> TensorId:
     return low.log.add(fallbacks.DISTANCES, {}, left, right)
 
 
+def _by_experts(low: Lowering, call: Named) -> TensorId | None:
+    """Each row meets one of several matrices. Which one follows the input, so this is a bound."""
+    if (call.self.dim(), call.mat2.dim()) != (2, 3) or call.self.size(1) != call.mat2.size(1):
+        return None
+    shape, terms = (call.self.size(0), call.mat2.size(2)), Fraction(call.self.size(1))
+    sources = map(low.source, tensors_in([call.self, call.mat2, call.offs, call.bias]))
+    return low.log.opaque("grouped_mm", shape, *sources, macs_each=terms)
+
+
 PRODUCT_RULES: dict[str, Rule] = {
+    "_grouped_mm": _by_experts,
     **dict.fromkeys(("matmul", "mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     "einsum": _einsum,

@@ -155,6 +155,9 @@ def _shrunk_arguments(call: OpCall) -> dict[str, Any]:
             given[name] = _SHRINKING[name](given[name])
     if call.sig.name == "glu" and given["self"].shape:
         given["self"] = given["self"].resized([size * size for size in given["self"].shape])
+    elif call.sig.name == "_grouped_mm":  # its rows must be multiples of 16 bytes
+        for name in ("self", "mat2"):
+            given[name] = given[name].resized([*given[name].shape[:-2], 8, 8])
     elif _is_convolution(call) and given["weight"].shape:
         rows, *others = given["weight"].shape
         columns = others[:1] if call.named.groups == 1 else []

@@ -7,6 +7,7 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from convcalc import analyze, limits
 from convcalc.errors import LimitError
@@ -142,3 +143,25 @@ def test_a_run_on_real_values_has_its_weights_or_is_refused(monkeypatch):
     monkeypatch.setattr(limits, "DRAWN_WEIGHTS", 1000)
     with pytest.raises(LimitError, match="values of 262,144 weights"):
         analyze(second, (1, 512))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(4, 256, 512))
+        nn.init.normal_(self.weight)
+
+    def forward(self, x):
+        ends = torch.histc(x[:, 0].sigmoid(), 4, 0, 1).cumsum(0).int()
+        return nn.functional.grouped_mm(x, self.weight, offs=ends)
+
+
+def test_a_mixture_of_experts_needs_no_values():
+    with building():
+        model = Experts()
+    report = analyze(model, (24, 256))
+    assert is_undrawn(model.weight)
+    with FlopCounterMode(display=False) as counter:
+        torch.ones(24, 256) @ model.weight[0].detach()
+    assert report.macs == counter.get_total_flops() // 2
+    assert report.output == Experts()(torch.rand(24, 256)).shape
