@@ -7,7 +7,8 @@ from math import floor, inf, isinf
 from typing import Any
 
 from convcalc.dtypes import INDEX_BYTES
-from convcalc.indexing.maps import Dense, IndexMap, Resample, Shuffled, Spread, Window
+from convcalc.indexing.maps import Dense, IndexMap, Shuffled, Spread, Window
+from convcalc.indexing.resampling import Resample
 from convcalc.indexing.steps import Along
 from convcalc.layers import checks, kinds, memory
 from convcalc.layers.causes import REMOVED, LongKernel

@@ -8,7 +8,8 @@ from functools import partial
 from math import floor, isfinite, prod
 from typing import Any
 
-from convcalc.indexing.maps import Antialiased, IndexMap, Nearest, Pick, Repeat, Resample, ratio_of
+from convcalc.indexing.maps import IndexMap, Pick, Repeat
+from convcalc.indexing.resampling import Antialiased, Nearest, Resample, ratio_of
 from convcalc.indexing.steps import Along
 from convcalc.layers import kinds, memory
 from convcalc.layers.causes import REMOVED, Rank

@@ -12,7 +12,7 @@ from convcalc.analysis.network import Network
 from convcalc.analysis.sizing import input_of_size
 from convcalc.errors import NeedsBatch, NoInput, SpecError
 from convcalc.graph import Graph, TensorId
-from convcalc.indexing.maps import Resample
+from convcalc.indexing.resampling import Resample
 from convcalc.layers.declare import Call, Fit
 from convcalc.report.open_input import GIVE_ONE, Formula
 from convcalc.shapes import N, Shape, holds_batch, shape_text

@@ -12,7 +12,8 @@ from convcalc import limits
 from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import NeedsBatch, Place, SpecError
 from convcalc.graph import Graph, TensorId
-from convcalc.indexing.maps import Border, Frames, IndexMap, Resample, Window
+from convcalc.indexing.maps import Border, Frames, IndexMap, Window
+from convcalc.indexing.resampling import Resample
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import Call, Fit
 from convcalc.shapes import Dim, Shape, shape_text

@@ -22,7 +22,8 @@ from convcalc.analysis.shapes import Rejection, apply_rule
 from convcalc.errors import SpecError
 from convcalc.graph import Node, TensorId
 from convcalc.indexing import runs
-from convcalc.indexing.maps import Border, IndexMap, Repeat, Resample, Window
+from convcalc.indexing.maps import Border, IndexMap, Repeat, Window
+from convcalc.indexing.resampling import Resample
 from convcalc.indexing.runs import Runs
 from convcalc.indexing.steps import Along, Route
 from convcalc.layers.declare import cannot_rebuild

@@ -11,7 +11,8 @@ import numpy as np
 from convcalc.analysis.fitting import shapes_of
 from convcalc.analysis.network import Network
 from convcalc.graph import Node, TensorId
-from convcalc.indexing.maps import Resample, Spread, Take, Window
+from convcalc.indexing.maps import Spread, Take, Window
+from convcalc.indexing.resampling import Resample
 from convcalc.indexing.steps import Route
 from convcalc.shapes import with_axis
 from convcalc.solver.tiling import has_same_numbers, maps_of

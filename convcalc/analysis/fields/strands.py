@@ -14,7 +14,8 @@ from convcalc import limits
 from convcalc.analysis.fields import tables
 from convcalc.analysis.fields.tables import NO_FIRST, Envelope, Table
 from convcalc.errors import LimitError
-from convcalc.indexing.maps import Border, IndexMap, Resample, Segment, Stretch
+from convcalc.indexing.maps import Border, IndexMap, Segment, Stretch
+from convcalc.indexing.resampling import Resample
 
 Jump = int | Fraction
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from convcalc.analysis.fields.strands import Strand, Strands
-from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Resample, Stretch, Window
+from convcalc.indexing.maps import Blocks, IndexMap, Prefix, Stretch, Window
+from convcalc.indexing.resampling import Resample
 
 MIXED = "its reshape mixes positions with other axes"
 

@@ -12,7 +12,8 @@ from math import lcm
 from convcalc import limits
 from convcalc.analysis.fields.strands import Strand
 from convcalc.analysis.fields.tables import NO_FIRST, Table
-from convcalc.indexing.maps import Resample, Segment, Window
+from convcalc.indexing.maps import Segment, Window
+from convcalc.indexing.resampling import Resample
 
 # Shifting this many bits takes about as long as looking at one entry.
 _BITS_PER_UNIT = 2048

@@ -26,7 +26,8 @@ from convcalc.analysis.fixes.wording import terms_of, words
 from convcalc.analysis.network import Network
 from convcalc.analysis.trace.sweep import links_into
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Border, Chunks, Dense, IndexMap, Resample, Spread, Whole, Window
+from convcalc.indexing.maps import Border, Chunks, Dense, IndexMap, Spread, Whole, Window
+from convcalc.indexing.resampling import Resample
 from convcalc.indexing.steps import Along
 
 Advice = tuple[str, str | None]  # the cause, and an edit that was seen to work, both in words

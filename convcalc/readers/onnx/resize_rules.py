@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from convcalc.graph import TensorId
-from convcalc.indexing.maps import Border, Resample, ratio_of
+from convcalc.indexing.maps import Border
+from convcalc.indexing.resampling import Resample, ratio_of
 from convcalc.indexing.steps import Along, Step
 from convcalc.layers import kinds
 from convcalc.layers.declare import Args, Call, Fit, Param
