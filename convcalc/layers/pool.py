@@ -118,16 +118,30 @@ def _adaptive_pool(call: Call, args: Args, average: bool = False) -> Fit:
     return Fit(shape, (steps,), roles=call.channels_first(len(axes)))
 
 
+def _pooled(run: Run) -> Use:
+    """A pool keeps what it reads. With tf_same, that is a padded copy of its input."""
+    if getattr(run.args, "padding", None) != "tf_same":
+        return Use((0,))
+    size = run.input.bytes
+    for step in run.routes[0] or ():
+        if isinstance(step, Along) and isinstance(window := step.map, Window):
+            size = size // window.size_in * (window.left + window.size_in + window.right)
+    return memory.own(size)
+
+
 def _max_memory(run: Run) -> Use:
     """Even in inference torch notes where each maximum lies, except in MaxPool1d."""
     indices = run.output.elements * INDEX_BYTES
     plain = len(getattr(run.args, "kernel_size", ())) == 1 and not run.args.return_indices
     passing = 0 if plain or run.returns_more else indices
-    return memory.in_input_format(run, Use((0,), indices, passing))
+    return memory.in_input_format(run, _pooled(run).plus(Use((), indices, passing)))
 
 
 def _average_memory(run: Run) -> Use:
-    return memory.in_input_format(run, Use((0,)))
+    use = _pooled(run)
+    if use.saved:  # tf_same divides by the pool of a tensor of ones
+        use = use.plus(Use(saved=run.output.bytes, passing=run.input.bytes))
+    return memory.in_input_format(run, use)
 
 
 def _adaptive_average_memory(run: Run) -> Use:

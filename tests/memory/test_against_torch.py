@@ -168,6 +168,8 @@ def test_the_fast_path_of_attention_against_the_allocator(layer, causal, steps):
         "MultiheadAttention(32,4,dropout=0.1,batch_first=True)",
         "MultiheadAttention(32,4,add_bias_kv=True,add_zero_attn=True,batch_first=True)",
         "TransformerEncoderLayer(32,4,64,batch_first=True,causal=True)",
+        "unsqueeze:0 maxpool:3,s2,tf_same",
+        "unsqueeze:0 avgpool:3,s2,tf_same",
         "Unfold(3) Fold((40,32),3) gelu",
         "unsqueeze:0 CrossMapLRN2d(3)",
     ],
