@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set, ValuesView
 from dataclasses import dataclass
@@ -105,11 +106,26 @@ def check_arguments(model: nn.Module, settings: Graph) -> None:
         )
 
 
-def _missing(model: nn.Module, settings: Graph) -> list[Parameter]:
+def _missing(model: nn.Module, settings: Graph, default: Any = Parameter.empty) -> list[Parameter]:
     args, kwargs = arguments(model, settings, settings.inputs)
     given = {*positional_names(model)[: len(args)], *kwargs}
     own = (p for p in _signature(model).parameters.values() if p.kind not in _VARIADIC)
-    return [p for p in own if p.default is p.empty and p.name not in given]
+    return [p for p in own if p.default is default and p.name not in given]
+
+
+def left_none(model: nn.Module, settings: Graph) -> list[str]:
+    return [p.name for p in _missing(model, settings, default=None)]
+
+
+def fix_for(message: str, left_none: list[str]) -> str | None:
+    """For an error that speaks of None, or of an argument that was left None."""
+    words = set(re.findall(r"\w+", message))
+    if not left_none or words.isdisjoint(("None", "NoneType", *left_none)):
+        return None
+    return (
+        f"forward was not given {', '.join(left_none)}: add what it needs,"
+        " with -i NAME=SHAPE for a tensor or --forward NAME=VALUE for anything else"
+    )
 
 
 def missing_inputs(model: nn.Module, settings: Graph) -> list[str]:

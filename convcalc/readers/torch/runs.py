@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -201,7 +202,7 @@ class Run:
                 if self.explanation:
                     failure, self.log.stack[-1].items = self.explanation, []
             self.wrong_types = isinstance(failure, WrongTypes)
-            entry = _layer_at_fault(failure)
+            entry = _layer_at_fault(failure, forward.left_none(self.model, self.settings))
             outputs = only_output(
                 self.log.append(entry._replace(place=entry.place or self._place()))
             )
@@ -219,6 +220,7 @@ class Run:
         self.low.ledger.take_inputs(inputs)
         with (
             Generators(self.model) as generators,
+            patch.object(threading, "excepthook", partial(self._on_thread, threading.excepthook)),
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
             torch.no_grad(),
@@ -235,6 +237,13 @@ class Run:
             outputs = self._outputs(returned)
             self.low.ledger.close()
             return outputs
+
+    def _on_thread(self, usual: Any, failure: threading.ExceptHookArgs) -> None:
+        """An error that ends another thread never reaches `forward`."""
+        if isinstance(failure.exc_value, Unrecorded):
+            self.executor.refuse("cannot record this model: it hands activations to another thread")
+        else:
+            usual(failure)
 
     def _dtype(self, index: int) -> torch.dtype:
         given = self.settings.inputs[index].dtype
@@ -319,7 +328,7 @@ _MISFITS = (RuntimeError, ValueError, AssertionError, IndexError, ZeroDivisionEr
 _NEVER_MISFITS = (NotImplementedError, RecursionError)
 
 
-def _layer_at_fault(error: BaseException) -> LoggedLayer:
+def _layer_at_fault(error: BaseException, left_none: list[str]) -> LoggedLayer:
     """Raises SpecError if it is the recording that failed, and not the model."""
     place, message = usercode.place_of_error(error), usercode.message_of(error)
     if isinstance(error, Rejected):
@@ -330,13 +339,18 @@ def _layer_at_fault(error: BaseException) -> LoggedLayer:
         problem = "cannot record this model: compiled code reads a tensor's memory directly"
         fix = "register that code as an operator, with torch.library.custom_op"
         raise SpecError(problem, place, fix) from error
-    frames = traceback.walk_tb(error.__traceback__)
-    if any(frame.f_globals.get("__name__") == "torch._functorch.vmap" for frame, _ in frames):
+    files = {
+        str(one.f_globals.get("__name__")) for one, _ in traceback.walk_tb(error.__traceback__)
+    }
+    if "NestedTensor" in message or any(name.startswith("torch.nested") for name in files):
+        fix = "pad them to one size, and give a mask"
+        raise SpecError("cannot record this model: it uses nested tensors", place, fix) from error
+    if "torch._functorch.vmap" in files:
         fix = "write that step with a batch axis, or as a loop"
         raise SpecError("cannot record this model: it calls torch.vmap", place, fix) from error
     if isinstance(error, Unrecorded):
         raise SpecError(f"cannot record this model: {message}", place) from error
-    layer = fallbacks.failing(type(error).__name__, message)
+    layer = fallbacks.failing(type(error).__name__, message, forward.fix_for(message, left_none))
     misfit = isinstance(error, _MISFITS) and not isinstance(error, _NEVER_MISFITS)
     return LoggedLayer(layer, {}, (), "error", place, misfit=misfit)
 

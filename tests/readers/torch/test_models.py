@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -240,6 +241,31 @@ def in_a_thread(m, x):
         return pool.submit(m.a, x).result()
 
 
+def in_a_bare_thread(m, x):
+    results = [x]
+    thread = Thread(target=lambda: results.append(m.a(x)))
+    thread.start()
+    thread.join()
+    return results[-1]
+
+
+def nested(layout):
+    return Net(lambda m, x: torch.nested.nested_tensor([x[0], x[0, :2]], layout=layout).values())
+
+
+class Timed(nn.Module):
+    def forward(self, x, step=None, label=None, scale=1):
+        return x + step[:, None]
+
+
+def test_a_failure_on_none_names_the_arguments_that_were_not_given():
+    with pytest.raises(ShapeError, match="not given step, label: add"):
+        analyze(Timed(), (1, 4))
+    with pytest.raises(ShapeError) as raised:
+        analyze(Timed(), [(1, 4), (1, 3, 3)])
+    assert "not given" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -249,6 +275,9 @@ def in_a_thread(m, x):
         (Net(lambda m, x: x[x > 0]), "depends on the input's values"),
         (Net(lambda m, x: torch.autograd.grad(x.sum(), x)), "takes gradients"),
         (Net(in_a_thread, a=conv()), "cannot record"),
+        (Net(in_a_bare_thread, a=conv()), "another thread"),
+        (nested(torch.strided), "nested tensors"),
+        (nested(torch.jagged), "nested tensors"),
         (Net(lambda m, x: torch.add(x, x, out=torch.empty(0))), "out="),
     ],
 )
