@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from convcalc import analyze, limits
 from convcalc.errors import LimitError
-from convcalc.readers.torch.undrawn import building, is_undrawn
+from convcalc.readers.torch.undrawn import building, draw, is_undrawn
 from tests.conftest import ROOT
 
 WIDE = """
@@ -125,6 +125,7 @@ def test_a_frozen_weight_is_a_mask_only_by_its_true_values(prepared, rf):
     with building():
         model = prepared(nn.Conv1d(512, 512, 3))
     assert analyze(model, (1, 512, 8)).rf == [rf]
+    draw(model.parameters())
     x = torch.zeros(1, 512, 8, requires_grad=True)
     model(x)[0, 0, 2].backward()
     assert int(x.grad.any(1).sum()) == rf
