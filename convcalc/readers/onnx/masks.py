@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from convcalc.readers.onnx.values import Array, Value
+from convcalc.readers.ops.thresholds import CHANCE, DIMMING, HIDING
 
-_HIDING = 1e4  # added before a softmax, a value this large hides entries as infinity does
-_DIMMING = 90  # so does one this large, if other entries are near zero
-_CHANCE = 10_000  # among this many weights, one may be zero by chance
 _SAMPLE = 1024
 
 
@@ -17,7 +15,7 @@ def may_hide_by_zeros(value: Value) -> bool:
     if value.values is None:
         return not (value.live or value.free)
     zeros = value.size - np.count_nonzero(value.values)
-    return bool(value.size // _CHANCE < zeros < value.size if value.stored else zeros)
+    return bool(value.size // CHANCE < zeros < value.size if value.stored else zeros)
 
 
 def may_hide_by_size(value: Value) -> bool:
@@ -25,12 +23,12 @@ def may_hide_by_size(value: Value) -> bool:
     if not value.is_float or value.values is None:
         return value.is_float and not (value.live or value.free)
     sizes = np.abs(floats(value))
-    return bool((sizes >= (_DIMMING if (sizes < _DIMMING / 4).any() else _HIDING)).any())
+    return bool((sizes >= (DIMMING if (sizes < DIMMING / 4).any() else HIDING)).any())
 
 
 def raises(value: Value, sign: int) -> bool:
     """Whether, times `sign`, it lifts some entries far above zero, which hides the others."""
-    return value.values is not None and bool((sign * floats(value) >= _HIDING).any())
+    return value.values is not None and bool((sign * floats(value) >= HIDING).any())
 
 
 def is_mask(value: Value) -> bool:

@@ -17,17 +17,11 @@ from convcalc.layers.declare import LayerType
 from convcalc.readers.ops import fallbacks
 from convcalc.readers.ops.composites import indices_of, viewed
 from convcalc.readers.ops.log import LayerLog
+from convcalc.readers.ops.thresholds import CHANCE, DIMMING, HIDING
 from convcalc.readers.torch import internals
 from convcalc.readers.torch.ledger import Ledger
 from convcalc.readers.torch.tensors import Tracked, Tracker, has_values, tensors_in
 from convcalc.readers.torch.undrawn import draw, is_undrawn
-
-# Added or subtracted before a softmax, a value this large hides entries as infinity does.
-_HIDING = 1e4
-# So does -100, even with a learned bias on top.
-_DIMMING = 90
-# Among this many weights, one may be zero by chance.
-_CHANCE = 10_000
 
 # The spectrum of a kernel. For each axis, counted from the end: its length and the kernel's lags.
 # It is empty for a learned spectrum, which may be that of any kernel.
@@ -237,7 +231,7 @@ class Lowering:
         size = values.numel()
         zeros = size - int(values.count_nonzero())
         return (
-            size // _CHANCE < zeros < size if self.tracker.value(tensor).root.learned else zeros > 0
+            size // CHANCE < zeros < size if self.tracker.value(tensor).root.learned else zeros > 0
         )
 
     def hides(self, tensor: Tensor) -> bool:
@@ -250,13 +244,13 @@ class Lowering:
     def raises(self, tensor: Tensor, sign: int) -> bool:
         """Whether a constant, times `sign`, lifts some entries far above zero."""
         values = self._fixed(tensor)
-        return values is not None and has_values(values) and bool((sign * values >= _HIDING).any())
+        return values is not None and has_values(values) and bool((sign * values >= HIDING).any())
 
 
 def hiding(mask: Tensor) -> Tensor:
     """Where an addend hides. Shifts as large as a pixel mean do only beside entries near zero."""
     sizes = mask.abs()
-    return sizes >= (_DIMMING if (sizes < _DIMMING / 4).any() else _HIDING)
+    return sizes >= (DIMMING if (sizes < DIMMING / 4).any() else HIDING)
 
 
 def _is_mask(parameter: Tensor) -> bool:
@@ -275,9 +269,9 @@ def _as_mask(tensor: Tensor, learned: bool) -> Any:
     values = (tensor.abs() if tensor.is_complex() else tensor).float().cpu()
     if learned:
         zeros = values == 0
-        by_design = zeros.numel() // _CHANCE < zeros.sum() < zeros.numel()
+        by_design = zeros.numel() // CHANCE < zeros.sum() < zeros.numel()
         sure = values.where(zeros & by_design, torch.nan)
-        values = (values.sign() * values.abs().clamp(min=100)).where(values.abs() >= _DIMMING, sure)
+        values = (values.sign() * values.abs().clamp(min=100)).where(values.abs() >= DIMMING, sure)
     return values.numpy()
 
 
