@@ -21,6 +21,8 @@ def pytest_sessionstart(session):
 _NEED_TODAYS_TORCH = (
     "test_a_power_pool_with_an_infinite_norm",
     "BatchNorm1d(4, eps=0)",
+    "right_or_marked[padded attention]",
+    "right_or_marked[no padding]",
     "test_a_mixture_of_experts",  # there is no grouped_mm
     "test_an_integer_input_is_refused_where_torch_rejects_it[dtype3]",  # Unfold of bools
 )

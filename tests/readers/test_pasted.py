@@ -369,6 +369,7 @@ def test_random_sequentials_read_back_from_source_and_from_print(pasted):
             for key in ("name", *FIGURES):
                 assert getattr(first, key) == getattr(second, key), source
     assert MODULES.keys() - seen == {"MultiheadAttention", "TransformerEncoderLayer", *PRINTED_BARE}
+    omitted.discard("bias")  # older torch does not print that of a norm
     assert omitted == {"ceil_mode", "align_corners", "recompute_scale_factor", "its settings"}
 
 

@@ -42,6 +42,7 @@ def test_the_code_of_shipped_specs_is_clean_and_formatted(tmp_path):
 
 # The random networks draw every type but these.
 OTHERS = [
+    ["LPPool1d(2, 3)"],  # older torch rejects most that are drawn
     ["pointwise(pow, 2)", "statistic(var, dim=1)", "cumsum(1)", "unused(5)"],
     ["frames(2, 3, 2)"],
     ["Parameter(4, 6)", "precomputed(3)", {"type": "add", "from": ["input", "-1"]}],
