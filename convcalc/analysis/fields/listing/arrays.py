@@ -121,6 +121,8 @@ class Mover:
         if isinstance(index_map, Blocks):
             sizes = (index_map.advance, index_map.period)
             return self._by_blocks(array, axis, *(sizes[::-1] if backwards else sizes))
+        if type(index_map) is Window and array.shape[axis] > 1 and _overlaps_much(index_map):
+            return self._slid(array, axis, index_map, backwards)
         taps = self.taps(index_map, backwards)
         if array.shape[axis] == 1:
             reads = (taps != NONE).any(0)
@@ -130,6 +132,25 @@ class Mover:
         for _ in taps:
             self.afford((*array.shape[:axis], taps.shape[1], *array.shape[axis + 1 :]))
         return np.asarray(reduce(np.maximum, (padded.take(row, axis) for row in taps)))
+
+    def _slid(self, array: Array, axis: int, window: Window, backwards: bool) -> Array:
+        """A sliding maximum that doubles its width in each pass, so a long kernel takes few."""
+        array = np.moveaxis(array, axis, 0)
+        # Backwards, the outputs are spread out by the stride, and the window is mirrored.
+        left = window.span - 1 - window.left if backwards else window.left
+        spread, stride = (window.stride, 1) if backwards else (1, window.stride)
+        length = ((window.size_in if backwards else window.size_out) - 1) * stride + window.span
+        self.afford((length, *array.shape[1:]))
+        places = np.arange(len(array)) * spread + left
+        inside = (places >= 0) & (places < length)
+        most = np.zeros((length, *array.shape[1:]), array.dtype)
+        most[places[inside]] = array[inside]
+        width = 1
+        while more := min(width, window.kernel - width):
+            self.afford(most.shape)
+            most = np.maximum(most[: -more * window.dilation], most[more * window.dilation :])
+            width += more
+        return np.moveaxis(most[::stride], 0, axis)
 
     def _by_blocks(self, array: Array, axis: int, size_in: int, size_out: int) -> Array:
         if array.shape[axis] == 1:
@@ -145,6 +166,11 @@ class Mover:
             table = _inverted(self, index_map) if backwards else _taps(self, index_map)
             self._taps[key] = table
         return self._taps[key]
+
+
+def _overlaps_much(window: Window) -> bool:
+    """Whether its taps outnumber the padded input twice, so that listing them is the slower way."""
+    return window.kernel * window.size_out >= 2 * (window.size_in + window.span)
 
 
 def _taps(mover: Mover, index_map: IndexMap) -> Array:
