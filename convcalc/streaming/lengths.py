@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from fractions import Fraction
-from math import ceil, lcm
+from math import ceil, gcd, lcm
 
 import numpy as np
 
@@ -14,10 +14,10 @@ from convcalc.graph import Node, TensorId
 from convcalc.indexing.maps import Spread, Take, Window
 from convcalc.indexing.resampling import Resample
 from convcalc.indexing.steps import Route
-from convcalc.shapes import with_axis
+from convcalc.shapes import per_sample, with_axis
 from convcalc.solver.tiling import has_same_numbers, maps_of
 from convcalc.solver.trials import Trials, wiring
-from convcalc.streaming.schedule import rates_of
+from convcalc.streaming.schedule import Schedule, rates_of
 from convcalc.streaming.steady import CannotStream, TooShort
 
 
@@ -26,17 +26,26 @@ class Lengths:
 
     def __init__(self, network: Network, targets: Sequence[TensorId], trials: Trials) -> None:
         self.network, self.trials, self.given = network, trials, _length(network)
-        self.period, reach, self.listed = 1, Fraction(0), False
         self.rates = rates_of(network, targets)
-        for each, rate in self.rates.items():
-            scale = 1 / rate
-            self.period = lcm(self.period, (each.reads.period(each.time or 0) * scale).numerator)
-            self.listed |= any(each.fields(target)[each.time or 0].listed for target in targets)
-            reach = max(reach, _reach(each, self.listed) * scale)
+        fields = (each.fields(one)[each.time or 0] for each in self.rates for one in targets)
+        self.listed = any(field.listed for field in fields)
+        self.period = self._period(network)
+        # A reshape that mixes steps, as a relative shift does, has a period for each length.
+        if self.listed and self.period > 1 and (longer := self._at(2 * self.given)):
+            self.period = gcd(self.period, self._period(longer))
+        reach = max(_reach(each, self.listed) / rate for each, rate in self.rates.items())
         # The steady state is read off the middle third, which must hold two periods.
         self.needed = ceil(3 * reach) + 6 * self.period
         # A mask may change further on, so listed reads are taken on at least the given length.
         self.least = max(self.needed * 4 // 3 + 24, self.given * self.listed)
+
+    def _period(self, network: Network) -> int:
+        """A shift of the leading input that moves every strided layer by whole steps."""
+        periods = (
+            network.by_input[each.graph.wrt].reads.period(each.time or 0) / rate
+            for each, rate in self.rates.items()
+        )
+        return lcm(*(period.numerator for period in periods))
 
     def pair(self, least: int) -> tuple[Network, Network] | None:
         """The network on two lengths that fit, shorter first, and from `least` on if possible."""
@@ -129,11 +138,14 @@ def need_same_layers(short: Network, long: Network) -> None:
         )
 
 
-def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterator[str]:
+def assumptions(short: Network, schedule: Schedule) -> Iterator[str]:
     """What is left to assume. Raises CannotStream if a layer's values depend on the length."""
-    for index in sorted(nodes):
+    long = schedule.network
+    for index in sorted(schedule.nodes):
         ours, theirs = short.graph.nodes[index], long.graph.nodes[index]
-        if ours.sources:
+        if _is_table_of_distances(short, schedule, index):
+            yield f"{ours.name} is taken to be read by the distance between steps"
+        elif ours.sources:
             alike = _placement(short, index) == _placement(long, index)
             alike &= ours.checksum == theirs.checksum
             if not (alike and (ours.args == theirs.args or has_same_numbers(short, long, index))):
@@ -142,6 +154,30 @@ def assumptions(short: Network, long: Network, nodes: Collection[int]) -> Iterat
             raise CannotStream(index, "its values depend on the input's length")
         elif ours.checksum != theirs.checksum and not _is_known(ours):
             yield f"{ours.name} is taken to depend on the position, and not on the input's length"
+
+
+def _is_table_of_distances(short: Network, schedule: Schedule, index: int) -> bool:
+    """Whether the node makes a table of 2n - 1 entries for n steps that grows at both ends alike.
+
+    Relative-position attention has one, as a constant or as a slice of a parameter.
+    """
+    long, made = schedule.network, TensorId(index)
+    steps = {len(ready) for ready in schedule.ready.values()}
+    shapes = [per_sample(one.tensor(made).shape) for one in (short, long)]
+    pairs = enumerate(zip(*shapes, strict=True), -len(shapes[0]))
+    grown = [(axis, few, more) for axis, (few, more) in pairs if few != more]
+    if made in schedule.ready or len(grown) != 1 or not long.reads.is_listed(long.output):
+        return False
+    ((axis, few, more),) = grown
+    if more in steps or (more + 1) / 2 not in steps:
+        return False
+    ours, theirs, extra = short.graph.nodes[index], long.graph.nodes[index], (more - few) // 2
+    if ours.layer.name == "slice":
+        return bool((ours.args.get("start") or 0) - extra == theirs.args.get("start"))
+    if ours.sources or not (ours.mask and theirs.mask):
+        return False
+    middle = theirs.mask().take(range(extra, more - extra), axis, mode="clip")
+    return bool(np.allclose(ours.mask(), middle, atol=1e-6, equal_nan=True))
 
 
 def _placement(network: Network, index: int) -> list[object]:

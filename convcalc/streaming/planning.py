@@ -182,9 +182,7 @@ def _planned(plan: Stream, sizes: lengths.Lengths, *pair: Network) -> Stream:
     """From the network on a shorter and a longer input. Raises CannotStream."""
     lengths.need_same_layers(*pair)
     short, long = (Schedule(network, _streamed(network)) for network in pair)
-    assumed = chain(
-        lengths.assumptions(pair[0], pair[1], long.nodes), sizes.by_remainder(pair[0], long.nodes)
-    )
+    assumed = chain(lengths.assumptions(pair[0], long), sizes.by_remainder(pair[0], long.nodes))
     try:
         steady, other = (steady_state(one, sizes.period) for one in (long, short))
     except TooShort as why:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convcalc import limits
 from convcalc.analysis.fields.listing.arrays import Array, Move, laid_along, narrowed, varying_axes
 from convcalc.analysis.fields.listing.masks import Link
 from convcalc.analysis.network import Network
@@ -57,8 +58,12 @@ class Schedule:
         self._labels: dict[TensorId, Array] = {}  # the step of each element
         # The steps that a mask decides alone, as a softmax over one key. Nothing has to keep them.
         self._fixed: dict[TensorId, Array] = {}
+        self._scores: set[TensorId] = set()  # masked products of every step with every other
+        self._by_element: dict[TensorId, Array] = {}  # the times of the latest copy of scores
         rates = rates_of(network, targets)
         self._series, self.targets = list(rates), targets
+        if any(each.reads.listing.exhausted_at is not None for each in self._series):
+            raise limits.Exhausted
         self._masked = any(each.reads.listing.masks.applied for each in self._series)
         self._matters = self._elements_behind(targets)
         for each, rate in rates.items():
@@ -105,6 +110,16 @@ class Schedule:
             return
         arrays = [mover.forward(self._times(source), route) for source, route in links]
         self._note(made, mover.union(arrays))
+        function = self.network.fitted[made.node].function.name
+        if function == "matmul" and min(self._matters[made].shape[-2:]) >= len(self.ready[made]):
+            self._scores.add(made)
+        elif function == "copy" and len(links) == 1 and source in self._scores:
+            # A relative shift reshapes scores so that one row holds parts of two steps. Each score
+            # passes through at once, and must not wait for the rest of its row.
+            self._scores.add(made)
+            self._by_element = {made: self._counted(made, arrays[0])}
+            self.waits.append(Wait(made.node, source, self.ready[source], self.ready[source], 0))
+            return
         times = self._counted(made, self._times(made))
         for source in dict.fromkeys(link.source for link in links):
             routes = [self._less_state(made, *link) for link in links if link.source == source]
@@ -133,6 +148,8 @@ class Schedule:
             self._fixed[tensor] = ready == 0
 
     def _times(self, tensor: TensorId) -> Array:
+        if tensor in self._by_element:
+            return self._by_element[tensor]
         return np.asarray(self.ready[tensor][self._labels[tensor]])
 
     def _is_partly_hidden(self, tensor: TensorId) -> bool:

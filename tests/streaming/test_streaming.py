@@ -203,6 +203,61 @@ def test_fields_that_are_far_longer_than_any_cache(layers):
     hold([layers], (1, 2, 110))
 
 
+def relative_attention(table):
+    """Each step attends to itself and 4 before it. `table` gives 4 × (2n - 1) values."""
+
+    def run(x):
+        batch, steps, _ = x.shape
+        shifted = F.pad(x @ table(steps), (1, 0)).view(batch, 2 * steps, steps)[:, 1:]
+        scores = x @ x.mT + shifted.reshape(batch, steps, 2 * steps - 1)[..., :steps]
+        back = torch.arange(steps)[:, None] - torch.arange(steps)
+        return scores.masked_fill((back < 0) | (back > 4), -torch.inf).softmax(-1) @ x
+
+    return run
+
+
+class Distances(nn.Module):
+    def __init__(self, learned):
+        super().__init__()
+        self.learned, self.table = learned, nn.Parameter(torch.randn(4, 1023))
+
+    def forward(self, x):
+        return relative_attention(self.cut)(relative_attention(self.cut)(x))
+
+    def cut(self, n):
+        if self.learned:
+            return self.table[:, 512 - n : 511 + n]
+        return (torch.arange(n - 1, -n, -1) * torch.arange(1, 5)[:, None]).sin()
+
+
+@pytest.mark.parametrize("learned", [False, True])
+def test_a_relative_shift_keeps_only_keys_and_values(learned):
+    model, x = Distances(learned), torch.randn(1, 32, 4)
+    assert torch.allclose(model(x)[:, 20], model(x[:, 12:21])[:, -1], atol=1e-4)
+    plan = stream(model, x.shape, layout="NTC")
+    assert (plan.latency, plan.first_chunk) == (1, 1)
+    assert [layer.cache for layer in plan.layers if layer.state_bytes] == [4] * 4
+
+
+def test_a_table_that_is_stretched_to_the_length_cannot_stream():
+    run = relative_attention(lambda n: torch.linspace(-1, 1, 2 * n - 1).repeat(4, 1))
+    x = torch.randn(1, 32, 4)
+    assert not torch.allclose(run(x)[:, 20], run(x[:, 16:21])[:, -1], atol=1e-4)
+    assert not stream(Wired(run), x.shape, layout="NTC")
+
+
+def test_reads_that_are_too_many_to_list_are_refused(monkeypatch):
+    monkeypatch.setattr(convcalc.limits, "LISTED_ARRAY", 400)
+    with pytest.raises(convcalc.SpecError, match="too long"):
+        stream(["conv:k2,d30"], (1, 1, 64))
+
+
+def test_long_kernels():
+    plan = stream(["conv:k4001,causal conv:k4001,causal"])
+    assert (plan.latency, [layer.cache for layer in plan.layers]) == (1, [4000, 4000])
+    hold(["conv:k11,s2,d2,p3 crop(2,1) conv:k7,p9"], (1, 2, 120))
+
+
 def test_a_plan_that_would_fill_the_memory_is_refused():
     with pytest.raises(convcalc.SpecError, match="past the limit of 16,000,000"):
         stream("specs/tcn.yaml", vars={"depth": 20})
