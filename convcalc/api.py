@@ -68,7 +68,7 @@ def need_shapes(graph: Graph) -> None:
         fix = f"give it in the spec, or with -i {missing[0]}=SHAPE"
         raise NoInput(f"the input {missing[0]} has no shape", fix=fix)
     if missing:
-        fix = "add `input: [N, 3, 224, 224]` to the spec, or give -i or --size"
+        fix = "give -i or --size; a spec file can also say `input: [N, 3, 224, 224]`"
         raise NoInput("there is no input shape", fix=fix)
 
 

@@ -159,5 +159,9 @@ def test_a_short_input_hides_nothing():
 def test_a_failed_expectation_explains_itself(cli):
     result = cli("specs/tcn.yaml", "--set", "padding=same", "--expect", "causal")
     assert result.returncode == 1
-    for words in ("begins at level1.conv1", "output 64 reads input 94 (t + 30)", "padding=causal"):
+    for words in (
+        "begins at level1.conv1",
+        "output 64 of level4.relu3 reads input 94 (t + 30)",
+        "padding=causal",
+    ):
         assert words in result.stderr

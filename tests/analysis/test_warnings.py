@@ -32,6 +32,8 @@ def found(layers, shape=None, **spec):
     [
         ("8,40,100", "conv:64,k4,s2,p1 transpose(1,2) lstm:128", "along-batch", "lstm1", "=True"),
         ("1,40,100", "conv:64,k1 transpose(1,2) mha:heads=4", "along-batch", "multihead", "=True"),
+        ("2,4,50", "conv:8,k3 lstm:8", "along-batch", "lstm1", "transpose(1, 2) before it"),
+        ("N,8,5", "conv:k1 pad(1,0) reshape(N,6,8)", "mixed-axes", "reshape1", "transpose(1, 2)"),
         ("N,10,4", "gru:8", "along-batch", "gru1", "axis 0 of N×10×4"),
         ("10,N,4", "gru:8,batch_first=true", "along-batch", "gru1", "batch_first=False"),
         ("2,5,3", "reshape(2,3,5) conv:4,k3", "mixed-axes", "reshape1", "transpose(1, 2)"),
@@ -235,3 +237,23 @@ def test_the_gap_that_a_wide_dilation_leaves_is_reported(length, stride, dilatio
     conv = nn.Conv1d(1, 1, 2, stride, dilation=dilation, bias=False)
     told = findings(convcalc.analyze([repr(conv)], (1, 1, length)).network)
     assert unread_as_told(told) == unread_in(measured_reads([conv], length))
+
+
+class RelativeShift(nn.Module):
+    def __init__(self, pad, back):
+        super().__init__()
+        self.pad, self.back, self.scores = pad, back, nn.Linear(4, 11)
+
+    def forward(self, x):
+        scores = self.scores(x)
+        shifted = self.pad(scores).view(2, 12, 6)[:, 1:]
+        return shifted.reshape(scores.shape) if self.back else shifted
+
+
+@pytest.mark.parametrize("back", [False, True])
+@pytest.mark.parametrize(
+    "pad", [lambda x: nn.functional.pad(x, (1, 0)), lambda x: torch.cat([x[..., :1] * 0, x], -1)]
+)
+def test_the_relative_shift_of_attention_is_no_mistake(pad, back):
+    report = convcalc.analyze(RelativeShift(pad, back), (2, 6, 4), layout="NTC")
+    assert "mixed-axes" not in [one.code for one in report.findings]

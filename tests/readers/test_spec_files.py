@@ -210,3 +210,9 @@ def test_an_override_carries_into_later_variables():
 )
 def test_size_stands_for_a_batch_of_one_with_the_first_layers_channels(layer, size, shape):
     assert convcalc.analyze([layer], size=size).input == shape
+
+
+@pytest.mark.parametrize("wrapper", ["weight_norm", "nn.utils.spectral_norm"])
+def test_a_wrapper_of_weights_is_not_taken_for_a_norm_layer(cli, wrapper):
+    result = cli("-i", "1,2,9", "-l", f"{wrapper}(nn.Conv1d(2, 4, 3))")
+    assert (result.returncode, "alone, as 'nn.Conv1d(2, 4, 3)'" in result.stderr) == (2, True)

@@ -278,3 +278,16 @@ def test_a_contract_applies_to_a_model(cli, tmp_path, contract, status, printed)
     (tmp_path / "net.py").write_text(MODEL)
     result = cli("check", spec_file(tmp_path, contract), "--model", "net:Net", cwd=tmp_path)
     assert (result.returncode, printed in result.stdout) == (status, True), result.stdout
+
+
+@pytest.mark.parametrize(
+    ("layers", "words"),
+    [
+        ("conv:8,k3,causal lstm:8", "put transpose(1, 2) before it, put transpose(1, 2) after it"),
+        ("conv:8,k3,causal mha:heads=2", "set batch_first=True and causal=True"),
+        ("conv:k3,same conv:k9,same", "conv2 adds 4 of the 5"),
+        ("conv:k3,same conv:k9,same", "of conv2 reads input"),
+    ],
+)
+def test_a_leak_is_put_down_to_its_main_cause(cli, layers, words):
+    assert words in cli("-i", "1,1,32", "-l", layers, "--expect", "causal").stderr

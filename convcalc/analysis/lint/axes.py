@@ -10,7 +10,9 @@ from convcalc.analysis.fields.flows import BATCH, FEATURES, PLAIN, Packed, Role,
 from convcalc.analysis.lint.finding import Finding, finding
 from convcalc.analysis.network import Network
 from convcalc.analysis.shapes import Fitted
-from convcalc.indexing.steps import Merge, Split
+from convcalc.graph import TensorId
+from convcalc.indexing.maps import Segment, Window
+from convcalc.indexing.steps import Along, Merge, Split
 from convcalc.shapes import per_sample, shape_text
 
 Factor = tuple[int, Role]
@@ -23,13 +25,38 @@ def misused_axes(network: Network) -> Iterator[Finding]:
         if id(fitted) in suspects:
             roles = network.reads.roles(network.graph.nodes[index].sources[0])
             check = _along_batch if "S" in fitted.fit.roles else _mixed_axes
-            if found := check(index, fitted, roles):
+            found = check(index, fitted, roles)
+            if found and not (check is _mixed_axes and _skews(network, index)):
                 yield found
 
 
 def _regroups(fitted: Fitted) -> bool:
     route = fitted.fit.routes[0] if len(fitted.inputs) == 1 else None
     return bool(route) and all(isinstance(step, Merge | Split) for step in route or ())
+
+
+def _skews(network: Network, index: int) -> bool:
+    """Whether a reshape shifts each row on purpose, as relative-position attention does.
+
+    That pads the rows, reshapes them to another length and crops. It may then reshape them back.
+    """
+    nodes, fitted = network.graph.nodes, network.fitted
+    source = nodes[index].sources[0].node
+    if _length_change(fitted[source]) < 0:
+        earlier = nodes[source].sources[0].node
+        return _regroups(fitted[earlier]) and _skews(network, earlier)
+    readers = (
+        one for node, one in zip(nodes, fitted, strict=False) if TensorId(index) in node.sources
+    )
+    return _length_change(fitted[source]) > 0 and any(_length_change(one) < 0 for one in readers)
+
+
+def _length_change(fitted: Fitted) -> int:
+    """Above 0 for a pad or a cat, below 0 for a crop, and 0 for any other layer."""
+    match fitted.fit.routes[:1]:
+        case [[Along(_, Window(kernel=1, stride=1) | Segment() as one)]]:
+            return one.size_out - one.size_in
+    return 0
 
 
 def _holds_batch(role: Role) -> bool:
@@ -45,6 +72,8 @@ def _along_batch(index: int, fitted: Fitted, roles: Sequence[Role]) -> Finding |
     shape = shape_text(fitted.inputs[0].shape)
     if "N" not in read_as:
         fix = "keep the batch and the sequence as separate axes, and set batch_first=True"
+    elif axis == 0 and fitted.inputs[0].channels == 1 and positions_in(read_as["C"]):
+        fix = "put transpose(1, 2) before it to move the channels last, and set batch_first=True"
     elif axis == 0:
         fix = "set batch_first=True"
     else:

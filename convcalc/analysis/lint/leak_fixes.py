@@ -221,6 +221,13 @@ class _Culprit:
         width = source.shape[channels]
         flags = {"bidirectional": False, "causal": True, "is_causal": True, "dim": channels}
         fixes = [fix(Set(self.name, {k: v})) for k, v in flags.items() if hasattr(self.args, k)]
+        if "S" in fit.roles and (channels, time, self.rank) == (1, 2, 3):
+            swap = [reordering((0, 2, 1))]
+            edits: list[Edit] = [Before(self.name, swap), After(self.name, swap)]
+            if not self.args.batch_first:
+                edits.append(Set(self.name, {"batch_first": True}))
+            both = [fix(*edits, *flag.edits) for flag in fixes]
+            return "it takes the time steps for its features", [fix(*edits), *both]
         if fit.leak_cause:
             over_channels = [NewLayer("LayerNorm", {"normalized_shape": width})]
             if channels != self.rank - 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -43,7 +44,9 @@ def find_leak(network: Network, source: TensorId, allowed: int = 0) -> Leak | No
     path = search.path_to(source)
     # Once time has collapsed, the lookahead is that of the last layer that had it.
     timed = next(filter(search.has_time, path), path[-1])
-    witness, output, read = search.witness(timed, named=timed != source)
+    # The witness reads as far as all the layers together do, so it is not the first one's.
+    grows = search.lookahead(timed) > search.lookahead(path[-1])
+    witness, output, read = search.witness(timed, named=timed != source or grows)
     if leak := search.through_mask(path[::-1]):
         return leak._replace(witness=f"{leak.witness}; {witness}", output=output, input=read)
     return Leak(path[-1].node, witness, lambda: search.advice(path[::-1]), output, read)
@@ -134,11 +137,19 @@ class _Search:
         # Behind padding that copies inputs, later layers only seem to add to the lookahead.
         if fix and last > max(first, 0) and not network.reads.copies_borders:
             later = next(tensor for tensor in path if self.lookahead(tensor) > first)
-            return (
-                cause,
-                f"{fix}. From {self.name(later.node)} on, more layers add to the lookahead",
-            )
+            fix += f". From {self.name(later.node)} on, more layers add to the lookahead"
+            fix += self._largest_share(path)
         return cause, fix
+
+    def _largest_share(self, path: list[TensorId]) -> str:
+        """Words for a later layer that adds more than half of the lookahead, if one does."""
+        total = self.lookahead(path[-1])
+        # Attention scores read further, until their mask is applied.
+        kept = [tensor for tensor in path if self.lookahead(tensor) <= total]
+        for before, tensor in pairwise(kept):
+            if (added := self.lookahead(tensor) - self.lookahead(before)) > total / 2:
+                return f": {self.name(tensor.node)} adds {added:,} of the {total:,}"
+        return ""
 
     def witness(self, tensor: TensorId, named: bool) -> tuple[str, int | None, int | None]:
         field, of = self.field(tensor), f" of {self.name(tensor.node)}" if named else ""

@@ -149,6 +149,7 @@ def _keeping(window: IndexMap | None, inputs: Runs) -> str:
         enough = window.span - window.stride
         if 0 <= enough < window.left:
             return (
-                f"its windows end before their frames: pad {enough} at the start, not {window.left}"
+                f"its windows end before their frames: pad {enough} at the start with a pad layer,"
+                f" in place of the {window.left} that its own padding adds"
             )
     return "its last window ends early: pad the end, or pick a size with `solve`"

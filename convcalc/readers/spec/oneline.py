@@ -45,6 +45,7 @@ class _Stack(NamedTuple):
     example: str
 
 
+_WEIGHT_WRAPPERS = ("weightnorm", "spectralnorm", "orthogonal")
 _STACKS = {
     "transformerencoder": _Stack(
         ("encoder_layer", "num_layers", "norm", "enable_nested_tensor", "mask_check"),
@@ -92,6 +93,12 @@ def _read(text: str) -> list[LayerText]:
         raise SpecError(f"{quoted(text)} is not a single call", fix="put a space between layers")
     line = line_of_call(name, node)
     container = folded(name.rpartition(".")[2])
+    if container in _WEIGHT_WRAPPERS and node.args and isinstance(node.args[0], ast.Call):
+        raise SpecError(
+            f"a spec takes no {name}, which changes weights but no shape or field",
+            fix=f"write the layer alone, as {quoted(ast.unparse(node.args[0]))}, or give the code"
+            " with --model to count its parameters too",
+        )
     if container in _STACKS:
         return _stacked(_STACKS[container], line)
     if container == "sequential" and node.args and not line.keywords:
