@@ -7,6 +7,7 @@ a mask or a checkpoint, is written as usual.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -33,12 +34,12 @@ from convcalc.readers.torch.tensors import tensors_in
 
 _DRAWS = ("uniform", "normal")
 _OVERWRITES = ("fill", "zero", "copy")
-# What initialisers do after a draw. None of them can make a mask of it.
+# What initialisers do after a draw.
 _ADJUSTMENTS = (*_DRAWS, "erfinv", "mul", "div", "add", "clamp", "fill", "zero")
+_PRINTERS = (Tensor.__repr__, Tensor.__format__)  # they turn dispatch modes off
 
 
 class _Write(NamedTuple):
-    name: str
     op: Any
     dtype: torch.dtype
     view: tuple[Any, ...]  # offset, sizes and strides; the tensor itself would keep its storage
@@ -67,7 +68,13 @@ def _weight_in(tensor: Tensor) -> _Weight | None:
 def is_undrawn(tensor: Tensor) -> bool:
     """Whether it is random throughout, and has no values yet."""
     writes = weight.writes if (weight := _weight_in(tensor)) else ()
-    return bool(writes) and not any(write.name in _OVERWRITES for write in writes)
+    if not writes:
+        return False
+    with internals.unrecorded(), torch.random.fork_rng(devices=()):
+        torch.default_generator.manual_seed(0)
+        sample = torch.empty(16, dtype=writes[0].dtype, device="cpu")
+        # A fill, a factor of 0 or a narrow clamp may leave a mask.
+        return all(len(set(write.op(sample, *write.args).tolist())) > 2 for write in writes)
 
 
 def draw(tensors: Iterable[Tensor]) -> None:
@@ -89,7 +96,7 @@ def _draw(storages: Iterable[UntypedStorage]) -> None:
         _WEIGHTS[storage] = _Weight()
         with internals.unrecorded(), torch.random.fork_rng(devices=()):
             torch.default_generator.manual_seed(seed)
-            for _, op, dtype, view, args in writes:
+            for op, dtype, view, args in writes:
                 op(torch.empty(0, dtype=dtype, device="cpu").set_(storage, *view), *args)
 
 
@@ -135,7 +142,7 @@ def _write_later(call: OpCall) -> Tensor | None:
         return None
     seed, writes = _WEIGHTS[storage]
     view = x.storage_offset(), x.shape, x.stride()
-    write = _Write(name, call.op, x.dtype, view, call.args[1:])
+    write = _Write(call.op, x.dtype, view, call.args[1:])
     _WEIGHTS[storage] = _Weight(seed, (*writes, write))
     return x
 
@@ -161,7 +168,7 @@ class DrawingLater(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [one for one in tensors_in([args, kwargs]) if _weight_in(one)]
-        if tensors and func not in VALUE_READERS:
+        if tensors and func not in VALUE_READERS and func not in _PRINTERS:
             with _Operators():  # type: ignore[no-untyped-call]
                 return func(*args, **kwargs)
         draw(tensors)
@@ -172,6 +179,18 @@ class DrawingLater(TorchFunctionMode):
 def building() -> Iterator[None]:
     """While the user's code makes its model."""
     real, start_script = internals.truncated_normal, torch.jit.ScriptModule.__init__
+    start_thread = threading.Thread.start
+
+    def start(thread: threading.Thread) -> None:
+        """A mode holds for one thread only."""
+        run = thread.run
+
+        def run_in_mode() -> None:
+            with DrawingLater():
+                run()
+
+        vars(thread)["run"] = run_in_mode
+        start_thread(thread)
 
     def scripted(module: torch.jit.ScriptModule) -> None:
         """TorchScript copies and folds weights where no mode sees it."""
@@ -190,6 +209,7 @@ def building() -> Iterator[None]:
         register_module_parameter_registration_hook(_note_parameter),
         patch.object(nn.init, real.__name__, truncated_normal),
         patch.object(torch.jit.ScriptModule, "__init__", scripted),
+        patch.object(threading.Thread, "start", start),
         DrawingLater(),
     ):
         yield

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import pytest
@@ -49,6 +50,7 @@ READS = {
     "a view": lambda weight: weight.t()[:].clone(),
     "numpy": lambda weight: torch.tensor(weight.detach().numpy()),
     "a list": lambda weight: torch.tensor(weight.tolist()),
+    "another thread": lambda weight: ThreadPoolExecutor(1).submit(weight.add, 0).result(),
     "a copy": lambda weight: deepcopy(weight) + 0,
     "a cast": lambda weight: weight.double() + 0,
     "a checkpoint": lambda weight: torch.empty(512, 512).copy_(weight.detach()),
@@ -75,6 +77,12 @@ def test_a_copy_equals_its_original_and_a_seed_repeats():
         assert is_undrawn(first.weight)
         assert torch.equal(deepcopy(first).weight, again.weight)
         assert not torch.equal(first.weight, other.weight)
+
+
+def test_a_weight_prints_its_values():
+    with building():
+        weight = nn.Linear(512, 512).weight
+        assert repr(weight) == repr(nn.Parameter(weight + 0))
 
 
 def test_a_checkpoint_replaces_the_draw():
@@ -116,10 +124,20 @@ def filled_by_taps(conv):
     return frozen(conv)
 
 
+def scaled_by_taps(conv):
+    conv.weight.data.mul_(0)[:, :, :2].add_(1)
+    return frozen(conv)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
     ("prepared", "rf"),
-    [(frozen, 3), (filled_by_taps, 2), (lambda conv: torch.jit.script(frozen(conv)), 3)],
+    [
+        (frozen, 3),
+        (filled_by_taps, 2),
+        (scaled_by_taps, 2),
+        (lambda conv: torch.jit.script(frozen(conv)), 3),
+    ],
 )
 def test_a_frozen_weight_is_a_mask_only_by_its_true_values(prepared, rf):
     with building():
