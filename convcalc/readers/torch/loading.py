@@ -164,6 +164,7 @@ def _from_file(path: str, attribute: str, arguments: Mapping[str, Any]) -> Model
         if isinstance(found, nn.Module) or not attribute:
             named = shlex.quote(f"{path}:{kind if kind in vars(script) else 'CLASS'}")
             fix += f"; or, for the model as its class builds it, use --model {named}"
+            fix += ", with any arguments as --arg KEY=VALUE"
         raise SpecError(doubt.problem, doubt.place, fix)
     return Model(
         module, name.rpartition(".")[2], _example(run, name, module), _notes(run, name, module)
@@ -247,7 +248,8 @@ def _notes(run: ScriptRun, name: str, module: nn.Module) -> list[str]:
         notes.append(note)
     if run.ending and not (run.call and module in run.call.module.modules()):
         how = "failed" if run.ending.error else "was stopped"
-        later = f", so this leaves out any later change to {name}" if call else ""
+        later = f", so this leaves out any later change to {name}"
+        later = later if call else f", before any call of {name}"
         notes.append(f"the script {how} at {run.ending.place} ({run.ending.cause}){later}")
     return notes
 

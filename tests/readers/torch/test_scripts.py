@@ -24,6 +24,7 @@ class Net(nn.Module):
         return self.conv(x)
 """
 X = "torch.zeros(5, 2, 9)"
+LATER = "import os; os.system('touch later')"  # unlike a file that Python makes, this one stays
 OUTPUT = tuple(nn.Conv1d(2, 4, 3)(torch.zeros(5, 2, 9)).shape)
 
 
@@ -59,6 +60,7 @@ def notes(report):
         f"nn.MSELoss()({X}, {X})\nNet()({X})",
         "Net()(nn.AvgPool1d(2)(torch.zeros(5, 2, 18)))",
         f"torch.jit.trace(Net(), {X})",
+        f"m = Net()\nnn.utils.parametrizations.weight_norm(m.conv).weight.sum()\nm({X})",
         f"torch.save({X}, 'data.pt')\nNet()(torch.load('data.pt'))",
         f"m = Net()\nm.load_state_dict(torch.load('gone.pt')['weights'])\nm({X})",
         f"try:\n    m = torch.load('gone.pt')\nexcept OSError:\n    m = Net()\nm({X})",
@@ -90,7 +92,7 @@ def notes(report):
     ],
 )
 def test_the_report_is_of_the_first_call_of_the_model(script, tmp_path, rest):
-    report = analyze(script(NET, rest, "open('later', 'w')"))
+    report = analyze(script(NET, rest, LATER))
     assert (report.input, report.output) == ((5, 2, 9), OUTPUT)
     assert not (tmp_path / "later").exists()
 
@@ -98,7 +100,7 @@ def test_the_report_is_of_the_first_call_of_the_model(script, tmp_path, rest):
 def test_nothing_of_the_script_runs_after_the_call_or_reaches_standard_output(cli, tmp_path):
     rest = f"""
         import atexit, io, os, sys
-        def save(): open("saved", "w")
+        def save(): os.system("touch saved")
         atexit.register(save)
         print("one"); os.system("echo two"); print("three", file=sys.__stdout__)
         sys.stdout = io.TextIOWrapper(sys.stdout.buffer, line_buffering=True)
@@ -206,7 +208,7 @@ def test_a_forward_that_asks_for_a_gpu(script):
         [NET, "net = Net()\nloss = nn.L1Loss()\nact = nn.ReLU()\nexit(0)\nnet = Net(9)"],
         [NET, "def main():\n    print(Net())\nmain()"],
         [NET, "class Outer(nn.Sequential):\n    def __init__(self): super().__init__(Net())"],
-        ["open('data.csv')\nopen('later', 'w')", NET],
+        ["open('data.csv')", LATER, NET],
         ["open('data.csv')\nWIDTH = 4\nnet = nn.Sequential(nn.Conv1d(2, WIDTH, 3))"],
         [NET, "net = Net()\ntorch.save(net.state_dict(), 'net.pt')"],
         [NET, "torch.multiprocessing.Process(target=open, args=('later', 'w')).start()"],
@@ -227,7 +229,7 @@ def test_a_failure_before_the_call_is_told(script):
 
 
 def test_a_named_model_is_not_trained_and_keeps_the_inputs_of_its_call(script, tmp_path):
-    rest = f"first, net = Net(9), Net()\nfirst({X})\nnet({X}).sum().backward()\nopen('later', 'w')"
+    rest = f"first, net = Net(9), Net()\nfirst({X})\nnet({X}).sum().backward()\n{LATER}"
     assert analyze(script(NET, rest, name="script.py:net")).output == OUTPUT
     assert not (tmp_path / "later").exists()
 
@@ -238,7 +240,7 @@ def test_a_variable_of_the_main_program_can_be_named(script, tmp_path):
             first, second = Net(9), Net()
             first({X})
             second({X})
-            open("later", "w")
+            {LATER}
         if __name__ == "__main__":
             main()
         """
@@ -259,9 +261,9 @@ def test_code_pasted_from_a_session(script):
 
 
 def test_only_model_runs_a_file_and_the_refusal_gives_the_command(cli, tmp_path):
-    (tmp_path / "my net.py").write_text(f"open('ran', 'w')\n{NET}")
+    (tmp_path / "my net.py").write_text(f"{LATER}\n{NET}")
     result = cli("my net.py", "-i", "5,2,9", "--get", "rf", cwd=tmp_path)
-    assert result.returncode == 2 and not (tmp_path / "ran").exists()
+    assert result.returncode == 2 and not (tmp_path / "later").exists()
     command = shlex.split(result.stderr.rpartition("convcalc ")[2])
     assert cli(*command, cwd=tmp_path).stdout == "3\n"
 
@@ -376,12 +378,36 @@ def test_a_setting_that_a_line_left_out_may_change_is_refused(script, later, nam
         ["open('data.csv')", "def main():\n    Net(width=9)\nmain()"],
         ["net = Net()\nopen('data.csv')", "net.conv = nn.Conv1d(2, 4, 5)"],
         ["open('data.csv')", "net = Net().cuda()\nnet.conv.stride = (2,)"],
+        ["net = Net()\nopen('data.csv')", "same = net.eval()\nsame.conv.stride = (2,)"],
+        ["net = Net()\nopen('data.csv')", "net.to('cuda', torch.half)"],
+        ["net = Net()\nopen('data.csv')", "def cut(a, b): b.conv = a\ncut(None, net)"],
+        ["net = Net()\nopen('data.csv')", "def f(a): g(b=a)\ndef g(b): del b.conv\nf(net)"],
+        ["net = Net()\nopen('data.csv')", "def f(*a): del a[0].conv\nf(net)"],
     ],
 )
 def test_a_model_that_a_line_left_out_may_change_needs_its_class_named(script, parts):
     with pytest.raises(SpecError, match=r"(?s)may change .* --model script.py:Net"):
         script(SET, *parts)
     assert analyze(script(SET, *parts, name="script.py:Net"), (5, 2, 9)).output == OUTPUT
+
+
+@pytest.mark.parametrize("data_first", [True, False])
+def test_a_training_script_that_lacks_its_data_needs_no_name(script, data_first):
+    build = """
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        model = Net(6).to(device)
+        """
+    train = """
+        def train(net, batches):
+            net.train()
+            for x in batches:
+                net(x.to(device)).sum().backward()
+        optimizer = torch.optim.Adam(model.parameters())
+        train(model, data)
+        torch.save(model.eval().state_dict(), "last.pt")
+        """
+    parts = [build, "data = np.load('data.npy')"][:: -1 if data_first else 1]
+    assert analyze(script(NET, *parts, train), (5, 2, 9)).output == (5, 6, 7)
 
 
 def test_lines_left_out_may_read_the_settings(script):

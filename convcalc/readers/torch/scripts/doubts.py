@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import gc
 import inspect
+import re
 import symtable
 import sys
 import sysconfig
@@ -34,7 +35,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 # A call of one of these methods leaves a model's layers, or a table of settings, as they are.
 _READERS = ("parameters", "named_parameters", "state_dict", "get", "keys", "items")
-_DEPTH = 4  # to which an argument is searched for the model
+_RETURNING_IT = ("train", "eval", "zero_grad", "cuda", "cpu")  # so do these, of a module
+_DEPTH = 4  # to which an argument is searched for the model, or followed through functions
+
+_Parents = dict[ast.AST, ast.AST]
 
 
 class Doubt(NamedTuple):
@@ -70,13 +74,14 @@ def doubt_about(run: ScriptRun, name: str, module: nn.Module) -> Doubt | None:
     left_out = run.left_out()
     reachable = _with_what_they_read({n for one in left_out for n in _names_in(one)}, statements)
     functions = (one for one in _unnested(statements) if getattr(one, "name", None) in reachable)
-    # Unless it is named, the model may be built with other arguments, or changed once it is built.
-    unseen = set() if run.wanted else {name, type(module).__name__}
+    # Unless it is named, the model may be built with other arguments.
+    unseen = set() if run.wanted else {type(module).__name__}
+    parents = {child: node for node in run.source.nodes() for child in ast.iter_child_nodes(node)}
     for code in (*left_out, *functions):
         is_function = code not in left_out
         lines = [line for bound, line in _assignments(code, is_function) if bound in needed]
         if not (is_function and getattr(code, "name", None) in needed):
-            lines += _uses(code, scope, watched, unseen)
+            lines += _uses(code, scope, watched, unseen, parents)
         if lines:
             place = Place(usercode.shortened(run.source.file_of(code)), max(lines))
             fix = "let the script reach its call of the model"
@@ -94,31 +99,61 @@ def _assignments(code: ast.AST, is_function: bool) -> Iterator[tuple[str, int]]:
 
 
 def _uses(
-    code: ast.AST, scope: dict[str, Any], watched: set[int], unseen: set[str]
+    code: ast.AST, scope: dict[str, Any], watched: set[int], unseen: set[str], parents: _Parents
 ) -> Iterator[int]:
     """The lines that write into something watched, call a method of it or hand it on."""
-    parents = {child: node for node in ast.walk(code) for child in ast.iter_child_nodes(node)}
-    for use in (node for node in parents if isinstance(node, ast.Name)):
+    for use in (node for node in ast.walk(code) if isinstance(node, ast.Name)):
         value = scope.get(use.id)
         may_change = id(value) in watched and not _only_reads(use, value, parents)
         if may_change or use.id in ("exec", "globals", *unseen):
             yield use.lineno
 
 
-def _only_reads(use: ast.expr, value: Any, parents: dict[ast.AST, ast.AST]) -> bool:
+def _only_reads(use: ast.expr, value: Any, parents: _Parents, depth: int = _DEPTH) -> bool:
     match parents[use]:
         case ast.Attribute(attr=attr, ctx=ast.Load()) as part:
-            inner = inspect.getattr_static(value, attr, value)
+            inner, call = inspect.getattr_static(value, attr, value), parents[part]
             if attr in _READERS or isinstance(inner, _PLAIN):
                 return True
-            is_called = getattr(parents[part], "func", None) is part
-            return not is_called and _only_reads(part, inner, parents)
+            if not (isinstance(call, ast.Call) and call.func is part):
+                return _only_reads(part, inner, parents, depth)
+            given = ", ".join(map(ast.unparse, (*call.args, *call.keywords)))
+            moves = attr == "to" and re.fullmatch("(?i)[^,]*(device|cuda|cpu)[^,]*", given)
+            is_torchs = inner is getattr(nn.Module, attr, None) and (moves or attr in _RETURNING_IT)
+            return bool(is_torchs) and _only_reads(call, value, parents, depth)
         case ast.Subscript(slice=ast.Constant(key), ctx=ast.Load()) as part if type(value) is dict:
-            return not _can_change(value.get(key)) or _only_reads(part, value[key], parents)
-        case ast.Call(func=function):
-            return function is use or getattr(function, "id", None) in ("print", "len")
+            return not _can_change(value.get(key)) or _only_reads(part, value[key], parents, depth)
+        case ast.Call(func=function) if function is use:
+            return True
+        case ast.Call(func=ast.Name("print" | "len")):
+            return True
+        case ast.Call() | ast.keyword():
+            inside = _uses_as_parameter(use, parents) if depth else None
+            return inside is not None and all(
+                _only_reads(one, value, parents, depth - 1) for one in inside
+            )
         case other:
             return isinstance(other, ast.FormattedValue | ast.Compare | ast.Expr)
+
+
+def _uses_as_parameter(argument: ast.expr, parents: _Parents) -> list[ast.Name] | None:
+    """Those in the script's own function that is given it. None if that is not known."""
+    holder = parents[argument]
+    call = parents[holder] if isinstance(holder, ast.keyword) else holder
+    if not isinstance(call, ast.Call) or any(isinstance(one, ast.Starred) for one in call.args):
+        return None
+    match [
+        one
+        for one, parent in parents.items()
+        if name_bound(one) == ast.unparse(call.func) and not isinstance(parent, ast.ClassDef)
+    ]:
+        case [ast.FunctionDef(args=ast.arguments(posonlyargs=[], args=own)) as function]:
+            names = [one.arg for one in own]
+            given = dict(zip(call.args, names, strict=False))
+            name = holder.arg if isinstance(holder, ast.keyword) else given.get(argument)
+            if name in names:
+                return [n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id == name]
+    return None
 
 
 def _can_change(value: Any) -> bool:

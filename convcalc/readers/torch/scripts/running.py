@@ -34,11 +34,12 @@ from convcalc.readers.torch.scripts.choosing import (
 )
 from convcalc.readers.torch.scripts.source import Source, is_main_block
 from convcalc.readers.torch.tensors import tensors_in
-from convcalc.readers.torch.undrawn import DrawingLater
 
 _CALLS = (nn.Module.__call__.__name__, "forward")
 _EXPORTS = ("trace", "export")  # torch's, which take a model and its inputs
 _WATCHED = frozenset((*_CALLS, *_EXPORTS, "__init__", "backward", "start"))
+_PREPARING = ("torch.utils.data", "torch.nn.utils.parametriz")  # a batch, or a weight
+_CHOOSING_A_DEVICE = ("torch.device", "torch.cuda.is_available", "torch.backends.mps.is_available")
 _TRAINS = re.compile(r"fit|train.*|.*_step")  # methods that are more than a run of their model
 
 
@@ -90,7 +91,7 @@ class ScriptRun:
     def _until_stopped(self, work: Callable[[], None]) -> None:
         def then_end() -> None:
             try:
-                with OnAvailableDevices(), DrawingLater():
+                with OnAvailableDevices():
                     work()
             finally:
                 self._over.set()
@@ -284,10 +285,15 @@ class ScriptRun:
             return False
         called = (node.func for node in ast.walk(statement.value) if isinstance(node, ast.Call))
         return all(getattr(t, "id", None) in settled for t in statement.targets) and all(
-            map(self._names_module_class, called)
+            map(self._only_builds, called)
         )
 
-    def _names_module_class(self, expression: ast.expr) -> bool:
+    def _only_builds(self, expression: ast.expr) -> bool:
+        """Whether a call of it makes a module, chooses a device, or moves a new module there."""
+        if isinstance(expression, ast.Attribute) and isinstance(expression.value, ast.Call):
+            return expression.attr in ("to", "cuda", "cpu")
+        if ast.unparse(expression) in _CHOOSING_A_DEVICE:
+            return True
         first, *rest = ast.unparse(expression).split(".")
         found = self.variables.get(first, self.variables["__builtins__"].get(first))
         for name in rest:
@@ -321,8 +327,8 @@ def _is_preparing(caller: FrameType) -> bool:
     name = caller.f_code.co_name
     if name in (*_CALLS, "__init__"):
         return _module_of(caller) is not None
-    loading = str(caller.f_globals.get("__name__")).startswith("torch.utils.data")
-    return loading or name in keras_models.BUILDING
+    is_helping = str(caller.f_globals.get("__name__")).startswith(_PREPARING)
+    return is_helping or name in keras_models.BUILDING
 
 
 def _arguments(frame: FrameType) -> tuple[tuple[Any, ...], dict[str, Any]]:
