@@ -43,6 +43,10 @@ _ON_PATHS = {
     os: "open stat lstat access listdir scandir chdir chmod chown utime mkdir symlink truncate"
     " remove unlink rmdir rename replace",
 }
+if sys.version_info < (3, 11):  # its pathlib took all of these as it was imported
+    _ON_PATHS[vars(Path)["_accessor"]] = (
+        "open stat listdir scandir chmod mkdir symlink unlink rmdir rename replace"
+    )
 _PATH_KEYWORDS = ("file", "path", "src", "dst", "filename", "name")
 # Compiled code raises no audit event. Each of these takes a path as one of its first two arguments.
 _COMPILED_WRITERS = (
