@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from convcalc import analyze
-from tests.readers.torch.test_scripts import NET, OUTPUT, X, script  # noqa: F401
+from tests.readers.torch.test_scripts import NET, OUTPUT, X, script, scripting  # noqa: F401
 
 OLD = ("best.pt", "log.csv", "a.npy", "a.h5", "a.keras", "runs/one/log.txt", "runs/notes.txt")
 START = "import csv, io, logging, os, pickle, shutil, tempfile\nfrom pathlib import Path\nm = Net()"
@@ -40,8 +40,10 @@ def old_files(tmp_path):
         "with open('best.pt', 'wb') as f: pickle.dump(m.state_dict(), f)",
         "torch.save(m.state_dict(), 'latest')\nm.load_state_dict(torch.load('best.pt'))",
         "torch.save(m.state_dict(), 'part')\nos.replace('part', 'best.pt')\ntorch.load('best.pt')",
-        "torch.jit.script(nn.Linear(2, 2)).save('best.pt')\ntorch.jit.load(open('best.pt', 'rb'))",
-        "torch.jit.save(torch.jit.script(nn.Linear(2, 2)), Path('best.pt'))",
+        scripting(
+            "torch.jit.script(nn.Linear(2, 2)).save('best.pt')\ntorch.jit.load(open('best.pt', 'rb'))"
+        ),
+        scripting("torch.jit.save(torch.jit.script(nn.Linear(2, 2)), Path('best.pt'))"),
         "np.save('a', np.ones(3))\nassert np.load('a.npy').sum() == 3",
         "np.ones(3).tofile('a.npy')",
         "log = open('log.csv', 'w')\ncsv.writer(log).writerow(['loss'])",

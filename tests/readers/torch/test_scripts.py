@@ -28,6 +28,11 @@ LATER = "import os; os.system('touch later')"  # unlike a file that Python makes
 OUTPUT = tuple(nn.Conv1d(2, 4, 3)(torch.zeros(5, 2, 9)).shape)
 
 
+def scripting(*case):
+    absent = not hasattr(torch.jit, "script")
+    return pytest.param(*case, marks=pytest.mark.skipif(absent, reason="torch has no TorchScript"))
+
+
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     """Writes the parts to script.py, and loads its model."""
@@ -59,7 +64,7 @@ def notes(report):
         "Net().to('cuda:0')(torch.zeros(5, 2, 9, device=torch.device('cuda')).to(0))",
         f"nn.MSELoss()({X}, {X})\nNet()({X})",
         "Net()(nn.AvgPool1d(2)(torch.zeros(5, 2, 18)))",
-        f"torch.jit.trace(Net(), {X})",
+        scripting(f"torch.jit.trace(Net(), {X})"),
         f"m = Net()\nnn.utils.parametrizations.weight_norm(m.conv).weight.sum()\nm({X})",
         f"torch.save({X}, 'data.pt')\nNet()(torch.load('data.pt'))",
         f"m = Net()\nm.load_state_dict(torch.load('gone.pt')['weights'])\nm({X})",

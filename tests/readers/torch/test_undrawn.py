@@ -14,6 +14,7 @@ from convcalc import analyze, limits
 from convcalc.errors import LimitError
 from convcalc.readers.torch.undrawn import building, draw, is_undrawn
 from tests.conftest import ROOT
+from tests.readers.torch.test_scripts import scripting
 
 WIDE = """
 import torch
@@ -136,7 +137,7 @@ def scaled_by_taps(conv):
         (frozen, 3),
         (filled_by_taps, 2),
         (scaled_by_taps, 2),
-        (lambda conv: torch.jit.script(frozen(conv)), 3),
+        scripting(lambda conv: torch.jit.script(frozen(conv)), 3),
     ],
 )
 def test_a_frozen_weight_is_a_mask_only_by_its_true_values(prepared, rf):
