@@ -41,7 +41,8 @@ def old_files(tmp_path):
         "torch.save(m.state_dict(), 'latest')\nm.load_state_dict(torch.load('best.pt'))",
         "torch.save(m.state_dict(), 'part')\nos.replace('part', 'best.pt')\ntorch.load('best.pt')",
         scripting(
-            "torch.jit.script(nn.Linear(2, 2)).save('best.pt')\ntorch.jit.load(open('best.pt', 'rb'))"
+            "torch.jit.script(nn.Linear(2, 2)).save('best.pt')\n"
+            "torch.jit.load(open('best.pt', 'rb'))"
         ),
         scripting("torch.jit.save(torch.jit.script(nn.Linear(2, 2)), Path('best.pt'))"),
         "np.save('a', np.ones(3))\nassert np.load('a.npy').sum() == 3",
