@@ -1,4 +1,4 @@
-"""Which of a captured model's operations are too small for a row of the table."""
+"""Which of a captured model's operations and blocks need no row of their own in the table."""
 
 from __future__ import annotations
 
@@ -6,8 +6,16 @@ import re
 from collections.abc import Iterable
 
 from convcalc.analysis.network import Network
-from convcalc.graph import TensorId
+from convcalc.graph import Block, TensorId
 from convcalc.graph.tree import Tree
+
+
+def has_several_outputs(block: Block) -> bool:
+    return sum(not one.is_state for one in block.outputs) > 1
+
+
+def reads_an_input(network: Network, tensor: TensorId) -> bool:
+    return any(each.reads.depends(tensor) for each in (network, *network.by_input))
 
 
 class Folding:
@@ -26,7 +34,7 @@ class Folding:
             self._modules = {path.rpartition(".")[2] for path, _ in paths}
         returned = {block.output for block in graph.blocks}
         returned.update(one.tensor for block in graph.blocks for one in block.outputs)
-        outputs = {one.tensor.node for one in graph.outputs}
+        outputs = {o.tensor.node for o in network.outputs if reads_an_input(network, o.tensor)}
         for index in (index for index in graph.layers if index not in outputs):
             rows = self.rows_behind(graph.nodes[index].sources)
             if len(rows) < 2 and not self._is_module(index) and self._is_slight(index):
@@ -44,6 +52,24 @@ class Folding:
         return self.active and all(
             isinstance(member, int) and not self._is_module(member) for member in tree.members
         )
+
+    def repeats(self, earlier: int | Tree, later: int | Tree) -> bool:
+        """Whether a block continues from the one before it, and would only repeat its row."""
+        if not (self.active and isinstance(earlier, Tree) and isinstance(later, Tree)):
+            return False
+        network, pair = self.network, (earlier.block, later.block)
+        first, second = (
+            (
+                block.type,
+                network.tensor(block.output).shape,
+                network.fields(block.output),
+                sum(network.fitted[index].params for index in block.nodes),
+            )
+            for block in pair
+        )
+        nodes = (network.graph.nodes[index] for index in later.block.nodes)
+        continues = any(earlier.block.output in node.sources for node in nodes)
+        return first == second and continues and not any(map(has_several_outputs, pair))
 
     def _is_module(self, index: int) -> bool:
         name = self.network.graph.nodes[index].name.rpartition(".")[2]

@@ -20,7 +20,7 @@ from convcalc.output import text
 
 _GAP = 2
 # Where a word that is too long for its column breaks.
-_PIECES = r"[^_=.,×→]*[_=.,×→]|.+"
+_PIECES = r".*?(?:[_=.,×→]|[a-z](?=[A-Z]))|.+"
 _NUMBERS = r"\d[\d.]*.?"
 
 
@@ -56,6 +56,16 @@ def fits(columns: Sequence[Column], wrapping: bool) -> bool:
         return True
     widths = map(_narrowest if wrapping else _natural, columns)
     return sum(widths) + (1 if wrapping else _GAP) * (len(columns) - 1) <= room
+
+
+def breaks_words(columns: Sequence[Column]) -> bool:
+    """Whether some word would be split over two lines."""
+    return any(
+        _length(cell) - _length(cell.lstrip()) + _length(word) > width
+        for column, width in zip(columns, _spacing(columns)[1], strict=True)
+        for cell in set(column.cells)
+        for word in cell.split()
+    )
 
 
 def _widths(columns: Sequence[Column], gap: int) -> list[int]:

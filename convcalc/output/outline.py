@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from convcalc.graph import Block, TensorId
 from convcalc.graph.tree import Tree, tree_of
-from convcalc.output.folding import Folding
+from convcalc.output.folding import Folding, has_several_outputs, reads_an_input
 from convcalc.report.report import Report, Row
 from convcalc.shapes import Shape
 from convcalc.words import counted
 
 SCREEN_ROWS = 30
-LISTED_STATES = 4  # a language model returns two for each of its layers
 
 
 class Line(NamedTuple):
     depth: int
     name: str
-    row: Row | None  # None for an input, a state, and the heading of an open block
+    row: Row | None  # None for an input, and for the heading of an open block
     label: str = ""  # what it is, unless it is a layer
     origin: str = ""  # where it reads from, unless that is the line above
-    shape: Shape | None = None  # of an input or a state
+    shape: Shape | None = None  # of an input
+
+
+def _is_around(member: int | Tree, focus: Row | None) -> bool:
+    if isinstance(member, int) or focus is None:
+        return False
+    return f"{focus.name}.".startswith(f"{member.block.name}.")
 
 
 class Outline:
@@ -33,7 +39,7 @@ class Outline:
         self.returning: dict[TensorId, list[tuple[Block, str]]] = {}
         for block in self.graph.blocks:
             names = {one.tensor: f"{block.name}.outputs.{one.name}" for one in block.outputs}
-            if sum(not one.is_state for one in block.outputs) < 2:
+            if not has_several_outputs(block):
                 names = {block.output: block.name}
             for tensor, name in names.items():
                 if tensor.node in block.nodes:
@@ -47,21 +53,40 @@ class Outline:
         )
         folds = long and (depth or 0) < self.full_depth and not report.network.rejection
         self.folding = Folding(report.network, folds)
+        self.joins_repeats = depth is None
         self.depth = self._fitting_depth() if depth is None else depth
         self.folded = 0  # the blocks that a greater depth would open
         self.left_out = 0  # the small operations that have no line
 
     def _fitting_depth(self) -> int:
-        """The deepest level at which the table still fits a screen."""
-        depth, rows, level = 0, 0, [self.tree]
+        """The deepest level at which the table still fits a screen.
+
+        It ends one level inside a repeated block, which is enough to show what is repeated.
+        """
+        depth, rows, level, repeated = 0, 0, [self.tree], False
         while level:
-            members = [member for tree in level for member in tree.members]
-            rows += sum(isinstance(one, Tree) or one not in self.folding.small for one in members)
+            runs = [run for tree in level for run in self._runs(tree, None)]
+            for first, *repeats in runs:
+                rows += bool(repeats) + (isinstance(first, Tree) or first not in self.folding.small)
             if rows > SCREEN_ROWS:
                 break
-            inner = (member for member in members if isinstance(member, Tree))
+            if repeated:
+                return depth
+            repeated = any(run[1:] for run in runs)
+            inner = (first for first, *_ in runs if isinstance(first, Tree))
             depth, level = depth + 1, [tree for tree in inner if not self.folding.is_one_row(tree)]
         return max(depth - 1, 0)
+
+    def _runs(self, tree: Tree, focus: Row | None) -> list[list[int | Tree]]:
+        """Each member, with the blocks after it that repeat it."""
+        runs: list[list[int | Tree]] = []
+        for member in tree.members:
+            may_join = runs and self.joins_repeats and not _is_around(member, focus)
+            if may_join and self.folding.repeats(runs[-1][-1], member):
+                runs[-1].append(member)
+            else:
+                runs.append([member])
+        return runs
 
     def lines(self, focus: Row | None = None) -> list[Line]:
         """Blocks open down to `depth`, and also around `focus` and around a layer that failed."""
@@ -77,23 +102,15 @@ class Outline:
             yield Line(0, one.name, None, f"{one.layout}{mark}", shape=one.shape)
 
     def _outputs(self, owner: Row, tree: Tree, level: int) -> Iterator[Line]:
-        """What the network or a block returns, with the states last."""
-
-        def origin(tensor: TensorId) -> str:
-            return "← " + tree.local_name(self._name(tensor, tree.block.nodes.stop, tree))
-
+        """What the network or a block returns. The summary counts states and constants."""
         for row in owner.outputs:
-            yield Line(level, tree.local_name(str(row.name)), row, "", origin(row.tensor))
-        states = [one for one in owner.returned if one.is_state]
-        for name, tensor, _ in states[:LISTED_STATES]:
-            shape = self.report.rows.shape(tensor)
-            yield Line(level, f"outputs.{name}", None, "state", origin(tensor), shape)
-        if more := states[LISTED_STATES:]:
-            yield Line(level, "outputs", None, counted(len(more), "more state"))
+            if reads_an_input(row.network, row.tensor):
+                origin = tree.local_name(self._name(row.tensor, tree.block.nodes.stop, tree))
+                yield Line(level, tree.local_name(str(row.name)), row, "", f"← {origin}")
 
     def _within(self, tree: Tree, level: int, focus: Row | None) -> Iterator[Line]:
         stop = self.report.rows.fitting.stop
-        for member in tree.members:
+        for member, *repeats in self._runs(tree, focus):
             if (member if isinstance(member, int) else member.block.nodes.start) >= stop:
                 return
             if isinstance(member, int):
@@ -106,7 +123,7 @@ class Outline:
                 continue
             block = member.block
             name = tree.local_name(block.name)
-            around = focus is not None and f"{focus.name}.".startswith(f"{block.name}.")
+            around = _is_around(member, focus)
             whole = self.folding.is_one_row(member)
             if (level < self.depth and not whole) or around or block.nodes.stop > stop:
                 yield Line(level, name, None, self._label(member, False))
@@ -116,15 +133,30 @@ class Outline:
                 self.left_out += len(block.nodes) if whole else 0
                 row = self.report[block.name]
                 yield Line(level, name, row, self._label(member, True), self._origin(row, tree))
-            if len(block.outputs) > 1 and block.nodes.stop <= stop:
+            if has_several_outputs(block) and block.nodes.stop <= stop:
                 yield from self._outputs(self.report[block.name], member, level + 1)
+            if blocks := [one.block for one in repeats if isinstance(one, Tree)]:
+                yield self._repeated(blocks, tree, level)
+
+    def _repeated(self, blocks: list[Block], tree: Tree, level: int) -> Line:
+        """One line for them all, with their total cost."""
+        first, last = blocks[0], blocks[-1]
+        nodes = range(first.nodes.start, last.nodes.stop)
+        row = Row(self.report.rows, "block", last.name, last.type, last.output, nodes)
+        name, label = tree.local_name(first.name), first.type
+        if blocks[1:]:
+            name, label = f"{name}–{tree.local_name(last.name)}", f"{label} ×{len(blocks)}"
+        self.folded += len(blocks)
+        return Line(level, name, row, label, self._origin(row, tree))
 
     def _label(self, tree: Tree, folded: bool) -> str:
         block, inner = tree.block, tree.subtrees
         if len(inner) == len(tree.members) > 1:
             (kind, *others) = {child.block.type for child in inner}
+            # A second call of entry 0 of a list is named 0_2, and is no further entry.
+            entries = {re.sub(r"(\.\d+)_\d+$", r"\1", child.block.name) for child in inner}
             if not others:
-                return f"{kind} ×{len(inner)}"
+                return f"{kind} ×{len(entries)}"
         if block.name.rpartition(".")[2].rstrip("0123456789_") != block.type != "block":
             return block.type
         return counted(len(block.nodes), "layer") if folded else ""

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
+from convcalc.analysis.fields.figures import Field
 from convcalc.analysis.network import Network
 from convcalc.graph import TensorId
 from convcalc.output import figures
-from convcalc.output.outline import LISTED_STATES
+from convcalc.output.folding import reads_an_input
 from convcalc.report.report import Row
 from convcalc.report.values import field_value
 from convcalc.shapes import N, shape_text
 from convcalc.words import bytes_text, counted, in_words
 
 _LISTED_LEAKS = 3
+_NAMED_TENSORS = 2  # a language model returns two states for each of its layers
+_LISTED_SHAPES = 3
 _OPEN_VERDICT = "depends on the input's size"
 
 
@@ -51,14 +55,19 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
         yield from _several(row)
     else:
         yield from _single(row)
+    yield from _joined_jumps(row)
     yield from _leak_through_mask(row)
-    if not row.rows.open and any(one.listed for one in (row, *table)):
+    if not row.rows.open and any(map(_has_listed_figures, (row, *table))):
         yield "Listed", "the field figures hold for this input size alone"
     guessing = row.guessing
     if guessing and (
         _has_time(guessing) or any(guessing.rests_on_a_guess(one) for _, one in row.covered)
     ):
         yield "Layout", layout_note(guessing)
+    elif layouts := _layouts_with_time(network):
+        named = f"{network.graph.input.name}=" * several_inputs
+        options = " or ".join(f"--layout {named}{layout}" for layout in layouts)
+        yield "Layout", f"{network.layout} is a guess; if an axis is time (T), give {options}"
     if doubt := row.doubt:
         yield "Bound", f"not exact from {network.graph.nodes[doubt.node].name} on: {doubt.reason}"
     if row.rows.open:
@@ -68,6 +77,38 @@ def summary(row: Row, table: Sequence[Row] = ()) -> Iterator[tuple[str, str]]:
     macs = ("" if row.macs_exact else "≥") + counted(row.macs, "MAC")
     yield "Cost", f"{counted(row.params, 'parameter')}, {macs}{each}"
     yield "Memory", _memory(row, each)
+
+
+def _has_listed_figures(row: Row) -> bool:
+    fields = (field for each, tensor in row.covered for field in each.fields(tensor))
+    return any(field.listed and not (field.doubt and field.rf is None) for field in fields)
+
+
+def _layouts_with_time(network: Network) -> list[str]:
+    """For an input that was taken to have no time, but has the shape of a series or a video."""
+    if network.graph.input.layout or any(map(_has_time, network.series)):
+        return []
+    return {"NHW": ["NTC", "NCT"], "NCDHW": ["NCTHW"]}.get(network.layout, [])
+
+
+def _joined_jumps(row: Row) -> Iterator[tuple[str, str]]:
+    """A detector joins the heads of several scales, and one jump cannot describe them all."""
+    network, joins = row.network, {}
+
+    def jumps(tensor: TensorId) -> tuple[float, ...]:
+        return tuple(float(field.jump or 0) for field in network.fields(tensor))
+
+    for output in () if row.rows.open else row.outputs if row.kind == "network" else [row]:
+        for index in output.nodes:
+            node = network.graph.nodes[index]
+            if node.layer.name in ("cat", "stack"):
+                branches = {jumps(one): one for one in node.sources if all(jumps(one))}
+                is_largest = branches and max(branches) == jumps(TensorId(index))
+                if len(branches) > 1 and is_largest and max(branches) == jumps(output.tensor):
+                    joins[node.name] = [network.fields(branches[one]) for one in sorted(branches)]
+    for name, fields in list(joins.items())[:1]:
+        steps = in_words([figures.jump_text(one) for one in fields])
+        yield "Jump", f"only the largest is shown: {name} joins branches with jumps of {steps}"
 
 
 def _memory(row: Row, each: str) -> str:
@@ -135,21 +176,27 @@ def _single(row: Row) -> Iterator[tuple[str, str]]:
         answers = {True: "yes", False: "no", None: "not proven"}
         answer = _OPEN_VERDICT if row.lacks("causal") else answers[row.causal]
         along = f"along input {_time_axis(row.network)}{_causal_up_to(row)}"
-        yield "Causal", f"{answer} {along}, {_lookahead(row)}{_stamping([row])}"
+        if row.network.disputed(row.tensor, Field.causal, of_time=True):
+            yield "Causal", "not proven: it depends on the layout"
+        else:
+            yield "Causal", f"{answer} {along}, {_lookahead(row)}{_stamping([row])}"
         yield from (("Time", line) for line in _durations(row))
 
 
 def _several(report: Row) -> Iterator[tuple[str, str]]:
     timed = _has_time(report.network)
-    for row in report.outputs:
+    live = [row for row in report.outputs if reads_an_input(row.network, row.tensor)]
+    for row in live:
         line = f"{str(row.name).removeprefix('outputs.')}: {figures.sizes_text(row.output)}"
         if row.fields:
             line += f", {'' if ignores_input(row) else 'field '}{_field(row)}"
         if timed and not ignores_input(row):
             line += f", {_lookahead(row)}" + ((last := _causal_up_to(row)) and f", causal{last}")
         yield "Outputs", line
+    if fixed := {str(row.name): row.output for row in report.outputs if row not in live}:
+        yield "Constant", _briefly(fixed, "output")
     yield from _states(report)
-    reading = [row for row in report.outputs if timed and not ignores_input(row)]
+    reading = [row for row in live if timed and not ignores_input(row)]
     if any(map(_has_time, report.network.series)):
         yield "Causal", _causality(report) + _stamping(reading)
     for row in reading:
@@ -157,15 +204,21 @@ def _several(report: Row) -> Iterator[tuple[str, str]]:
 
 
 def _states(row: Row) -> Iterator[tuple[str, str]]:
-    states = [
-        f"outputs.{one.name} ({figures.sizes_text(row.rows.shape(one.tensor))})"
-        for one in row.returned
-        if one.is_state
-    ]
-    if more := len(states[LISTED_STATES:]):
-        states[LISTED_STATES:] = [f"{more:,} more, which --format json lists"]
-    if states:
-        yield "States", in_words(states)
+    states = [one for one in row.returned if one.is_state]
+    if shapes := {f"outputs.{one.name}": row.rows.shape(one.tensor) for one in states}:
+        yield "States", _briefly(shapes, "tensor")
+
+
+def _briefly(shapes: Mapping[str, Sequence[object]], noun: str) -> str:
+    """A few tensors by name, or many by the count of each shape."""
+    sizes = {name: figures.sizes_text(shape) for name, shape in shapes.items()}
+    if len(sizes) <= _NAMED_TENSORS:
+        return in_words([f"{name} ({size})" for name, size in sizes.items()])
+    common = Counter(sizes.values()).most_common(_LISTED_SHAPES)
+    counts = [f"{counted(count, noun)} ({size})" for size, count in common]
+    if more := len(sizes) - sum(count for _, count in common):
+        counts.append(f"{more:,} more")
+    return f"{in_words(counts)}, which --format json lists"
 
 
 def _field(row: Row) -> str:
@@ -174,7 +227,24 @@ def _field(row: Row) -> str:
     field = figures.field_text(row, shorten=False)
     mixed = f" from {row.global_from}" if not row.lacks("global_from") and row.global_from else ""
     jump = figures.OPEN if row.lacks("jump") else figures.jump_text(row.fields, shorten=False)
-    return f"{field}{mixed}, jump {jump}"
+    return f"{field}{mixed or _nearly_global(row)}, jump {jump}"
+
+
+def _nearly_global(row: Row) -> str:
+    """A listed field is not called global if a stride leaves the input's last steps unread."""
+    network = row.network
+
+    def spans_all(tensor: TensorId) -> bool:
+        return all(
+            field.listed and not field.doubt and 0 < size - (field.rf_min or 0) < (field.jump or 0)
+            for field, size in zip(network.fields(tensor), network.input_sizes, strict=True)
+        )
+
+    if row.rows.open or not spans_all(first := row.tensor):
+        return ""
+    while earlier := next(filter(spans_all, network.graph.nodes[first.node].sources), None):
+        first = earlier
+    return f" (nearly global) from {network.graph.name_of(first)}"
 
 
 def _causality(row: Row) -> str:

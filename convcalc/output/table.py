@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from convcalc.output import figures, text
-from convcalc.output.grid import Column, fits, print_grid
+from convcalc.output.grid import Column, breaks_words, fits, print_grid
 from convcalc.output.outline import Line, Outline
 from convcalc.output.summary import summary
 from convcalc.report.report import Report, Row
 from convcalc.words import counted, in_words
+
+_COSTS = ("Params", "MACs")
 
 
 def print_report(report: Report, depth: int | None = None, layer: str | None = None) -> None:
@@ -19,13 +21,29 @@ def print_report(report: Report, depth: int | None = None, layer: str | None = N
     columns = columns_of(report, lines, brief=False)
     if not fits(columns, wrapping=False):
         columns = columns_of(report, lines, brief=True)
+        if breaks_words(columns):
+            columns = [_rounded(one) if one.header in _COSTS else one for one in columns]
     hidden = []
-    while not fits(columns, wrapping=True) and columns[-1].header in ("MACs", "Params"):
+    while not fits(columns, wrapping=True) and columns[-1].header in _COSTS:
         hidden.append(columns.pop().header)
     print_grid(columns)
     print_summary(row, outline, lines, depth is None)
     if hidden and report.network.rejection is None:
         text.say_labelled([("Hidden", f"{in_words(hidden[::-1])} by layer, for lack of width")])
+
+
+def _rounded(column: Column) -> Column:
+    """A column that reaches a billion, with 1.23G for 1,234,567,890. Bounds stay whole."""
+
+    def rounded(cell: str) -> str:
+        if not cell[:1].isdigit():
+            return cell
+        number = float(f"{int(cell.replace(',', '')):.3g}")
+        power = min(f"{number:,.0f}".count(","), 5)
+        return f"{number / 1000**power:g}{' kMGTP'[power]}".strip()
+
+    is_long = any(cell.count(",") > 2 for cell in column.cells)
+    return column._replace(cells=list(map(rounded, column.cells))) if is_long else column
 
 
 def print_summary(row: Row, outline: Outline, lines: Sequence[Line], by_default: bool) -> None:

@@ -104,5 +104,5 @@ def test_a_block_lists_its_outputs_and_a_state_is_called_one(cli, tmp_path):
     printed = cli("--model", tmp_path / "net.py:Net", "-i", "1,1,32", "--depth", 0).stdout
     assert re.search(r"^  outputs.1 +← b +1×4×8 +7 +4 ", printed, re.M)
     assert "← encoder.outputs.0" in row(printed, "transpose1")
-    assert re.search(r"^outputs.1 +state ← gru.h +1×1×6$", printed, re.M)
+    assert printed.count("1×1×6") == 1
     assert row(printed, "States").endswith("outputs.1 (1×1×6)")
