@@ -145,7 +145,8 @@ class Outline:
         row = Row(self.report.rows, "block", last.name, last.type, last.output, nodes)
         name, label = tree.local_name(first.name), first.type
         if blocks[1:]:
-            name, label = f"{name}–{tree.local_name(last.name)}", f"{label} ×{len(blocks)}"
+            end = tree.local_name(last.name).removeprefix(name.rstrip("0123456789"))
+            name, label = f"{name}–{end}", f"{label} ×{len(blocks)}"
         self.folded += len(blocks)
         return Line(level, name, row, label, self._origin(row, tree))
 

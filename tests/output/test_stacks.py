@@ -43,8 +43,8 @@ def test_depth_and_layer_reach_a_repeated_block(cli):
 
 
 def test_long_counts_are_rounded_before_a_name_is_split():
-    printed = in_terminal([*DECODER, "--arg", "width=4096"], 100, NO_COLOR="1")
-    assert max(map(len, printed.splitlines())) <= 100
+    printed = in_terminal([*DECODER, "--arg", "width=4096"], 90, NO_COLOR="1")
+    assert max(map(len, printed.splitlines())) <= 90
     assert printed.count("SmallDecoderLayer") == 3
     layer = 4 * 4096**2 + 6 * 4096
     assert f" {39 * layer / 1e9:.2f}G " in printed
