@@ -30,6 +30,7 @@ _LOSSES = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entro
 _ALLOCATED_AS_INPUT = ("im2col", "col2im", *_LOSSES)
 # Work on weights alone has no row, so what it keeps is unknown. These keep a few indices at most.
 _KEEPING_NO_VALUES = (*COPIES, "embedding", "index", "cat", "stack", "repeat", "_weight_norm")
+_CHECKPOINTING = vars(torch.utils.checkpoint)
 _NO_GRAD = {torch.no_grad.__enter__.__code__: 1, torch.no_grad.__exit__.__code__: -1}
 
 
@@ -266,7 +267,7 @@ class Ledger:
         if self._switched or not (self._in_inference or internals.is_forward_grad_enabled()):
             return None
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_code.co_filename != torch.utils.checkpoint.__file__:
+        while frame and frame.f_globals is not _CHECKPOINTING:
             frame = frame.f_back
         return None if frame else True
 
