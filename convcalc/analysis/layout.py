@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -145,6 +145,8 @@ def _inferred(graph: Graph, index: int, layouts: Mapping[int, str]) -> str:
             roles.setdefault(axis, "C")
     if len(shape) == 2 and shape[1] != 1 and any(len(position_axes(one)) == 1 for one in others):
         roles.setdefault(1, "P")  # beside a series, as a mask or a pitch track is
+    if _as_long(graph, index, layouts, _series_axis):
+        roles.setdefault(0, "P")  # likewise, with no batch
     if shape[:1] == (1,) and 0 not in roles and N not in shape:
         # A batch of one that was merged into its frames is still the batch.
         roles = {axis: role for axis, role in roles.items() if role != "N"}
@@ -154,14 +156,44 @@ def _inferred(graph: Graph, index: int, layouts: Mapping[int, str]) -> str:
 def _is_one_per_sample(graph: Graph, index: int, layouts: Mapping[int, str]) -> bool:
     """Such as a time step or a class label: a list as long as another input's batch."""
     shape = graph.inputs[index].shape or ()
-    batches = {one.shape[0] for one in graph.inputs if one.shape and len(one.shape) > 1}
-    if len(shape) != 1 or not batches or shape[0] not in (1, *batches):
+    # An input whose turn is still to come is taken to have its batch first.
+    assumed = dict.fromkeys(range(len(graph.inputs)), "N") | dict(layouts)
+    batches = _as_long(graph, index, assumed, _batch_axis)
+    beside_more = any(len(one.shape or ()) > 1 for one in graph.inputs)
+    if not (batches or (shape == (1,) and beside_more)):
         return False
+    # If a series is just as long, only a merge with the batch shows which of the two it follows.
+    shown = shape == (1,) or not _as_long(graph, index, layouts, _series_axis)
     with suppress(Rejection):
         for fitted in walk(graph):
             if any(opinion.slides for opinion in _opinions(fitted, index, layouts)):
                 return False
-    return True
+            origins = fitted.output.origins
+            shown |= any(
+                (0, axis) in zip(origins[index], origins[other], strict=True)
+                for other, axis in batches.items()
+            )
+    return shown
+
+
+def _batch_axis(layout: str) -> int | None:
+    return layout.index("N") if "N" in layout else None
+
+
+def _series_axis(layout: str) -> int | None:
+    return time_axis(layout) if "T" in layout or len(position_axes(layout)) == 1 else None
+
+
+def _as_long(
+    graph: Graph, index: int, layouts: Mapping[int, str], axis_in: Callable[[str], int | None]
+) -> dict[int, int]:
+    """By input of several axes: the chosen axis, where input `index` is a list of that length."""
+    found = {}
+    for other, letters in layouts.items():
+        shape, axis = graph.inputs[other].shape or (), axis_in(letters)
+        if len(shape) > 1 and axis is not None and graph.inputs[index].shape == (shape[axis],):
+            found[other] = axis
+    return found
 
 
 def _any_axis_would_do(fitted: Fitted, axis: int) -> bool:

@@ -430,6 +430,43 @@ def test_a_label_beside_an_image_is_no_series_to_be_causal_along(label, wrt):
     assert convcalc.analyze(model, inputs, wrt=wrt).causal is not True
 
 
+class Gained(nn.Module):
+    def __init__(self, spread):
+        super().__init__()
+        self.spread, self.gru = spread, nn.GRU(4, 4)
+
+    def forward(self, x, gain):
+        return self.gru(x * self.spread(gain))[0]
+
+
+AHEAD = {
+    "rolled": lambda gain: gain.roll(-1)[:, None, None],
+    "normalised": lambda gain: gain.norm(),
+    "framed": lambda gain: gain.view(6, 2).mean(1).repeat_interleave(2).view(12, 1, 1),
+}
+
+
+@pytest.mark.parametrize("batch", [2, 12])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", AHEAD)
+def test_a_list_as_long_as_a_series_is_no_label(name, order, batch):
+    model, gain = Gained(AHEAD[name]), torch.rand(12, requires_grad=True)
+    inputs = dict([("x", torch.rand(12, batch, 4)), ("gain", gain)][::order])
+    model(**inputs)[0].sum().backward()
+    assert gain.grad[1:].any()
+    assert convcalc.analyze(model, inputs).causal is not True
+
+
+@pytest.mark.parametrize("batch", [2, 12])
+def test_a_list_that_meets_the_batch_is_a_label_wherever_the_batch_lies(batch):
+    model, x = Gained(lambda gain: gain[None, :, None]), torch.rand(12, batch, 4).requires_grad_()
+    inputs = {"x": x, "gain": torch.rand(batch)}
+    model(**inputs)[0].sum().backward()
+    assert not x.grad[1:].any()
+    report = convcalc.analyze(model, inputs)
+    assert (report.causal, report.inputs[1].layout) == (True, "N")
+
+
 @pytest.mark.parametrize("threshold", [0, 1e9])
 def test_work_on_selected_steps_has_no_exact_cost(threshold):
     def routed(x, expert):
