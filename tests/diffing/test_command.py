@@ -140,6 +140,8 @@ UNLIKE = {
     "an axis": (lambda x: x.flip(0), lambda x: x.flip(1)),
     "a fill": (lambda x: x.masked_fill(x > 0, 0), lambda x: x.masked_fill(x > 0, 1)),
     "no rule": (lambda x: x.sort(1)[0], lambda x: x.sort(1, descending=True)[0]),
+    "a view with no rule": (lambda x: x.diagonal(1, 2, 3), lambda x: x.diagonal(-1, 2, 3)),
+    "strides": (lambda x: x.as_strided((2, 2), (1, 2)), lambda x: x.as_strided((2, 2), (1, 3))),
     "a factor": (lambda x: x.add(x.sin(), alpha=2), lambda x: x.add(x.sin())),
     "its operand": (lambda x: x.add(x.sin(), alpha=2), lambda x: x.sin().add(x, alpha=2)),
     "a cast": (lambda x: x.sin().half().float(), lambda x: x.sin().bfloat16().float()),

@@ -153,7 +153,7 @@ class Ledger:
             if (known := self._made.get(id(target))) and known.storage:
                 known.storage.learns |= learns and _has_gradients(target)
         if self._done < len(self.log.entries):
-            self._stamp(self._footprint(call, before, autograd, len(results)))
+            self._stamp(self._footprint(call, before, autograd, results))
             self._rowless, self._earlier, self._from_weights = [], 0, 0
             return
         self._earlier = max(self._earlier, self.alive)
@@ -163,7 +163,7 @@ class Ledger:
             self._rowless.append(_call_text(call))
 
     def _footprint(
-        self, call: OpCall, before: int, autograd: bool | None, results: int
+        self, call: OpCall, before: int, autograd: bool | None, results: Sequence[Tensor]
     ) -> Footprint:
         """What all the rows of one call have in common."""
         name, named = call.sig.name, call.named
@@ -171,7 +171,9 @@ class Ledger:
         may_fuse = _may_fuse(module)
         fused = may_fuse and _takes_fast_path(call)
         in_place = name in ("relu", "gelu") and any(map(_is_one_kernel, (caller, module)))
-        unlisted = {} if call.sig.aliases else _plain_arguments(call)
+        # A view's row says all about it, unless it has no rule, as for a diagonal.
+        lacks_rule = (one.base and not one.view for one in map(self.tracker.value, results))
+        unlisted = {} if call.sig.aliases and not any(lacks_rule) else _plain_arguments(call)
         if "dropout_p" in call.sig.arguments:
             unlisted["fused"] = fused
             for key in _ATTENTION_OPERANDS:
@@ -183,7 +185,7 @@ class Ledger:
             also_kept=list(map(self._held, call.tensors[_KEPT[name]])) if name in _KEPT else (),
             unlisted=unlisted,
             beside=self._rowless,
-            returns_more=results > 1,
+            returns_more=len(results) > 1,
             holds_more=may_fuse and not fused,
             keeps_more=self._from_weights * NEGLIGIBLE > self.alive,
             autograd=autograd,
