@@ -347,7 +347,8 @@ class OperatorWatcher(internals.DispatchMode):
             and backing.untyped_storage() is not base.backing.untyped_storage()
         ):
             return executor.live(name, source, backing)
-        return executor.alias(name, source, backing, base, view)
+        # A stand-in does not show a pending conjugation, so nothing else would resolve it.
+        return executor.alias(name, source, backing.resolve_conj(), base, view)
 
 
 def _listed(results: Any) -> tuple[Any, ...]:

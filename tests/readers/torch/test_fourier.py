@@ -75,6 +75,12 @@ def test_other_work_on_a_spectrum_is_a_bound(name):
     assert not analyze(model_of(UNFOLLOWED[name]), (1, 2, T), layout="NCT").exact
 
 
+@pytest.mark.parametrize("part", [torch.real, torch.imag])
+def test_a_conjugate_has_a_real_and_an_imaginary_part(part):
+    model, x = Net(lambda m, x: part(rfft(x).conj())), torch.rand(1, 2, T)
+    assert analyze(model, x.shape, layout="NCT").output == list(model(x).shape)
+
+
 def test_a_convolution_by_fft_in_two_dimensions():
     model = Net(lambda m, x: irfft2(rfft2(x, (12, 14)) * rfft2(m.kernel, (12, 14)))[..., :8, :8])
     model.kernel = nn.Parameter(torch.rand(1, 3, 5) + 1)
