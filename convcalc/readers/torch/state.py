@@ -117,7 +117,8 @@ class _Snapshot:
                 container.clear()
                 if isinstance(container, dict):
                     half = len(contents) // 2
-                    container.update(zip(contents[:half], contents[half:], strict=True))
+                    # A Counter would count bare pairs.
+                    container.update(dict(zip(contents[:half], contents[half:], strict=True)))
                 else:
                     (container.update if isinstance(container, set) else container.extend)(contents)
         for module, kind in self.classes:

@@ -1,6 +1,7 @@
 """A recording follows what torch really runs: patched modules, masks, chance and types."""
 
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -292,6 +293,17 @@ def test_a_view_of_a_large_result_without_a_rule():
         model(torch.ones(shape))
     with pytest.raises(ShapeError, match="view size"):
         analyze(model, shape)
+
+
+def test_a_counter_in_the_model_comes_back_as_it_was():
+    def counting(m, x):
+        m.calls.update(["old", "new"])
+        return x.relu()
+
+    model = Net(counting)
+    model.calls = Counter(old=3)
+    analyze(model, (1, 2, 8))
+    assert model.calls == {"old": 3}
 
 
 def test_a_run_on_real_values_leaves_running_statistics_alone():
