@@ -9,7 +9,8 @@ from contextlib import contextmanager
 def uncollected() -> Iterator[None]:
     """What a pass makes outlives it, and each full collection would walk all of torch besides."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled:  # otherwise another thread may just have enabled it again
+        gc.disable()
     try:
         yield
     finally:
