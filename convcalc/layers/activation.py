@@ -251,6 +251,6 @@ _OTHER_DTYPES: dict[str, tuple[str, ...] | None] = {
     **dict.fromkeys(("Identity", "Sigmoid", "Tanh")),
     **{layer.name: None for layer in _TYPES if "Dropout" in layer.name},
     **dict.fromkeys(("ReLU", "ReLU6", "Threshold", "Softsign", "Tanhshrink"), INTEGER_DTYPES),
-    "Hardtanh": INTEGER_DTYPES[:-1],
+    "Hardtanh": INTEGER_DTYPES,
 }
 TYPES = [layer._replace(other_dtypes=_OTHER_DTYPES.get(layer.name, ())) for layer in _TYPES]

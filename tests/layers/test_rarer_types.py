@@ -68,8 +68,10 @@ def accepts(call, refusal):
     return False
 
 
+WITH_LIMITS = ("Threshold", "Hardtanh")  # releases differ on a negative one for uint8
 CALLS = [
-    *(f"{t.name}()" for t in FAMILIES["Activation and dropout"] if t.name != "Threshold"),
+    *(f"{t.name}()" for t in FAMILIES["Activation and dropout"] if t.name not in WITH_LIMITS),
+    *("Threshold(1, 2)", "Hardtanh(0, 2)"),
     *("MaxPool2d(2)", "AvgPool2d(2)", "AdaptiveAvgPool2d(2)", "AdaptiveMaxPool2d(2)", "Unfold(2)"),
     *("InstanceNorm2d(4)", "GroupNorm(2, 4, affine=False)", "LocalResponseNorm(2)", "Upsample(8)"),
 ]

@@ -44,21 +44,26 @@ def test_a_format_is_named_with_the_way_on(tmp_path, name, content, what, way_on
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchs_own_files_are_named_whatever_their_name_or_size(tmp_path):
+def test_a_checkpoint_is_named_whatever_its_name_or_size(tmp_path):
     torch.save(nn.Linear(2200, 2200).state_dict(), tmp_path / "large")
+    with pytest.raises(SpecError, match="does not read a torch checkpoint"):
+        analyze(tmp_path / "large")
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_a_torchscript_file_is_named(tmp_path):
     torch.jit.trace(nn.ReLU(), torch.zeros(1)).save(str(tmp_path / "traced.pt"))
-    for name, what in (("large", "a torch checkpoint"), ("traced.pt", "a TorchScript file")):
-        with pytest.raises(SpecError, match=f"does not read {what}"):
-            analyze(tmp_path / name)
+    with pytest.raises(SpecError, match="does not read a TorchScript file"):
+        analyze(tmp_path / "traced.pt")
 
 
 def test_a_script_is_not_run_and_gets_the_command_to_copy(cli, tmp_path):
-    (tmp_path / "my net.py").write_text("open('ran', 'w')\nclass Net(nn.Module): ...")
+    (tmp_path / "my net.py").write_text("print('it', 'ran')\nclass Net(nn.Module): ...")
     options = ["-i", "1,3,8", "--expect", "rf>=3"]
     result = cli("solve", *options, "my net.py", cwd=tmp_path)
     command = shlex.split(result.stderr.partition("run it: ")[2])
     assert command == ["convcalc", "solve", *options, "--model", "my net.py"]
-    assert result.returncode == 2 and not (tmp_path / "ran").exists()
+    assert result.returncode == 2 and "it ran" not in result.stdout + result.stderr
     with pytest.raises(NeedsRunning, match="--model '/"):
         analyze(tmp_path / "my net.py")
 
