@@ -1,11 +1,13 @@
 """The rows that call each tool as a library. bench.py runs this with the zoo's packages."""
 
+import gc
 import resource
 import sys
 import tempfile
 import time
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 
 import models
@@ -33,6 +35,15 @@ def everything(*network):
     return convcalc.analyze(*network).to_dict()
 
 
+def in_a_row(path, runs):
+    """The mean of several runs, so that each size pays for collecting its own garbage."""
+    gc.collect()
+    start = time.perf_counter()
+    for _ in range(runs):
+        everything(path)
+    return Cost((time.perf_counter() - start) / runs)
+
+
 def headline():
     model, x = models.resnet(224)
     spec = "specs/resnet50.yaml", tuple(x.shape)
@@ -48,7 +59,8 @@ def headline():
         paths = {count: Path(folder, f"{count}.yaml") for count in (10_000, 1_000)}
         for count, path in paths.items():
             path.write_text(networks.chain(count), encoding="utf-8")
-        many, few = side_by_side([call(everything, path) for path in paths.values()], 7)
+        jobs_by_size = [partial(in_a_row, path, 40_000 // count) for count, path in paths.items()]
+        many, few = side_by_side(jobs_by_size, 3, warm_up=False)
     ours, lens = side_by_side([call(field, model, x), call(ask_torchlens, model, x)], 5)
 
     for (work, target), cost in zip(jobs, costs, strict=True):
