@@ -226,12 +226,23 @@ def rival_layouts(graph: Graph, layouts: Sequence[str], fitted: Sequence[Fitted]
 
     There are none where time is known. Otherwise the first is the one in `layouts`.
     """
-    given, layout, shape = graph.input, layouts[graph.wrt], graph.input.shape or ()
+    sure: dict[int, str] = {}  # an input whose own layout is a guess proves nothing of another's
+    for index, layout in enumerate(layouts[: graph.wrt]):
+        rivals = _rivals(graph._replace(wrt=index), layout, sure, fitted)
+        if all(position_axes(rival) == position_axes(layout) for rival in rivals):
+            sure[index] = layout
+    return _rivals(graph, layouts[graph.wrt], sure, fitted)
+
+
+def _rivals(
+    graph: Graph, layout: str, earlier: Mapping[int, str], fitted: Sequence[Fitted]
+) -> list[str]:
+    given, shape = graph.input, graph.input.shape or ()
     if "T" in (given.layout or "") or _pads_causally(graph, fitted):
         return []
     others: list[str] = []
     if not given.layout and "C" in layout:
-        proven, channels = _proven_axes(graph.wrt, layouts, fitted), layout.index("C")
+        proven, channels = _proven_axes(graph.wrt, layout, earlier, fitted), layout.index("C")
         if channels not in proven:
             ends = (0, 1, len(layout) - 1)  # channels come first or last
             free = [axis for axis in position_axes(layout) if axis in ends and axis not in proven]
@@ -264,13 +275,14 @@ def _swapped(layout: str, first: int, second: int) -> str:
     return "".join(swap.get(axis, letter) for axis, letter in enumerate(layout))
 
 
-def _proven_axes(index: int, layouts: Sequence[str], fitted: Sequence[Fitted]) -> set[int]:
+def _proven_axes(
+    index: int, layout: str, earlier: Mapping[int, str], fitted: Sequence[Fitted]
+) -> set[int]:
     """The axes that a convolution, pool, recurrence or attention reads as the layout says.
 
     A Linear proves nothing: models apply one over time as well as over features.
     """
     proven: set[int] = set()
-    layout, earlier = layouts[index], dict(enumerate(layouts[:index]))
     for layer in fitted:
         opinions = list(_opinions(layer, index, earlier))
         slid = [axis for axis, _, slides in opinions if slides]

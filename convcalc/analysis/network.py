@@ -101,11 +101,13 @@ class Network:
     def series(self) -> list[Network]:
         """The inputs that have time, which `causal` covers; or this one, if none has."""
         plain = [each for each in self.by_input if each.series_axis is not None]
-        if not plain:
-            others = (each for each in self.by_input if not (each._is_label or each.is_state))
-            longer = [each for each in others if each.position_axes]
-            return longer if self._is_label and longer else [self] * (self.time is not None)
-        timed = (each if each in plain else each._in_step_with(plain[0]) for each in self.by_input)
+        leading = next((each for each in plain if not each._is_label), None)
+        if leading is None:
+            # Anything is causal along one step, so a label must not stand in for an image.
+            images = [one for one in self.by_input if one.position_axes[1:] and not one.is_state]
+            own = [self] * (self.time is not None)
+            return list(dict.fromkeys([*(images if self._is_label else own), *plain]))
+        timed = (each if each in plain else each._in_step_with(leading) for each in self.by_input)
         return [each for each in timed if each]
 
     @property
@@ -115,9 +117,8 @@ class Network:
 
     @cached_property
     def series_axis(self) -> int | None:
-        """Which position axis is time. An image, a volume, a label or a state has none."""
-        one_axis = len(self.position_axes) == 1 and not self._is_label
-        timed = one_axis or "T" in self.layout or self.rate
+        """Which position axis is time, unless the input is a plain image, a volume or a state."""
+        timed = len(self.position_axes) == 1 or "T" in self.layout or self.rate
         return self.time if timed and not self.is_state else None
 
     @property

@@ -467,6 +467,29 @@ def test_a_list_that_meets_the_batch_is_a_label_wherever_the_batch_lies(batch):
     assert (report.causal, report.inputs[1].layout) == (True, "N")
 
 
+class Modulated(Conditioned):
+    def forward(self, token, x):
+        return self.conv(x).flatten(2).mT * F.linear(token, self.table.weight[:4])
+
+
+def test_nor_is_one_token_beside_an_image():
+    inputs = {"token": (2, 1, 4), "x": (2, 2, 6, 6)}
+    for layout in (None, {"token": "NLC"}):
+        assert convcalc.analyze(Modulated(), inputs, layout=layout).causal is not True
+
+
+class Gated(nn.Module):
+    def forward(self, x, gate):
+        return x.permute(0, 2, 1) * gate.roll(-1, 2)
+
+
+def test_one_inputs_guessed_layout_proves_nothing_of_anothers():
+    x, gate = torch.rand(2, 16, 3), torch.rand(2, 3, 16, requires_grad=True)
+    Gated()(x, gate)[0, 0, 4].backward()
+    assert gate.grad[0, 0, 5]
+    assert convcalc.analyze(Gated(), [x.shape, gate.shape]).causal is None
+
+
 @pytest.mark.parametrize("threshold", [0, 1e9])
 def test_work_on_selected_steps_has_no_exact_cost(threshold):
     def routed(x, expert):

@@ -161,7 +161,9 @@ def _can_change(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(_can_change, value))
     if inspect.isclass(value) or inspect.isroutine(value):
-        value = sys.modules.get(getattr(value, "__module__", ""))
+        if (home := getattr(value, "__module__", "")) == "__main__":
+            return True  # that was the script's name, and by now is ours again
+        value = sys.modules.get(home)
     if isinstance(value, ModuleType):
         return not (getattr(value, "__file__", None) or _INSTALLED[0]).startswith(_INSTALLED)
     return not isinstance(value, _PLAIN)
