@@ -21,6 +21,10 @@ def pytest_sessionstart(session):
 _NEED_TODAYS_TORCH = (
     "test_a_power_pool_with_an_infinite_norm",
     "BatchNorm1d(4, eps=0)",
+    "Conv1d(1, 1, 3, dilation=2**62, padding=2**62)",
+    *(f"integers_pass[LPPool{rank}d(float('inf')" for rank in (1, 2, 3)),
+    "integers_pass[Unfold",
+    "integers_pass[Fold",
     "right_or_marked[padded attention]",
     "right_or_marked[no padding]",
     "test_a_mixture_of_experts",  # there is no grouped_mm
