@@ -30,13 +30,23 @@ _NEED_TODAYS_TORCH = (
     "test_a_mixture_of_experts",  # there is no grouped_mm
     "test_an_integer_input_is_refused_where_torch_rejects_it[dtype3]",  # Unfold of bools
 )
+# Later releases hold less memory in these, as docs/memory.md says, or take strides that we refuse.
+_NEED_TORCH_2_14_OR_EARLIER = (
+    "in_each_dtype[Unfold(3) Fold",
+    *(f"right_or_marked[{name}]" for name in ("folded patches", "a loss", "one head of keys")),
+    *(f"right_or_marked[{name}]" for name in ("attention to few keys", "a causal mask of its own")),
+    "conv:k1,p4611686018427387800",
+    "stride=4025277750",
+)
 
 
 def pytest_collection_modifyitems(items):
-    if tuple(map(int, version("torch").split(".")[:2])) < (2, 13):
-        for item in items:
-            if any(part in item.name for part in _NEED_TODAYS_TORCH):
-                item.add_marker(pytest.mark.skip("older torch has another rule"))
+    release = tuple(map(int, version("torch").split(".")[:2]))
+    differing = _NEED_TODAYS_TORCH * (release < (2, 13))
+    differing += _NEED_TORCH_2_14_OR_EARLIER * (release > (2, 14))
+    for item in items:
+        if any(part in item.name for part in differing):
+            item.add_marker(pytest.mark.skip("this release of torch has another rule"))
 
 
 @pytest.fixture
